@@ -1,0 +1,29 @@
+"""Fast, deterministic drop-ins for PyTorch's memory-bound 2D layers."""
+
+from . import functional, reference
+from ._backends.choice import use_backend
+from ._convert import convert, revert
+from .modules import (
+    AdaptiveAvgPool2d,
+    BatchNorm2d,
+    CrossMapLRN2d,
+    LocalResponseNorm,
+    ReplicationPad2d,
+    Softmax2d,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AdaptiveAvgPool2d",
+    "BatchNorm2d",
+    "CrossMapLRN2d",
+    "LocalResponseNorm",
+    "ReplicationPad2d",
+    "Softmax2d",
+    "convert",
+    "functional",
+    "reference",
+    "revert",
+    "use_backend",
+]

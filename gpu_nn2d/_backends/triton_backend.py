@@ -1,0 +1,54 @@
+"""Loads the Triton kernels, or says why they cannot run on a device."""
+
+import os
+import shutil
+
+import torch
+
+from .protocol import Kernels
+
+_MIN_CAPABILITY = (8, 0)
+
+
+def load(device: torch.device) -> Kernels | str:
+    """Return the kernels, or the reason why `device` cannot use them."""
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton does not import ({error}); it comes with torch's CUDA wheels for Linux"
+
+    if not (triton.knobs.runtime.interpret and device.type in ("cpu", "cuda")):
+        obstacle = _compiled_obstacle(device)
+        if obstacle:
+            return obstacle
+
+    from .. import triton_kernels
+
+    return triton_kernels
+
+
+def _compiled_obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return (
+            f"the tensor is on {device}, and Triton needs a CUDA device "
+            "(or, for CPU tensors, TRITON_INTERPRET=1 set before Triton is imported)"
+        )
+    if torch.version.hip:
+        return "the kernels are written for NVIDIA GPUs, and this torch is built for ROCm"
+    capability = torch.cuda.get_device_capability(device)
+    if capability < _MIN_CAPABILITY:
+        return "Triton needs compute capability 8.0 or higher, and {} has {}.{}".format(device, *capability)
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler: install gcc or set CC"
+    try:
+        _start_driver()
+    except Exception as error:
+        return f"Triton cannot build its launcher, which needs a C compiler and Python's headers ({error})"
+    return None
+
+
+def _start_driver() -> None:
+    """Make Triton compile and load its C helper, as the first launch would."""
+    from triton.runtime import driver
+
+    driver.active.get_current_target()

@@ -1,0 +1,80 @@
+"""Checks batch norm's arguments before anything is launched or updated."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from .._backends.tracing import is_ordinary
+from .arguments import HALF_DTYPES, check_tensor
+
+_EVAL_ALLOWS_ZERO_EPS = torch.__version__ >= (2, 12)
+_VECTOR_NAMES = ("running_mean", "running_var", "weight", "bias")
+
+
+def check_scalars(shape: torch.Size, training: bool, momentum: float | None, eps: float) -> None:
+    if not isinstance(eps, (float, numbers.Real, Tensor)):
+        raise TypeError(f"eps must be a number, not {type(eps).__name__}")
+    if momentum is not None and not isinstance(momentum, (float, numbers.Real, Tensor)):
+        raise TypeError(f"momentum must be a number, not {type(momentum).__name__}")
+    if eps <= 0:
+        if training or not _EVAL_ALLOWS_ZERO_EPS:
+            raise ValueError(f"batch_norm eps must be positive, but got {eps}")
+        if eps < 0:
+            raise ValueError(f"batch_norm eps must be non-negative, but got {eps}")
+    if training and shape[0] == 1 and math.prod(shape[2:]) == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
+
+
+def check_vectors(x: Tensor, vectors: tuple[Tensor | None, ...], training: bool) -> str:
+    """Check running_mean, running_var, weight and bias. Return why no kernel takes them, or ""."""
+    running_mean, running_var = vectors[:2]
+    if running_mean is None or running_var is None:
+        if not training:
+            missing = "running_mean" if running_mean is None else "running_var"
+            raise RuntimeError(f"{missing} must be defined in evaluation mode")
+        if running_mean is not running_var:
+            raise ValueError("running_mean and running_var must either both be None or neither be None")
+
+    shape, device = x.shape[1:2], x.device
+    dtype = None
+    reason = ""
+    for name, vector in zip(_VECTOR_NAMES, vectors, strict=True):
+        if vector is None:
+            continue
+        if not (is_ordinary(vector) and vector.shape == shape and vector.is_contiguous()):
+            check_tensor(vector, name)
+            if vector.numel() != shape[0]:
+                raise RuntimeError(f"{name} should contain {shape[0]} elements not {vector.numel()}")
+            reason = f"{name} is not an ordinary contiguous vector"
+        if vector.device != device:
+            raise RuntimeError(f"{name} is on {vector.device}, but input is on {device}")
+        if dtype is None:
+            dtype = vector.dtype
+        elif vector.dtype != dtype:
+            reason = "the parameters and buffers differ in dtype"
+
+    if dtype not in (None, x.dtype) and not (dtype == torch.float32 and x.dtype in HALF_DTYPES):
+        return f"no kernel for {dtype} parameters with {x.dtype} input"
+    if running_mean is not None and running_var is not None:  # noqa: SIM102
+        if running_mean.requires_grad or running_var.requires_grad:
+            return "the running statistics require a gradient"
+    return reason
+
+
+def check_residual(x: Tensor, residual: Tensor) -> bool:
+    """Check that `residual` can be added to `x`, and return whether a kernel can do that."""
+    check_tensor(residual, "residual")
+    if residual.device != x.device and not (residual.is_cpu and residual.dim() == 0):
+        raise RuntimeError(f"residual is on {residual.device}, but input is on {x.device}")
+    if residual.shape == x.shape:
+        return residual.dtype == x.dtype and is_ordinary(residual)
+    try:
+        torch.broadcast_shapes(x.shape, residual.shape)
+    except RuntimeError:
+        raise RuntimeError(
+            f"residual of shape {tuple(residual.shape)} does not broadcast with input of shape "
+            f"{tuple(x.shape)}"
+        ) from None
+    return False

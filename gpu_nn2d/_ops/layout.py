@@ -1,0 +1,65 @@
+"""Memory layouts: which one a tensor has, and how tensors are handed to kernels."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+NCHW = torch.contiguous_format
+CHANNELS_LAST = torch.channels_last
+
+
+def layout_of(x: Tensor) -> torch.memory_format:
+    """Return the layout that stock torch gives to an output made from `x`, dense or not."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor:  # symbolic sizes cannot be cached
+        return _layout_of(x.shape, x.stride())
+    return _cached_layout_of(x.shape, x.stride())
+
+
+def _layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.memory_format:
+    if len(shape) not in (4, 5) or strides[1] == 0:
+        return NCHW
+    # channels_last means that strides grow along C, W, H, N. Ties go to NCHW.
+    span = strides[1]
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if shape[dim] == 0 or strides[dim] < span or (dim == 0 and span == strides[1]):
+            return NCHW
+        span = strides[dim] * shape[dim]
+    return CHANNELS_LAST if len(shape) == 4 else torch.channels_last_3d
+
+
+_cached_layout_of = functools.lru_cache(maxsize=1024)(_layout_of)
+
+
+def layout_for(channels_last: bool) -> torch.memory_format:
+    return CHANNELS_LAST if channels_last else NCHW
+
+
+def empty(
+    like: Tensor, shape: tuple[int, ...], layout: torch.memory_format, dtype: torch.dtype | None = None
+) -> Tensor:
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
+
+
+def as_image(x: Tensor) -> Tensor:
+    """Return a `[C, H, W]` or `[N, C, H, W]` tensor as 4D with evenly spaced pixels.
+
+    That is a view for both dense layouts, for slices of them along N or C and for expanded scalars.
+    Anything else, such as a crop or a transpose, is copied.
+    """
+    if x.dim() == 3:
+        x = x.unsqueeze(0)
+    _, _, height, width = x.shape
+    _, _, row_stride, column_stride = x.stride()
+    if row_stride == width * column_stride or height == 1 or width == 1:
+        return x
+    return x.contiguous(memory_format=layout_of(x))
+
+
+def to_layout(y: Tensor, layout: torch.memory_format) -> Tensor:
+    """Return the result of torch ops in `layout`. A batched tensor has no layout of its own to change."""
+    if torch._C._are_functorch_transforms_active():
+        return y
+    if not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(y):
+        return y
+    return y.contiguous(memory_format=layout)

@@ -1,0 +1,149 @@
+"""The layers as modules. Each is a subclass of the `torch.nn` class of the same name.
+
+TorchScript compiles only the `is_scripting()` branches, which hold torch ops.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ._backends.torch_ops import batch_norm as _torch_batch_norm
+from ._backends.torch_ops import lrn as _torch_lrn
+from ._ops import batch_norm as _batch_norm
+from ._ops import lrn as _lrn
+from ._ops import pad as _pad
+from ._ops import pool as _pool
+from ._ops import softmax as _softmax
+from ._ops.arguments import check_tensor as _check_tensor
+
+__all__ = [
+    "AdaptiveAvgPool2d",
+    "BatchNorm2d",
+    "CrossMapLRN2d",
+    "LocalResponseNorm",
+    "ReplicationPad2d",
+    "Softmax2d",
+]
+
+if TYPE_CHECKING:
+    _Activation = str | nn.Module | None
+else:
+    _Activation = str | None  # TorchScript cannot pass modules
+
+
+class BatchNorm2d(nn.BatchNorm2d):
+    """`nn.BatchNorm2d` that can also add a residual and apply an activation, in the same pass.
+
+    Both are arguments of the call and not of the constructor, because tools that replace a batch norm
+    (conv folding, freezing, SyncBatchNorm conversion) would drop them silently.
+    """
+
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, activation: _Activation = None
+    ) -> Tensor:
+        """Return `activation(bn(input) + residual)`; see `gpu_nn2d.functional.batch_norm`."""
+        self._check_input_dim(input)
+        training = self.training
+        tracking = training and self.track_running_stats
+        running_mean = self.running_mean if tracking or not training else None
+        running_var = self.running_var if tracking or not training else None
+        arguments = (
+            running_mean,
+            running_var,
+            self.num_batches_tracked if tracking else None,
+            self.weight,
+            self.bias,
+            training or (running_mean is None and running_var is None),
+            self.momentum,
+            self.eps,
+        )
+        if not torch.jit.is_scripting():
+            return _batch_norm.run(input, *arguments, residual, activation)
+        z = _torch_batch_norm.forward(input, *arguments)
+        return _torch_batch_norm.add_and_activate(z, residual, activation, 0.01)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if not torch.jit.is_scripting():
+            _check_tensor(input, "input")
+            if isinstance(input, torch.fx.Proxy):
+                return
+        if input.dim() != 4:
+            raise ValueError(f"expected 4D input (got {input.dim()}D input)")
+
+
+class _KeepsLayout(nn.Module):
+    """For the layers whose stock form turns channels_last into NCHW."""
+
+    # A class default, so that a stock module becomes one of ours by changing class alone.
+    keep_layout: bool = False
+
+    def __init__(self, *args: Any, keep_layout: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if keep_layout:
+            self.keep_layout = True
+
+    def extra_repr(self) -> str:
+        stock = super().extra_repr()
+        return ", ".join(filter(None, [stock, "keep_layout=True"])) if self.keep_layout else stock
+
+
+class CrossMapLRN2d(_KeepsLayout, nn.CrossMapLRN2d):
+    """`nn.CrossMapLRN2d` with its true gradient; see `gpu_nn2d.functional.cross_map_lrn2d`."""
+
+    def __init__(
+        self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1, *, keep_layout: bool = False
+    ) -> None:
+        super().__init__(size, alpha, beta, k, keep_layout=keep_layout)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _lrn.cross_map_lrn2d(
+                input, self.size, self.alpha, self.beta, self.k, keep_layout=self.keep_layout
+            )
+        return _torch_lrn.cross_map(input, self.size, float(self.alpha), float(self.beta), float(self.k))
+
+
+class LocalResponseNorm(nn.LocalResponseNorm):
+    """`nn.LocalResponseNorm` in one pass each way."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _lrn.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+        return F.local_response_norm(input, self.size, float(self.alpha), float(self.beta), float(self.k))
+
+
+class Softmax2d(_KeepsLayout, nn.Softmax2d):
+    """`nn.Softmax2d`. With `keep_layout=True`, channels_last input gives channels_last output."""
+
+    def __init__(self, *, keep_layout: bool = False) -> None:
+        super().__init__(keep_layout=keep_layout)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _softmax.softmax2d(input, keep_layout=self.keep_layout)
+        if input.dim() not in (3, 4):
+            raise ValueError(f"Softmax2d: expected input to be 3D or 4D, got {input.dim()}D instead")
+        return F.softmax(input, -3)
+
+
+class ReplicationPad2d(_KeepsLayout, nn.ReplicationPad2d):
+    """`nn.ReplicationPad2d`. With `keep_layout=True`, channels_last input gives channels_last output."""
+
+    def __init__(self, padding: int | tuple[int, int, int, int], *, keep_layout: bool = False) -> None:
+        super().__init__(padding, keep_layout=keep_layout)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _pad.replication_pad2d(input, self.padding, keep_layout=self.keep_layout)
+        return F.pad(input, self.padding, "replicate")
+
+
+class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
+    """`nn.AdaptiveAvgPool2d` with a deterministic gradient."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _pool.adaptive_avg_pool2d(input, self.output_size)
+        return F.adaptive_avg_pool2d(input, self.output_size)  # type: ignore[arg-type]

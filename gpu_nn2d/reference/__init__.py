@@ -1,0 +1,32 @@
+"""Float64 NumPy references, written from the formulas. Every backend is tested against them.
+
+They take anything that `numpy.asarray` does, change no argument, and favour clarity over speed.
+"""
+
+from ._batch_norm import BatchNormGradients, BatchNormResult, batch_norm, batch_norm_backward
+from ._lrn import (
+    cross_map_lrn2d,
+    cross_map_lrn2d_backward,
+    local_response_norm,
+    local_response_norm_backward,
+)
+from ._pad import replication_pad2d, replication_pad2d_backward
+from ._pool import adaptive_avg_pool2d, adaptive_avg_pool2d_backward
+from ._softmax import softmax2d, softmax2d_backward
+
+__all__ = [
+    "BatchNormGradients",
+    "BatchNormResult",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool2d_backward",
+    "batch_norm",
+    "batch_norm_backward",
+    "cross_map_lrn2d",
+    "cross_map_lrn2d_backward",
+    "local_response_norm",
+    "local_response_norm_backward",
+    "replication_pad2d",
+    "replication_pad2d_backward",
+    "softmax2d",
+    "softmax2d_backward",
+]

@@ -1,0 +1,92 @@
+import itertools
+
+import pytest
+import torch
+
+import gpu_nn2d
+from gpu_nn2d import functional, reference
+from tests.support.checks import LayerCase
+from tests.support.tensors import DTYPES, array, assert_matches, name_of, random, saved_by
+
+SIZES = [
+    ((7, 7), 1),
+    ((8, 8), 1),
+    ((1, 1), 1),
+    ((2, 3), 1),
+    ((6, 6), 6),
+    ((8, 16), (2, 4)),
+    ((9, 12), (3, 4)),
+    ((10, 7), (3, 4)),
+    ((23, 37), (2, 3)),
+    ((3, 2), (7, 5)),
+    ((1, 1), 3),
+    ((9, 4), (2, 6)),
+    ((9, 11), (None, 1)),
+    ((9, 11), (1, None)),
+]
+
+CASES = [
+    LayerCase("adaptive_avg_pool2d", (2, 5, *plane), (size,), DTYPES[(s + 2 * i) % 4], layout)
+    for (s, (plane, size)), (i, layout) in itertools.product(enumerate(SIZES), enumerate(("nchw", "nhwc")))
+] + [LayerCase("adaptive_avg_pool2d", (3, 9, 5), (2,)), LayerCase("adaptive_avg_pool2d", (3, 9, 5), (1,))]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_matches_the_reference(target, case):
+    case.check(target)
+
+
+@pytest.mark.parametrize(("values", "expected"), [(range(10), [1.5, 4.5, 7.5]), ([1, 3], [1, 2, 3])])
+def test_windows_overlap(target, values, expected):
+    x = torch.tensor([[list(values)]], dtype=torch.float32, device=target.device)
+    assert_matches(gpu_nn2d.AdaptiveAvgPool2d((None, 3))(x).flatten(), expected)
+    target.assert_ran("pool")
+
+
+def test_window_bounds_may_pass_32_bits(kernel_target):
+    LayerCase("adaptive_avg_pool2d", (1, 1, 1, 50_000), ((1, 46_000),)).check(kernel_target)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize(
+    ("plane", "size"), [((7, 7), 1), ((10, 7), (3, 4)), ((23, 37), 3), ((2, 3), 5)], ids=name_of
+)
+def test_an_inf_stays_in_its_windows(target, layout, plane, size):
+    x = random((2, 3, *plane), device=target.device, layout=layout)
+    x[0, 1, -1, -1] = float("inf")
+    y = functional.adaptive_avg_pool2d(x.requires_grad_(), size)
+    assert_matches(y, reference.adaptive_avg_pool2d(array(x), size))
+    y.backward(y.detach())
+    assert_matches(x.grad, reference.adaptive_avg_pool2d_backward(array(y), array(x), size))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_keeps_no_tensor(target, size):
+    x = random((2, 3, 4, 4), device=target.device).requires_grad_()
+    assert saved_by(lambda: functional.adaptive_avg_pool2d(x, size))[1] == []
+
+
+@pytest.mark.parametrize(("batch", "size"), [(2, (0, 3)), (2, (0, 0)), (0, (2, 2)), (0, (1, 1))], ids=name_of)
+def test_empty_output_has_a_zero_gradient(target, batch, size):
+    x = torch.ones(batch, 3, 4, 4, device=target.device, requires_grad=True)
+    y = functional.adaptive_avg_pool2d(x, size)
+    y.sum().backward()
+    assert y.shape == (batch, 3, *size)
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "error", "message"),
+    [
+        ((2, 3, 4, 4), -1, RuntimeError, "output_size"),
+        ((2, 3, 4, 4), (1, 2, 3), RuntimeError, "output_size"),
+        ((2, 3, 4, 4), (2.0, 2), TypeError, "output_size"),
+        ((2, 3, 0, 4), 2, RuntimeError, "non-zero"),
+        ((4, 4), 2, RuntimeError, "3D or 4D"),
+    ],
+    ids=name_of,
+)
+def test_bad_calls(target, shape, size, error, message):
+    with pytest.raises(error, match=message):
+        functional.adaptive_avg_pool2d(torch.ones(shape, device=target.device), size)
+    assert not target.launches

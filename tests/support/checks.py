@@ -1,0 +1,178 @@
+"""Runs one call forward and backward on a target, and holds all that it returns against the reference."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from gpu_nn2d import functional, reference
+from tests.support.tensors import array, assert_fresh, assert_matches, memory_format, name_of, random
+
+# The name under which each function's calls are logged.
+OPS = {
+    "local_response_norm": "lrn",
+    "cross_map_lrn2d": "lrn",
+    "softmax2d": "softmax",
+    "replication_pad2d": "pad",
+    "adaptive_avg_pool2d": "pool",
+}
+GIVES_NCHW = ("cross_map_lrn2d", "softmax2d", "replication_pad2d")
+
+SLOPE = 0.2
+ACTIVATIONS = {
+    None: None,
+    "relu": "relu",
+    "relu6": "relu6",
+    "leaky_relu": nn.LeakyReLU(SLOPE),
+    "silu": "silu",
+    "hardswish": "hardswish",
+    "gelu": "gelu",
+    "gelu_tanh": nn.GELU("tanh"),
+}
+_KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "hardswish": (-3, 3)}
+
+
+def _case_id(case):
+    defaults = case._field_defaults
+    changed = [(field, value) for field, value in case._asdict().items() if value != defaults.get(field, ...)]
+    return "-".join(
+        name_of(value) if field not in defaults else f"{field}={name_of(value)}" for field, value in changed
+    )
+
+
+class LayerCase(NamedTuple):
+    """A call of any function but batch norm."""
+
+    function: str
+    shape: tuple
+    args: tuple = ()
+    dtype: torch.dtype = torch.float32
+    layout: str = "nchw"
+    grad_layout: str | None = None  # None: the output's
+    keep_layout: bool = False
+
+    __str__ = _case_id
+
+    @property
+    def output_layout(self):
+        keeps = self.keep_layout or self.function not in GIVES_NCHW
+        return "nhwc" if keeps and self.layout.startswith("nhwc") else "nchw"
+
+    def run(self, device):
+        """Return the input, the output, the output's gradient and the input's."""
+        x = random(self.shape, self.dtype, device, self.layout).requires_grad_()
+        options = {"keep_layout": True} if self.keep_layout else {}
+        y = getattr(functional, self.function)(x, *self.args, **options)
+        grad_output = random(y.shape, y.dtype, device, self.grad_layout or self.output_layout)
+        return x, y, grad_output, torch.autograd.grad(y, x, grad_output)[0]
+
+    def check(self, target):
+        x, y, grad_output, grad_input = self.run(target.device)
+        op = OPS[self.function]
+        stock_backward = target.name == "torch" and op == "softmax"
+        target.assert_ran(op, *([] if stock_backward else [f"{op}_backward"]))
+
+        assert_fresh(y, self.dtype, memory_format(self.output_layout))
+        assert_matches(y, getattr(reference, self.function)(array(x), *self.args))
+        if not stock_backward:
+            assert grad_input.is_contiguous(memory_format=memory_format(self.layout))
+        backward = getattr(reference, f"{self.function}_backward")
+        expected = backward(array(grad_output), array(x), *self.args)
+        if op == "softmax":  # Its gradient is made from the rounded output, and its terms cancel.
+            assert_matches(grad_input, expected, self.dtype, np.abs(array(grad_output) * array(y)).max())
+        else:
+            assert_matches(grad_input, expected)
+
+
+class BatchNormCase(NamedTuple):
+    shape: tuple
+    dtype: torch.dtype = torch.float32
+    layout: str = "nchw"
+    training: bool = True
+    activation: str | None = None
+    residual: str | None = None  # its layout
+    grad_layout: str | None = None  # None: the output's
+    parameters: str = "weight bias"
+    frozen: str = ""  # which of input, weight, bias and residual need no gradient
+    half_parameters: bool = False
+
+    __str__ = _case_id
+
+    def run(self, device):
+        """Return the tensors before the call, the results, and the output's gradient."""
+        channels = self.shape[1]
+        vector_dtype = self.dtype if self.half_parameters else torch.promote_types(self.dtype, torch.float32)
+        x = random(self.shape, self.dtype, device, self.layout)
+        if self.layout != "expanded":
+            x += torch.linspace(-2, 3, channels, device=device)[:, None, None]
+        tensors = {
+            "input": x,
+            "running_mean": random([channels], vector_dtype, device, std=0.5),
+            "running_var": random([channels], vector_dtype, device).abs() + 1,
+            **{name: random([channels], vector_dtype, device) for name in self.parameters.split()},
+            **({"residual": random(self.shape, self.dtype, device, self.residual)} if self.residual else {}),
+        }
+        wanted = [name for name in tensors if not name.startswith("running") and name not in self.frozen]
+        for name in wanted:
+            tensors[name].requires_grad_()
+        before = {name: array(tensor) for name, tensor in tensors.items()}
+
+        y = functional.batch_norm(
+            **tensors, training=self.training, momentum=0.3, eps=1e-3, activation=ACTIVATIONS[self.activation]
+        )
+        results = {
+            "output": y,
+            "running_mean": tensors["running_mean"],
+            "running_var": tensors["running_var"],
+        }
+        grad_output = self._grad_output(before, device)
+        if wanted:
+            grads = torch.autograd.grad(y, [tensors[name] for name in wanted], grad_output)
+            results.update(zip(wanted, grads, strict=True))
+        return before, results, grad_output
+
+    def _grad_output(self, before, device):
+        """Random, but zero wherever rounding could put a value on either side of a kink."""
+        layout = self.grad_layout or ("nhwc" if self.layout.startswith("nhwc") else "nchw")
+        grad_output = random(self.shape, self.dtype, device, layout)
+        if layout != "expanded" and self.activation in _KINKS:
+            z = reference.batch_norm(**before, training=self.training, eps=1e-3).output
+            margin = 0.1 if self.dtype.itemsize == 2 else 1e-4
+            near = np.any([np.abs(z - kink) < margin for kink in _KINKS[self.activation]], axis=0)
+            grad_output.masked_fill_(torch.from_numpy(near).to(device), 0)
+        return grad_output
+
+    def check(self, target):
+        before, results, grad_output = self.run(target.device)
+        gradients = [name for name in ("input", "weight", "bias", "residual") if name in results]
+        own_backward = gradients and target.name != "torch"
+        target.assert_ran("batch_norm", *(["batch_norm_backward"] if own_backward else []))
+
+        options = {
+            "training": self.training,
+            "eps": 1e-3,
+            "activation": self.activation,
+            "negative_slope": SLOPE,
+        }
+        # Torch ops round after every step. Kernels round once, but reuse the residual's stored gradient.
+        stepwise = self.dtype if target.name == "torch" else None
+        reused = self.dtype if "residual" in results and self.activation not in (None, "relu") else stepwise
+
+        expected = reference.batch_norm(**before, momentum=0.3, **options)
+        assert_fresh(results["output"], self.dtype, memory_format(self.layout))
+        assert_matches(results["output"], expected.output, stepwise)
+        assert_matches(results["running_mean"], expected.running_mean, stepwise)
+        assert_matches(results["running_var"], expected.running_var, stepwise)
+
+        grad = array(grad_output)
+        expected_grads = reference.batch_norm_backward(grad, **before, **options)._asdict()
+        # Each gradient is a sum of terms that may cancel: all of them, for a constant grad_output.
+        elementwise = np.abs(grad).max() * np.abs(before.get("weight", 1.0)).max()
+        scales = {"input": elementwise, "residual": np.abs(grad).max()}
+        for name in gradients:
+            scale = scales.get(name, np.sqrt((grad**2).sum((0, 2, 3)).max()))
+            scale = max(scale, np.abs(expected_grads[name]).max())
+            assert_matches(
+                results[name], expected_grads[name], reused if name == "input" else stepwise, scale
+            )
