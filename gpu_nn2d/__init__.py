@@ -2,7 +2,8 @@
 
 from . import functional, reference
 from ._backends.choice import use_backend
-from ._convert import convert, revert
+from ._convert import convert, fuse, revert
+from ._explain import explain
 from .modules import (
     AdaptiveAvgPool2d,
     BatchNorm2d,
@@ -22,7 +23,9 @@ __all__ = [
     "ReplicationPad2d",
     "Softmax2d",
     "convert",
+    "explain",
     "functional",
+    "fuse",
     "reference",
     "revert",
     "use_backend",

@@ -4,18 +4,25 @@ Only a layer's class changes. The object stays the same, and with it its paramet
 every reference to it.
 """
 
+import importlib
 from typing import TypeVar
 
 from torch import nn
 
-from . import modules
+from . import _fx, modules
+from ._fusion.layer import FUSED, Fusable
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _OURS: dict[type[nn.Module], type[nn.Module]] = {
     getattr(nn, name): getattr(modules, name) for name in modules.__all__
 }
-_STOCK = {ours: stock for stock, ours in _OURS.items()}
+# Other libraries' batch norms, which only `fuse` swaps: where they are defined, where our subclasses of the
+# same names are, and those names. A library is imported only if the model already uses it.
+_ADAPTERS = {
+    "torchvision.ops.misc": ("torchvision_layers", ("FrozenBatchNorm2d",)),
+    "timm.layers.norm_act": ("timm_layers", ("BatchNormAct2d", "FrozenBatchNormAct2d")),
+}
 
 # Set on what `convert` changed. A layer built as ours may be called with `residual=`, so it must stay.
 # Pickled models hold this name.
@@ -31,22 +38,53 @@ def convert(model: _Model, *, keep_layout: bool = False) -> _Model:
     check_model(model)
     for module in model.modules():
         if type(module) in _OURS:
-            module.__class__ = _OURS[type(module)]
-            vars(module)[_CONVERTED] = True
+            _swap(module, _OURS[type(module)])
+            if isinstance(module, Fusable):
+                _fx.mark_leaf(module)
         if keep_layout and _CONVERTED in vars(module) and isinstance(module, modules._KeepsLayout):
             module.keep_layout = True
     return model
 
 
+def fuse(model: _Model, *, keep_layout: bool = False) -> _Model:
+    """`convert` the model, let its batch norms take in the add and the activation after them, and return it.
+
+    Each call decides afresh whether that is safe, and runs unfused if not. `explain` shows the outcome.
+    """
+    convert(model, keep_layout=keep_layout)
+    for module in model.modules():
+        if has_adapter(module):
+            home = importlib.import_module(f"._fusion.{_ADAPTERS[type(module).__module__][0]}", __package__)
+            _swap(module, getattr(home, type(module).__qualname__))
+        if isinstance(module, Fusable):
+            vars(module)[FUSED] = True
+    return model
+
+
 def revert(model: _Model) -> _Model:
-    """Undo `convert`, in place, and return `model`. Layers that were built as ours stay."""
+    """Undo `convert` and `fuse`, in place, and return `model`. Layers that were built as ours stay."""
     check_model(model)
     for module in model.modules():
-        if type(module) in _STOCK and vars(module).pop(_CONVERTED, False):
+        state = vars(module)
+        state.pop(FUSED, None)
+        # A class that another tool has derived from ours since, as `fully_shard` does, is that tool's.
+        if type(module).__module__.startswith(f"{__package__}.") and state.pop(_CONVERTED, False):
             if isinstance(module, modules._KeepsLayout):
-                vars(module).pop("keep_layout", None)
-            module.__class__ = _STOCK[type(module)]
+                state.pop("keep_layout", None)
+            state.pop(_fx.LEAF_MARK, None)
+            module.__class__ = type(module).__bases__[-1]  # Each of our classes names the stock one last.
     return model
+
+
+def has_adapter(module: nn.Module) -> bool:
+    """Whether this is another library's batch norm that `fuse` would swap."""
+    kind = type(module)
+    return kind.__module__ in _ADAPTERS and kind.__qualname__ in _ADAPTERS[kind.__module__][1]
+
+
+def _swap(module: nn.Module, ours: type[nn.Module]) -> None:
+    module.__class__ = ours
+    vars(module)[_CONVERTED] = True
 
 
 def check_model(model: object) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ._backends.torch_ops import batch_norm as _torch_batch_norm
 from ._backends.torch_ops import lrn as _torch_lrn
-from ._ops import batch_norm as _batch_norm
+from ._fusion import layer as _fusion
+from ._fx import leaf_init as _leaf_init
 from ._ops import lrn as _lrn
 from ._ops import pad as _pad
 from ._ops import pool as _pool
@@ -33,42 +34,29 @@ else:
     _Activation = str | None  # TorchScript cannot pass modules
 
 
-class BatchNorm2d(nn.BatchNorm2d):
+class BatchNorm2d(_fusion.FusableBatchNorm, nn.BatchNorm2d):
     """`nn.BatchNorm2d` that can also add a residual and apply an activation, in the same pass.
 
     Both are arguments of the call and not of the constructor, because tools that replace a batch norm
     (conv folding, freezing, SyncBatchNorm conversion) would drop them silently.
     """
 
+    if not TYPE_CHECKING:
+        __init__ = _leaf_init(nn.BatchNorm2d)
+
     def forward(
         self, input: Tensor, residual: Tensor | None = None, activation: _Activation = None
     ) -> Tensor:
         """Return `activation(bn(input) + residual)`; see `gpu_nn2d.functional.batch_norm`."""
         self._check_input_dim(input)
-        training = self.training
-        tracking = training and self.track_running_stats
-        running_mean = self.running_mean if tracking or not training else None
-        running_var = self.running_var if tracking or not training else None
-        arguments = (
-            running_mean,
-            running_var,
-            self.num_batches_tracked if tracking else None,
-            self.weight,
-            self.bias,
-            training or (running_mean is None and running_var is None),
-            self.momentum,
-            self.eps,
-        )
         if not torch.jit.is_scripting():
-            return _batch_norm.run(input, *arguments, residual, activation)
-        z = _torch_batch_norm.forward(input, *arguments)
+            return _fusion.call(self, input, residual, activation)
+        z = _torch_batch_norm.forward(input, *self._arguments())
         return _torch_batch_norm.add_and_activate(z, residual, activation, 0.01)
 
     def _check_input_dim(self, input: Tensor) -> None:
         if not torch.jit.is_scripting():
             _check_tensor(input, "input")
-            if isinstance(input, torch.fx.Proxy):
-                return
         if input.dim() != 4:
             raise ValueError(f"expected 4D input (got {input.dim()}D input)")
 

@@ -1,5 +1,6 @@
 """A record of which backend ran each call, for the self-check, `explain` and the tests."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -11,14 +12,15 @@ class Call(NamedTuple):
     reason: str  # why torch ops ran; empty for kernels
 
 
-_recordings: dict[int, list[Call]] = {}
+# Each list, and the thread that it is limited to.
+_recordings: dict[int, tuple[list[Call], int | None]] = {}
 
 
 @contextmanager
-def recording() -> Iterator[list[Call]]:
-    """Collect the eager calls of every thread, since autograd runs backward on its own."""
+def recording(all_threads: bool = True) -> Iterator[list[Call]]:
+    """Collect the eager calls: by default of every thread, since autograd runs backward on its own."""
     calls: list[Call] = []
-    _recordings[id(calls)] = calls
+    _recordings[id(calls)] = calls, None if all_threads else threading.get_ident()
     try:
         yield calls
     finally:
@@ -27,5 +29,6 @@ def recording() -> Iterator[list[Call]]:
 
 def record(op: str, backend: str, reason: str = "") -> None:
     if _recordings:
-        for calls in list(_recordings.values()):
-            calls.append(Call(op, backend, reason))
+        for calls, thread in list(_recordings.values()):
+            if thread in (None, threading.get_ident()):
+                calls.append(Call(op, backend, reason))

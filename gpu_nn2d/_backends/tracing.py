@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-_ORDINARY_TYPES = (Tensor, nn.Parameter)
+ORDINARY_TYPES = (Tensor, nn.Parameter)
 _TRACING_MODES = (
     torch._C._TorchDispatchModeKey.FAKE,
     torch._C._TorchDispatchModeKey.PROXY,
@@ -15,7 +15,7 @@ _TRACING_MODES = (
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor's values are just what lies at its address and strides."""
     return (
-        type(tensor) in _ORDINARY_TYPES
+        type(tensor) in ORDINARY_TYPES
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and not tensor.is_neg()
@@ -57,5 +57,5 @@ def is_compiled(tensor: Tensor) -> bool:
         torch.compiler.is_dynamo_compiling()
         and not torch.compiler.is_exporting()
         and not is_transformed()
-        and type(tensor) in _ORDINARY_TYPES
+        and type(tensor) in ORDINARY_TYPES
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._backends.tracing import is_ordinary
 from .arguments import HALF_DTYPES, check_tensor
 
-_EVAL_ALLOWS_ZERO_EPS = torch.__version__ >= (2, 12)
+EVAL_ALLOWS_ZERO_EPS = torch.__version__ >= (2, 12)
 _VECTOR_NAMES = ("running_mean", "running_var", "weight", "bias")
 
 
@@ -19,7 +19,7 @@ def check_scalars(shape: torch.Size, training: bool, momentum: float | None, eps
     if momentum is not None and not isinstance(momentum, (float, numbers.Real, Tensor)):
         raise TypeError(f"momentum must be a number, not {type(momentum).__name__}")
     if eps <= 0:
-        if training or not _EVAL_ALLOWS_ZERO_EPS:
+        if training or not EVAL_ALLOWS_ZERO_EPS:
             raise ValueError(f"batch_norm eps must be positive, but got {eps}")
         if eps < 0:
             raise ValueError(f"batch_norm eps must be non-negative, but got {eps}")

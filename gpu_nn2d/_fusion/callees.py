@@ -1,0 +1,82 @@
+"""The few callables that may be handed a deferred batch norm, and what each does with it."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+
+from .deferred import ACTIVATIONS, ADDS
+
+# What a callable does. Anything else that `role_of` returns says why it cannot be looked past.
+ACTIVATES = "activates"
+ADDS_TWO = "adds"
+PASSES = "returns its argument"
+
+MODULE_CALL = nn.Module.__call__
+
+
+def _activates(module: Any) -> str:
+    return ACTIVATES
+
+
+def _drops(rate: str) -> Callable[[Any], str | None]:
+    return lambda module: None if module.training and getattr(module, rate) else PASSES
+
+
+def _wraps_gelu(module: Any) -> str | None:
+    return ACTIVATES if module.act is F.gelu else None
+
+
+def _chains(module: Any) -> str | None:
+    plain = type(module).__iter__ is nn.Sequential.__iter__
+    return PASSES if plain and all(role_of(child) is PASSES for child in module) else None
+
+
+# By the place where `forward` was defined, so that no library has to be imported, and so that a subclass
+# or a patch counts only if it leaves `forward` alone.
+_FORWARDS: dict[str, dict[str, Callable[[Any], str | None]]] = {
+    "torch.nn.modules.activation": dict.fromkeys(
+        ("ReLU", "Hardtanh", "LeakyReLU", "SiLU", "Hardswish", "GELU"), _activates
+    ),
+    "torch.nn.modules.linear": {"Identity": lambda module: PASSES},
+    "torch.nn.modules.container": {"Sequential": _chains},
+    "torch.nn.modules.dropout": dict.fromkeys(("Dropout", "Dropout2d"), _drops("p")),
+    "torchvision.ops.stochastic_depth": {"StochasticDepth": _drops("p")},
+    "timm.layers.drop": {"DropPath": _drops("drop_prob"), "DropBlock2d": _drops("drop_prob")},
+    "timm.layers.activations": dict.fromkeys(("GELU", "GELUTanh"), _activates),
+    "transformers.activations": {"SiLUActivation": _activates, "GELUActivation": _wraps_gelu},
+}
+_RULES = {
+    (module, f"{name}.forward"): rule for module, rules in _FORWARDS.items() for name, rule in rules.items()
+}
+_FUNCTIONS = {
+    **{id(function): ACTIVATES for function in ACTIVATIONS},
+    **{id(function): ADDS_TWO for function in ADDS},
+}
+
+
+def role_of(callee: Any) -> str:
+    """Return ACTIVATES, ADDS_TWO, PASSES, or else a description of the callable."""
+    kind = type(callee)
+    if kind.__call__ is not MODULE_CALL:
+        name = callee.__name__ if kind in (FunctionType, type(len)) else "a function"
+        return _FUNCTIONS.get(id(callee), name)
+
+    state, forward = callee.__dict__, kind.forward
+    rule = None
+    if type(forward) is FunctionType and "forward" not in state and "__wrapped__" not in forward.__dict__:
+        rule = _RULES.get((forward.__module__, forward.__qualname__))
+    if rule is None:
+        return kind.__name__
+    if (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    ):
+        return f"{kind.__name__}, which has a hook"
+    if state.get("_compiled_call_impl") is not None:
+        return f"{kind.__name__}, which is compiled"
+    return rule(callee) or kind.__name__

@@ -1,0 +1,41 @@
+"""What the frozen batch norms of torchvision and timm share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.tracing import is_eager
+from .._ops import batch_norm
+from .._ops.batch_norm_checks import EVAL_ALLOWS_ZERO_EPS
+from .deferred import Activation
+from .layer import Fusable, report
+
+
+class Frozen(Fusable):
+    """`x * scale + shift`, from four buffers and `eps`."""
+
+    def _normalize(self, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+        layer: Any = self
+        vectors = layer.running_mean, layer.running_var, None, layer.weight, layer.bias
+        return batch_norm.run(input, *vectors, False, 0.0, layer.eps, residual, activation)
+
+
+def admit(layer: Any, x: Tensor) -> Tensor | None:
+    """Return `x` as a batch norm must get it to match the frozen layer, or None if it cannot."""
+    if not is_eager(x):
+        return None
+    mean, var = layer.running_mean, layer.running_var
+    if x.dim() != 4 or x.shape[1:2] != mean.shape or torch.promote_types(x.dtype, mean.dtype) != mean.dtype:
+        reason = "the input's shape or dtype does not suit a batch norm"
+    elif not (mean.dtype is var.dtype is layer.weight.dtype is layer.bias.dtype):
+        reason = "its buffers differ in dtype"
+    elif mean.requires_grad or var.requires_grad:
+        reason = "its statistics require a gradient"
+    elif layer.eps < 0 or (layer.eps == 0 and not EVAL_ALLOWS_ZERO_EPS):
+        reason = f"this torch's batch norm refuses eps={layer.eps}"
+    else:
+        # Unlike a batch norm, these layers give float32 for half input.
+        return x if x.dtype is mean.dtype else x.to(mean.dtype)
+    report(layer, x, None, None, reason)
+    return None

@@ -1,0 +1,104 @@
+"""What makes a batch norm module fusable."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._device import DeviceContext
+
+from .._backends.tracing import is_eager
+from .._ops import batch_norm
+from . import bytecode
+from .deferred import Activation, Deferred, Unshared
+from .lookahead import LookAhead
+
+# Set on each layer by `fuse`. Pickled models hold this name, and nothing else about fusion.
+FUSED = "_gpu_nn2d_fused"
+
+# For `explain`. Each is told of every batch norm that ran: layer, input, residual, activation, reason.
+observers: list[Callable[[nn.Module, Tensor, Tensor | None, Activation, str], None]] = []
+
+
+class Fusable(nn.Module):
+    """A layer that defines `_normalize`, and whose `forward` ends in `return call(self, input)`."""
+
+    def _normalize(self, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+        """Return `activation(bn(input) + residual)`."""
+        raise NotImplementedError
+
+
+class FusableBatchNorm(Fusable):
+    """For subclasses of torch's batch norms."""
+
+    def _arguments(
+        self: Any,
+    ) -> tuple[
+        Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, bool, float | None, float
+    ]:
+        """Return what `batch_norm.run` takes between the input and the residual."""
+        training = self.training
+        tracking = training and self.track_running_stats
+        running_mean = self.running_mean if tracking or not training else None
+        running_var = self.running_var if tracking or not training else None
+        return (
+            running_mean,
+            running_var,
+            self.num_batches_tracked if tracking else None,
+            self.weight,
+            self.bias,
+            training or (running_mean is None and running_var is None),
+            self.momentum,
+            self.eps,
+        )
+
+    def _normalize(self, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+        return batch_norm.run(input, *self._arguments(), residual, activation)
+
+
+def call(layer: Fusable, x: Tensor, residual: Tensor | None = None, activation: Activation = None) -> Any:
+    """Run `layer`, or defer it. The caller must return the result at once, as it may be no tensor."""
+    if torch.compiler.is_compiling():
+        return layer._normalize(x, residual, activation)
+    if residual is not None or activation is not None:
+        reason = ""
+    elif FUSED not in layer.__dict__:
+        reason = "fuse has not been called on it"
+    else:
+        reason = _obstacle(x)
+        if not reason:
+            ahead = LookAhead(sys._getframe(1))
+            reason = ahead.reason
+            if ahead.activates or ahead.adds:
+                return Deferred(functools.partial(_run, layer), x, ahead.activates, reason)
+            if ahead.awaits_shortcut:
+                return Unshared(_run(layer, x, None, None, reason))
+    return _run(layer, x, residual, activation, reason)
+
+
+def _run(layer: Fusable, x: Tensor, residual: Tensor | None, activation: Activation, reason: str) -> Tensor:
+    y = layer._normalize(x, residual, activation)
+    report(layer, x, residual, activation, reason)
+    return y
+
+
+def report(layer: Fusable, x: Tensor, residual: Tensor | None, activation: Activation, reason: str) -> None:
+    for observer in observers:
+        observer(layer, x, residual, activation, reason)
+
+
+def _obstacle(x: Tensor) -> str:
+    """Return why no batch norm of `x` may be deferred now, or ""."""
+    if not bytecode.IS_SUPPORTED:
+        return "fusion does not know the bytecode of this Python"
+    # Between graph breaks, `torch.compile` would trace the frames that handle the stand-in.
+    if not is_eager(x) or torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False):
+        return "the call is traced or transformed, or its input is a tensor subclass"
+    if not torch._C._is_torch_function_enabled():
+        return "__torch_function__ is disabled"
+    for depth in range(torch._C._len_torch_function_stack()):
+        if type(torch._C._get_function_stack_at(depth)) is not DeviceContext:
+            return "a TorchFunctionMode is active"
+    return ""

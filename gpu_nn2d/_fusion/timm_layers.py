@@ -1,0 +1,36 @@
+"""timm's batch norms, made fusable. Pickled models hold this module's name and its classes'."""
+
+import torch
+from timm.layers import norm_act
+from torch import Tensor
+
+from .._backends.tracing import is_eager
+from .frozen import Frozen, admit
+from .layer import Fusable, FusableBatchNorm, call
+
+
+def _norm(layer: Fusable, x: Tensor) -> Tensor:
+    """A frame of its own, from which the look-ahead returns into `forward` and finds `drop` and `act`."""
+    return call(layer, x)
+
+
+class BatchNormAct2d(FusableBatchNorm, norm_act.BatchNormAct2d):
+    _stock_forward = norm_act.BatchNormAct2d.forward  # TorchScript has no `super()`
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            # Stock's breaks the graph of `torch.compile` when `momentum` is None.
+            if (torch.compiler.is_dynamo_compiling() or is_eager(x)) and x.dim() == 4:
+                return self.act(self.drop(_norm(self, x)))
+        return self._stock_forward(x)
+
+
+class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):
+    _stock_forward = norm_act.FrozenBatchNormAct2d.forward
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            admitted = admit(self, x)
+            if admitted is not None:
+                return self.act(self.drop(_norm(self, admitted)))
+        return self._stock_forward(x)

@@ -1,0 +1,19 @@
+"""torchvision's batch norm, made fusable. Pickled models hold this module's name and its class's."""
+
+import torch
+from torch import Tensor
+from torchvision import ops
+
+from .frozen import Frozen, admit
+from .layer import call
+
+
+class FrozenBatchNorm2d(Frozen, ops.FrozenBatchNorm2d):
+    _stock_forward = ops.FrozenBatchNorm2d.forward  # TorchScript has no `super()`
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            admitted = admit(self, x)
+            if admitted is not None:
+                return call(self, admitted)
+        return self._stock_forward(x)
