@@ -1,0 +1,1 @@
+"""Benchmarks, the static audit and the report. Run `python -m perf --help` in a checkout."""

@@ -1,0 +1,80 @@
+"""The fused activations and their derivatives. Each passes NaN on, which `tl.maximum` would not."""
+
+import triton
+import triton.language as tl
+
+from ..tiles import Value
+
+_SQRT_HALF = tl.constexpr(0.7071067811865476)
+_NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
+# GELU's tanh form is z * sigmoid(_TANH_RATE * (z + _TANH_CUBIC * z^3)).
+_TANH_RATE = tl.constexpr(1.5957691216057308)
+_TANH_CUBIC = tl.constexpr(0.044715)
+
+
+@triton.jit
+def _sigmoid(z: Value) -> Value:
+    return 1 / (1 + tl.exp(-z))
+
+
+@triton.jit
+def _normal(z: Value) -> Value:
+    """Return the standard normal's distribution function and density."""
+    bell = tl.exp(-0.5 * z * z)
+    if z.dtype == tl.float64:
+        below = 0.5 + 0.5 * tl.erf(z * _SQRT_HALF)
+    else:
+        # Abramowitz and Stegun's formula 26.2.17. Its error, 7.5e-8, is float32's rounding, and it reuses
+        # `bell`. `erf` alone would take most of the instructions that an element may cost.
+        t = 1 / (1 + 0.2316419 * tl.abs(z))
+        series = 0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
+        tail = bell * _NORMAL_PEAK * t * series
+        below = tl.where(z < 0, tail, 1 - tail)
+    return below, bell * _NORMAL_PEAK
+
+
+@triton.jit
+def _clamp(z: Value, high: tl.constexpr) -> Value:
+    return tl.where(z <= 0, 0.0, tl.where(z >= high, high, z))
+
+
+@triton.jit
+def activate(z: Value, slope: Value, NAME: tl.constexpr) -> Value:
+    if NAME == "relu":
+        z = tl.where(z <= 0, 0.0, z)
+    elif NAME == "relu6":
+        z = _clamp(z, 6.0)
+    elif NAME == "leaky_relu":
+        z = tl.where(z > 0, z, z * tl.full((), slope, z.dtype))
+    elif NAME == "silu":
+        z = z * _sigmoid(z)
+    elif NAME == "hardswish":
+        z = z * _clamp(z * (1 / 6) + 0.5, 1.0)
+    elif NAME == "gelu":
+        z = z * _normal(z)[0]
+    elif NAME == "gelu_tanh":
+        z = z * _sigmoid((z + z * z * z * _TANH_CUBIC) * _TANH_RATE)
+    return z
+
+
+@triton.jit
+def chain(grad: Value, z: Value, slope: Value, NAME: tl.constexpr) -> Value:
+    """Return `grad` times the derivative at `z`. At a kink that is the one torch picks."""
+    if NAME == "relu":
+        grad = tl.where(z <= 0, 0.0, grad)
+    elif NAME == "relu6":
+        grad = tl.where((z <= 0) | (z >= 6), 0.0, grad)
+    elif NAME == "leaky_relu":
+        grad = tl.where(z > 0, grad, grad * tl.full((), slope, z.dtype))
+    elif NAME == "silu":
+        sigmoid = _sigmoid(z)
+        grad *= sigmoid * (1 + z * (1 - sigmoid))
+    elif NAME == "hardswish":
+        grad = tl.where(z <= -3, 0.0, tl.where(z >= 3, grad, grad * (z * (1 / 3) + 0.5)))
+    elif NAME == "gelu":
+        below, density = _normal(z)
+        grad *= below + z * density
+    elif NAME == "gelu_tanh":
+        sigmoid = _sigmoid((z + z * z * z * _TANH_CUBIC) * _TANH_RATE)
+        grad *= sigmoid * (1 + z * (1 - sigmoid) * _TANH_RATE * (1 + z * z * (3 * _TANH_CUBIC)))
+    return grad

@@ -1,0 +1,40 @@
+"""Everything that needs a real GPU: its description, and the launch."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Device(NamedTuple):
+    """What a launch plan knows of the GPU. The tests shrink it, to reach every variant with tiny tensors."""
+
+    processors: int
+    # From this size up, bandwidth matters more than launches: 8 MB is 3 us of an H100's, about one launch.
+    large_bytes: int = 8_000_000
+
+
+H100 = Device(processors=132)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    warps: int
+    arguments: tuple[Any, ...]  # the kernel's last arguments, which depend on the plan alone
+
+
+@functools.cache
+def describe(index: int) -> Device:
+    """Describe CUDA device `index`. The interpreter's CPU tensors, at -1, get the plans of an H100."""
+    return H100 if index < 0 else Device(torch.cuda.get_device_properties(index).multi_processor_count)
+
+
+def launch(plan: Launch, index: int, *arguments: Any) -> None:
+    """Queue a kernel on the current stream of CUDA device `index`."""
+    kernel, programs, warps, planned = plan
+    if index < 0 or index == torch.cuda.current_device():
+        kernel[(programs,)](*arguments, *planned, num_warps=warps)
+    else:
+        with torch.cuda.device(index):
+            kernel[(programs,)](*arguments, *planned, num_warps=warps)

@@ -1,0 +1,156 @@
+"""LRN for channels_last and for mixed layouts: a thread owns a run of 8 channels of one pixel.
+
+A program owns some pixels in a range of channels. It reads each tile from memory once. The runs on either
+side, which the windows reach into, are the same tile shifted by 8 channels, and come from cache.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import tiles
+from ..tiles import Value
+from . import formulas
+
+RUN = tl.constexpr(8)
+
+
+@triton.jit
+def _unzip(tile: Value, TILE: tl.constexpr) -> Value:
+    """Split `[channels, pixels]` into 8 tensors of `[runs, pixels]`, one for each place in a run."""
+    RUNS: tl.constexpr = TILE.channels // RUN
+    even, odd = (
+        tile.reshape(RUNS, RUN, TILE.pixels).permute(0, 2, 1).reshape(RUNS, TILE.pixels, 2, 2, 2).split()
+    )
+    at_0_4, at_2_6 = even.split()
+    at_1_5, at_3_7 = odd.split()
+    (x0, x4), (x1, x5), (x2, x6), (x3, x7) = at_0_4.split(), at_1_5.split(), at_2_6.split(), at_3_7.split()
+    return x0, x1, x2, x3, x4, x5, x6, x7
+
+
+@triton.jit
+def _zip(run: Value, TILE: tl.constexpr) -> Value:
+    even = tl.join(tl.join(run[0], run[4]), tl.join(run[2], run[6]))
+    odd = tl.join(tl.join(run[1], run[5]), tl.join(run[3], run[7]))
+    joined = tl.join(even, odd).reshape(TILE.channels // RUN, TILE.pixels, RUN)
+    return joined.permute(0, 2, 1).reshape(TILE.channels, TILE.pixels)
+
+
+@triton.jit
+def _load_around(
+    tensor: Value,
+    first: Value,
+    BEFORE: tl.constexpr,
+    AFTER: tl.constexpr,
+    TILE: tl.constexpr,
+    ACCESS: tl.constexpr,
+) -> Value:
+    """Return the channels from BEFORE ahead of each run to AFTER behind it."""
+    pointer, strides, channel_count, pixels = tensor
+    AHEAD: tl.constexpr = (BEFORE + RUN - 1) // RUN
+    values = ()
+    for shift in tl.static_range(-AHEAD, (AFTER + RUN - 1) // RUN + 1):
+        channels = tiles.channels_at(first + shift * RUN, channel_count, TILE)
+        values += _unzip(tiles.load_raw(pointer, strides, channels, pixels, ACCESS), TILE)
+    return [tiles.widen(value) for value in values[AHEAD * RUN - BEFORE : (AHEAD + 1) * RUN + AFTER]]
+
+
+@triton.jit
+def first_channel(tensor: Value, ACCESS: tl.constexpr) -> Value:
+    """Return channel 0 as `[1, pixels]`."""
+    pointer, strides, _, pixels = tensor
+    channel = tl.arange(0, 1)
+    return tiles.load(pointer, strides, (channel, channel == 0), pixels, ACCESS)
+
+
+@triton.jit
+def forward_kernel(
+    x_pointer: Value,
+    y_pointer: Value,
+    coefficient: tl.float64,
+    beta: tl.float64,
+    k: tl.float64,
+    sizes: Value,
+    x_strides: Value,
+    y_strides: Value,
+    TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+) -> None:
+    numbers = formulas.constants(x_pointer, coefficient, beta, k)
+    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, TILE)
+    x = x_pointer, tiles.reveal(x_strides, TILE.wide), channel_count, pixels
+    y_strides = tiles.reveal(y_strides, TILE.wide)
+    first_x = first_channel(x, X) if WINDOW.keep_first else tiles.zeros(x_pointer, 1, TILE.pixels)
+    first_squared = first_x * first_x
+
+    for first in range(start, stop, TILE.channels):
+        channel = (first + tl.arange(0, TILE.channels // RUN) * RUN)[:, None]
+        xs = _load_around(x, first, WINDOW.before, WINDOW.after, TILE, X)
+        run = ()
+        for i in tl.static_range(RUN):
+            squares = formulas.window_squares(xs, i, first_squared, channel + i, WINDOW)
+            result = xs[WINDOW.before + i] * formulas.power(squares, numbers, WINDOW)[0]
+            run += (result.to(y_pointer.dtype.element_ty),)
+        channels = tiles.channels_at(first, channel_count, TILE)
+        tiles.store(y_pointer, y_strides, channels, pixels, _zip(run, TILE), Y)
+
+
+@triton.jit
+def backward_kernel(
+    grad_pointer: Value,
+    x_pointer: Value,
+    grad_input_pointer: Value,
+    coefficient: tl.float64,
+    beta: tl.float64,
+    k: tl.float64,
+    sizes: Value,
+    grad_strides: Value,
+    x_strides: Value,
+    grad_input_strides: Value,
+    TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GRAD: tl.constexpr,
+    X: tl.constexpr,
+    GRAD_INPUT: tl.constexpr,
+) -> None:
+    """Walks down the channels. With `keep_first` a program owns them all, so channel 0 has every ratio."""
+    REACH: tl.constexpr = WINDOW.before + WINDOW.after
+    numbers = formulas.constants(x_pointer, coefficient, beta, k)
+    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, TILE)
+    grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), channel_count, pixels
+    x = x_pointer, tiles.reveal(x_strides, TILE.wide), channel_count, pixels
+    grad_input_strides = tiles.reveal(grad_input_strides, TILE.wide)
+    first_x = first_channel(x, X) if WINDOW.keep_first else tiles.zeros(x_pointer, 1, TILE.pixels)
+    first_squared = first_x * first_x
+    later = tiles.zeros(x_pointer, TILE.channels // RUN, TILE.pixels)
+
+    steps = (stop - start + TILE.channels - 1) // TILE.channels
+    for step in range(steps):
+        first = start + (steps - 1 - step) * TILE.channels
+        channel = (first + tl.arange(0, TILE.channels // RUN) * RUN)[:, None]
+        xs = _load_around(x, first, REACH, REACH, TILE, X)
+        grads = _load_around(grad, first, WINDOW.after, WINDOW.before, TILE, GRAD)
+        directs, ratios = (), ()
+        for i in tl.static_range(RUN + REACH):
+            c = channel + (i - WINDOW.after)
+            factor, inverse = formulas.power(
+                formulas.window_squares(xs, i, first_squared, c, WINDOW), numbers, WINDOW
+            )
+            directs += (grads[i] * factor,)
+            ratio = directs[i] * xs[WINDOW.before + i] * inverse
+            ratios += (tl.where((c >= 0) & (c < channel_count), ratio, 0.0),)
+            if WINDOW.keep_first:
+                if i >= WINDOW.after and i < WINDOW.after + RUN:
+                    later += tl.where(c > WINDOW.before, ratios[i], 0.0)
+
+        run = ()
+        for i in tl.static_range(RUN):
+            total = formulas.window_sum(ratios, i, WINDOW)
+            if WINDOW.keep_first and i == 0:
+                if first == 0:
+                    total = tl.where(channel == 0, total + tl.sum(later, 0)[None, :], total)
+            result = formulas.pull(directs[WINDOW.after + i], xs[REACH + i], total, numbers)
+            run += (result.to(grad_input_pointer.dtype.element_ty),)
+        channels = tiles.channels_at(first, channel_count, TILE)
+        tiles.store(grad_input_pointer, grad_input_strides, channels, pixels, _zip(run, TILE), GRAD_INPUT)

@@ -1,0 +1,202 @@
+"""Replication padding."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import device, tiles
+from .device import Device, Launch
+from .planning import (
+    CHANNELS,
+    PIXELS,
+    Image,
+    Shape,
+    best_block,
+    cached,
+    cdiv,
+    channel_block,
+    is_wide,
+    make_tile,
+    opaque,
+    power_of_two,
+    tile_elements,
+)
+from .resampling import plan_resampling
+from .tiles import Value
+
+# Columns of the side strips that backward sums at once. Most paddings need a single step.
+_STRIP = tl.constexpr(8)
+
+
+@triton.jit
+def forward_kernel(
+    x: Value,
+    y: Value,
+    geometry: Value,
+    sizes: Value,
+    x_strides: Value,
+    y_strides: Value,
+    TILE: tl.constexpr,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+) -> None:
+    """A program writes some output pixels in a range of channels, and reads the source of each once."""
+    height, width, padded_width, top, left = tiles.reveal(geometry, TILE.wide)
+    x_strides, y_strides = tiles.reveal(x_strides, TILE.wide), tiles.reveal(y_strides, TILE.wide)
+    pixels, start, stop, channel_count, plane = tiles.share_of(sizes, TILE)
+    pixel, image, exists = pixels
+
+    V: tl.constexpr = X.vector if X.unit == tiles.PIXELS else 1  # above 1 only where rows are copied whole
+    within = pixel - image * plane
+    row = within // (padded_width // V * V)
+    column = within - row * (padded_width // V * V)
+    row = tl.minimum(tl.maximum(row - top, 0), height - 1)
+    if V == 1:
+        column = tl.minimum(tl.maximum(column - left, 0), width - 1)
+    sources = (image * height + row) * (width // V * V) + column, image, exists
+
+    for first in range(start, stop, TILE.channels):
+        channels = tiles.channels_at(first, channel_count, TILE)
+        tile = tiles.load_raw(x, x_strides, channels, sources, X)
+        tiles.store(y, y_strides, channels, pixels, tile, Y)
+
+
+@triton.jit
+def backward_kernel(
+    grad_output: Value,
+    grad_input: Value,
+    sizes: Value,
+    grad_strides: Value,
+    grad_input_strides: Value,
+    TILE: tl.constexpr,
+    GRAD: tl.constexpr,
+    GRAD_INPUT: tl.constexpr,
+    SIDES: tl.constexpr,
+) -> None:
+    """A program writes part of one input row in some channels, and reads each copy of those pixels once.
+
+    Only the first and last rows loop over several output rows, and only tiles that hold the first or last
+    column sum the strips beside the image.
+    """
+    channel_count, height, width, padded_height, padded_width, top, left = tiles.reveal(sizes, TILE.wide)
+    grad_strides = tiles.reveal(grad_strides, TILE.wide)
+    width = width // TILE.pixel_vector * TILE.pixel_vector
+    if not SIDES:
+        padded_width = width
+    column_blocks = (width + TILE.pixels - 1) // TILE.pixels
+    channel_blocks = (channel_count + TILE.channels - 1) // TILE.channels
+    first_column = tl.program_id(0) % column_blocks * TILE.pixels
+    rest = tl.program_id(0) // column_blocks
+    row, rest = rest % height, rest // height
+    channels = tiles.channels_at(rest % channel_blocks * TILE.channels, channel_count, TILE)
+    image = rest // channel_blocks
+    column = first_column + tl.arange(0, TILE.pixels)
+    images = image + tl.zeros_like(column)
+
+    first_copy = tl.where(row == 0, 0, tl.maximum(row + top, 0))
+    last_copy = tl.where(row == height - 1, padded_height, tl.minimum(row + top + 1, padded_height))
+    source, copied = column, column < width
+    if SIDES:
+        source = column + left
+        copied &= (source >= 0) & (source < padded_width)
+    total = tiles.zeros(grad_output, TILE.channels, TILE.pixels)
+    for copy in range(first_copy, last_copy):
+        origin = (image * padded_height + copy) * padded_width
+        total += tiles.load(grad_output, grad_strides, channels, (origin + source, images, copied), GRAD)
+
+    if SIDES:
+        on_left = tl.where(first_column == 0, tl.minimum(tl.maximum(left, 0), padded_width), 0)
+        right_start = tl.minimum(tl.maximum(width + left, 0), padded_width)
+        on_both = on_left + tl.where(width - first_column <= TILE.pixels, padded_width - right_start, 0)
+        if on_both > 0:
+            left_total = tiles.zeros(grad_output, TILE.channels, _STRIP)
+            right_total = left_total
+            for copy in range(first_copy, last_copy):
+                origin = (image * padded_height + copy) * padded_width
+                for first in range(0, on_both, _STRIP):
+                    index = first + tl.arange(0, _STRIP)
+                    is_left = index < on_left
+                    beside = origin + tl.where(is_left, index, index - on_left + right_start)
+                    pixels = beside, image + tl.zeros_like(beside), index < on_both
+                    strip = tiles.load(grad_output, grad_strides, channels, pixels, GRAD)
+                    left_total += tl.where(is_left[None, :], strip, 0.0)
+                    right_total += tl.where(is_left[None, :], 0.0, strip)
+            total = tl.where((column == 0)[None, :], total + tl.sum(left_total, 1)[:, None], total)
+            total = tl.where((column == width - 1)[None, :], total + tl.sum(right_total, 1)[:, None], total)
+
+    targets = (image * height + row) * width + column, images, column < width
+    tiles.store(grad_input, tiles.reveal(grad_input_strides, TILE.wide), channels, targets, total, GRAD_INPUT)
+
+
+@cached
+def _plan_forward(
+    shape: Shape,
+    strides: Shape,
+    padded: Shape,
+    padded_strides: Shape,
+    top: int,
+    left: int,
+    itemsize: int,
+    gpu: Device,
+) -> Launch:
+    x, y = Image.of(shape, strides), Image.of(padded, padded_strides)
+    (height, width), padded_width = shape[2:], padded[3]
+    if shape == padded and top == left == 0:  # a copy, of one long row per plane
+        height, width, padded_width = 1, x.plane, x.plane
+    run = width if left == 0 and width == padded_width else 1
+    plan = plan_resampling(x, y, run, max(abs(top), abs(left)) + y.plane, itemsize, gpu)
+    geometry = opaque(height, width, padded_width, top, left)
+    return Launch(forward_kernel, plan.programs, plan.warps, (geometry, *plan.sizes, *plan.constants))
+
+
+@cached
+def _plan_backward(
+    padded: Shape, padded_strides: Shape, shape: Shape, strides: Shape, top: int, left: int, itemsize: int
+) -> Launch:
+    grad, grad_input = Image.of(padded, padded_strides), Image.of(shape, strides)
+    if grad.can_merge_planes() and grad_input.can_merge_planes():
+        grad, grad_input = grad.merge_planes(), grad_input.merge_planes()
+    height, width = shape[2:]
+    sides = left != 0 or width != padded[3]
+
+    read, write = grad.access, grad_input.access
+    if read.unit == PIXELS:
+        read = read._replace(vector=1 if sides else math.gcd(read.vector, width))
+    if write.unit == PIXELS:
+        write = write._replace(vector=math.gcd(write.vector, width))
+    elements = tile_elements(itemsize)
+    widest = elements // channel_block(grad.channels) if CHANNELS in (read.unit, write.unit) else 512
+    columns = best_block(width, [block for block in (512, 256, 128, 64, 32) if block <= widest], enough=0.75)
+    columns = min(columns, max(power_of_two(width), 8))
+    # 128 channels bound the registers that the side strips take.
+    block = min(elements // columns, power_of_two(grad.channels), 128)
+    wide = is_wide(grad.reach, grad_input.reach, max(abs(top), abs(left)) + grad_input.plane)
+    tile = make_tile(block, columns, (read, write), wide)
+
+    programs = grad.images * cdiv(grad.channels, block) * height * cdiv(width, columns)
+    sizes = opaque(grad.channels, height, width, *padded[2:], top, left)
+    warps = min(max(block * columns * itemsize // 1024, 1), 8)  # 32 bytes per thread
+    return Launch(
+        backward_kernel, programs, warps, (sizes, grad.strides, grad_input.strides, tile, read, write, sides)
+    )
+
+
+def pad_forward(x: Tensor, y: Tensor, top: int, left: int) -> None:
+    index = x.get_device()
+    plan = _plan_forward(
+        x.shape, x.stride(), y.shape, y.stride(), top, left, x.itemsize, device.describe(index)
+    )
+    device.launch(plan, index, x, y)
+
+
+def pad_backward(grad_output: Tensor, grad_input: Tensor, top: int, left: int) -> None:
+    padded, shape = grad_output.shape, grad_input.shape
+    if padded == shape and top == left == 0:
+        pad_forward(grad_output, grad_input, 0, 0)
+        return
+    plan = _plan_backward(
+        padded, grad_output.stride(), shape, grad_input.stride(), top, left, grad_input.itemsize
+    )
+    device.launch(plan, grad_input.get_device(), grad_output, grad_input)

@@ -1,0 +1,178 @@
+"""What all launch plans share: how a tensor is described to a kernel, and how tiles are chosen."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from .device import Device
+
+# Elements per access that kernels are told they may use: 16 bytes of a half type, and a byte of bit mask.
+VECTOR = 8
+# Elements that a program holds at once. With 8 warps that is two 16-byte accesses per thread and tensor.
+TILE_ELEMENTS = 4096
+# Several waves of resident programs, so that the last, partly filled wave costs little.
+PROGRAMS_PER_PROCESSOR = 8
+# 32-bit offsets up to here. The margin is for lanes that a last tile has beyond the end.
+_NARROW_LIMIT = 2**31 - 2**20
+# A ResNet has about 30 shapes per op, so this holds a hundred image sizes. A plan is under 1 KB.
+_PLAN_CACHE_SIZE = 4096
+
+# Which axis of a tensor has stride 1.
+NEITHER, PIXELS, CHANNELS = range(3)
+
+Shape = tuple[int, ...]
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def cached(plan: _Function) -> _Function:
+    return functools.lru_cache(maxsize=_PLAN_CACHE_SIZE)(plan)  # type: ignore[return-value]
+
+
+class Access(NamedTuple):
+    """What the compiler may assume of one tensor."""
+
+    unit: int  # NEITHER, PIXELS or CHANNELS
+    vector: int  # runs of this many elements along `unit` start at offsets that are multiples of it
+    linear: bool  # whether each image continues the pixels of the last, so that no division is needed
+
+
+class Tile(NamedTuple):
+    channels: int
+    pixels: int
+    # Known factors of the channel count, the pixel count and the plane's size.
+    channel_vector: int
+    pixel_vector: int
+    plane_vector: int
+    wide: bool  # 64-bit offsets
+
+
+class Image(NamedTuple):
+    """A tensor as `[images, channels, plane]`, with its strides."""
+
+    images: int
+    channels: int
+    plane: int
+    image_stride: int
+    channel_stride: int
+    pixel_stride: int
+
+    @classmethod
+    def of(cls, shape: Shape, strides: Shape) -> "Image":
+        """Describe a 4D tensor. Strides of dimensions of size 1 are arbitrary, so useful ones are chosen."""
+        images, channels, height, width = shape
+        image_stride, channel_stride, row_stride, column_stride = strides
+        plane = height * width
+        pixel_stride = column_stride if width > 1 else row_stride if height > 1 else image_stride
+        if images == 1:
+            pixel_stride = pixel_stride if plane > 1 else channels * channel_stride
+            image_stride = plane * pixel_stride
+        if channels == 1:
+            channel_stride = images * plane
+        return cls(images, channels, plane, image_stride, channel_stride, pixel_stride)
+
+    @property
+    def pixels(self) -> int:
+        return self.images * self.plane
+
+    @property
+    def skip(self) -> int:
+        """The gap from the end of one image's pixels to the start of the next one's."""
+        return self.image_stride - self.plane * self.pixel_stride
+
+    @property
+    def strides(self) -> Shape:
+        """As the kernels take them."""
+        return opaque(self.channel_stride, self.pixel_stride, self.skip)
+
+    @property
+    def access(self) -> Access:
+        linear = self.skip == 0
+        if self.channel_stride == 1 and self.channels > 1:
+            return Access(CHANNELS, math.gcd(VECTOR, self.channels, self.pixel_stride, self.skip), linear)
+        if self.pixel_stride == 1:
+            run = self.pixels if linear else self.plane
+            return Access(PIXELS, math.gcd(VECTOR, run, self.channel_stride, self.skip), linear)
+        return Access(NEITHER, 1, linear)
+
+    @property
+    def reach(self) -> int:
+        """A bound on every index and offset, and on each term of an offset."""
+        offsets = (self.channels - 1) * self.channel_stride + self.images * abs(self.skip)
+        return max(
+            self.pixels * self.channels,
+            self.pixels * self.pixel_stride,
+            offsets + self.plane * self.pixel_stride,
+        )
+
+    def can_merge_planes(self) -> bool:
+        """Whether the planes of all images and channels form one evenly spaced sequence."""
+        if self.access.unit == CHANNELS and self.plane > 1:
+            return False
+        return 1 in (self.images, self.channels) or self.image_stride == self.channels * self.channel_stride
+
+    def merge_planes(self, group: int = 1) -> "Image":
+        """See each `group` consecutive planes as the images of one channel."""
+        stride = self.channel_stride if self.channels > 1 else self.image_stride
+        pixel_stride = self.pixel_stride if self.plane > 1 else stride
+        image_stride = stride if group > 1 else self.plane * pixel_stride
+        channels = self.images * self.channels // group
+        return Image(group, channels, self.plane, image_stride, group * stride, pixel_stride)
+
+
+def opaque(*values: int) -> Shape:
+    """Encode run-time integers for `tiles.reveal`.
+
+    Triton compiles a kernel again when an integer turns 1 or a multiple of 16, and `do_not_specialize`
+    does not reach into tuples. `4 * value + 3` is never either, so sizes cause no recompilation.
+    """
+    return tuple(4 * value + 3 for value in values)
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def round_up(size: int, block: int) -> int:
+    return cdiv(size, block) * block
+
+
+def power_of_two(size: int) -> int:
+    """The smallest one that is at least `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+def is_wide(*reaches: int) -> bool:
+    return max(reaches) >= _NARROW_LIMIT
+
+
+def best_block(size: int, blocks: Sequence[int], enough: float = 0.85) -> int:
+    """Return the first block that keeps `enough` of its lanes busy over `size`, or else the busiest."""
+    return max(blocks, key=lambda block: min(size / round_up(size, block), enough))
+
+
+def tile_elements(itemsize: int) -> int:
+    return TILE_ELEMENTS // 2 if itemsize == 8 else TILE_ELEMENTS  # float64 takes two registers
+
+
+def make_tile(channels: int, pixels: int, accesses: Iterable[Access], wide: bool) -> Tile:
+    """Return a tile whose masks leave the vectors of all these accesses whole."""
+    channel_vector = pixel_vector = plane_vector = 1
+    for unit, vector, linear in accesses:
+        if unit == CHANNELS:
+            channel_vector = max(channel_vector, vector)
+        elif unit == PIXELS:
+            pixel_vector = max(pixel_vector, vector)
+            plane_vector = plane_vector if linear else max(plane_vector, vector)
+    return Tile(channels, pixels, channel_vector, pixel_vector, plane_vector, wide)
+
+
+def channel_block(channels: int) -> int:
+    """Return a tile's width over adjacent channels: a 128-byte line of halves, unless that wastes lanes."""
+    return power_of_two(channels) if channels <= 32 else best_block(channels, (64, 32), enough=0.8)
+
+
+def span(steps: int, programs: int, device: Device, at_least: int = 1) -> int:
+    """Return how many of its `steps` a program takes, so that `programs` times the splits fill the GPU."""
+    splits = max(1, device.processors * PROGRAMS_PER_PROCESSOR // programs)
+    return max(cdiv(steps, splits), at_least)

@@ -1,0 +1,203 @@
+"""Chooses among the pooling kernels."""
+
+import math
+from typing import NamedTuple
+
+from ..device import Device, Launch
+from ..planning import (
+    CHANNELS,
+    PIXELS,
+    VECTOR,
+    Image,
+    Shape,
+    Tile,
+    best_block,
+    cached,
+    cdiv,
+    channel_block,
+    is_wide,
+    make_tile,
+    opaque,
+    power_of_two,
+    round_up,
+    span,
+    tile_elements,
+)
+from ..resampling import plan_resampling
+from . import windows
+from .reductions import band_kernel, finish_kernel, planes_kernel
+
+# From this width, or this area, a window is reduced by a program and not by a thread.
+_WIDE_WINDOW = 8
+_LARGE_WINDOW = 64
+# Rows that are this long fill a tile by themselves.
+_LONG_ROW = 64
+# A small input is split only where a program would loop this often: that takes as long as a launch.
+_SMALL_STEPS = 32
+# A large one's programs take at least this many tiles, which keeps partial results under 7% of the bytes.
+_LARGE_STEPS = 4
+
+
+class ForwardPlan(NamedTuple):
+    pool: Launch
+    splits: int = 1
+    finish: Launch | None = None
+
+
+def _longest_window(count: int, length: int) -> int:
+    if length % count == 0:
+        return length // count
+    return min(cdiv(length + count - math.gcd(length, count), count), length)
+
+
+def _reach(shape: Shape, pooled: Shape) -> int:
+    """Bounds the products in a window's ends."""
+    return max((inputs + 2) * (outputs + 2) for inputs, outputs in zip(shape[2:], pooled[2:], strict=True))
+
+
+def _plan_gather(
+    shape: Shape,
+    source: Image,
+    result_shape: Shape,
+    result: Image,
+    backward: bool,
+    itemsize: int,
+    gpu: Device,
+) -> Launch:
+    plan = plan_resampling(source, result, 1, _reach(shape, result_shape), itemsize, gpu, light=False)
+    longest = map(_longest_window, result_shape[2:], shape[2:])
+    geometry = opaque(*result_shape[2:], *shape[2:], *longest)
+    arguments = (geometry, *plan.sizes, *plan.constants, backward)
+    return Launch(windows.gather_kernel, plan.programs, plan.warps, arguments)
+
+
+def _splits(steps: int, programs: int, large: bool, gpu: Device) -> int:
+    if programs >= 2 * gpu.processors:
+        return 1
+    fewest = min(_LARGE_STEPS, max(1, steps * programs // gpu.processors)) if large else _SMALL_STEPS
+    return cdiv(steps, span(steps, programs, gpu, at_least=fewest))
+
+
+def _with_finish(pool: Launch, y: Image, splits: int, inner: int) -> ForwardPlan:
+    if splits == 1:
+        return ForwardPlan(pool)
+    count = y.channels * y.pixels
+    tile = Tile(32, 32, 1, 1, 1, is_wide(count * splits))
+    finish = Launch(finish_kernel, cdiv(count, tile.channels), 4, (opaque(count, splits, inner), tile))
+    return ForwardPlan(pool, splits, finish)
+
+
+def _plan_planes(x: Image, y: Image, itemsize: int, large: bool, gpu: Device) -> ForwardPlan:
+    planes, elements = x.images * x.channels, tile_elements(itemsize)
+    length = round_up(x.plane + VECTOR - math.gcd(x.plane, VECTOR), VECTOR)
+    blocks = (elements, 256, 64, 16) if planes < 16 * gpu.processors else (256, 64, 16)
+    pixels = best_block(length, blocks, enough=0.75)
+    tile = Tile(elements // pixels, pixels, 1, 1, 1, is_wide(planes * x.plane + elements * x.plane // pixels))
+    programs, steps = cdiv(planes, tile.channels), cdiv(length, pixels)
+    splits = _splits(steps, programs, large, gpu)
+    sizes = opaque(planes, x.plane, length, cdiv(steps, splits), splits)
+    return _with_finish(Launch(planes_kernel, programs * splits, 4, (sizes, tile)), y, splits, 1)
+
+
+def _band_columns(width: int, outputs: int, vector: int) -> tuple[int, int]:
+    """Return the tile width over NCHW rows, and the windows per program, that waste the fewest lanes."""
+    longest = _longest_window(outputs, width) + vector - 1
+
+    def group(columns: int) -> int:
+        if width <= columns:
+            return outputs
+        return max(1, (columns - vector - 1) * outputs // width)
+
+    def lanes(columns: int) -> int:
+        return cdiv(outputs, group(columns)) * (columns if width <= columns else round_up(longest, columns))
+
+    columns = min((256, 128, 64, 32), key=lanes) if width > 16 else 16
+    return columns, group(columns)
+
+
+def _plan_band(
+    shape: Shape, x: Image, pooled: Shape, y: Image, even: int, itemsize: int, large: bool, gpu: Device
+) -> ForwardPlan:
+    (height, width), (pooled_height, pooled_width) = shape[2:], pooled[2:]
+    if pooled_width == 1 and height % pooled_height == 0:  # Each window is one run of pixels.
+        height, width = pooled_height, x.plane // pooled_height
+    if x.can_merge_planes() and y.can_merge_planes():
+        x, y = x.merge_planes(), y.merge_planes()
+    read, elements = x.access, tile_elements(itemsize)
+    longest = _longest_window(pooled_width, width)
+    if read.unit == CHANNELS:
+        widest = elements // channel_block(x.channels)
+        columns, group = (
+            best_block(longest, [widest >> shift for shift in range(8) if widest >> shift], 0.65),
+            1,
+        )
+    else:
+        read = read._replace(vector=math.gcd(read.vector, width))
+        columns, group = _band_columns(width, pooled_width, read.vector)
+        if even:
+            columns = best_block(width, (512, 256, 128, 64))
+            group = columns // even
+    block = min(elements // columns, power_of_two(x.channels))
+
+    programs = cdiv(x.channels, block) * cdiv(pooled_width, group) * pooled_height * x.images
+    steps = _longest_window(pooled_height, height) * cdiv(longest, columns)
+    splits = 1 if even else _splits(steps, programs, large, gpu)
+    inner = y.channels if y.access.unit == CHANNELS and y.pixels > 1 else 1
+    target = y
+    if splits > 1:
+        plane = y.plane * splits
+        strides = (1, inner) if inner > 1 else (plane, 1)
+        target = Image(y.images, y.channels, plane, y.channels * plane, *strides)
+    write = target.access._replace(vector=1)
+    tile = make_tile(block, columns, (read,), is_wide(x.reach, target.reach, _reach(shape, pooled)))
+    sizes = opaque(x.channels, height, width, pooled_height, pooled_width, group, splits)
+    warps = min(max(block * columns // 1024, 1), 4)
+    arguments = (sizes, x.strides, target.strides, tile, read, write, even)
+    return _with_finish(Launch(band_kernel, programs * splits, warps, arguments), y, splits, inner)
+
+
+@cached
+def plan_forward(
+    shape: Shape, strides: Shape, pooled: Shape, pooled_strides: Shape, itemsize: int, gpu: Device
+) -> ForwardPlan:
+    x, y = Image.of(shape, strides), Image.of(pooled, pooled_strides)
+    large = x.channels * x.pixels * itemsize >= gpu.large_bytes
+    along_rows = x.access.unit == PIXELS
+    if y.plane == 1 and along_rows and x.can_merge_planes() and x.merge_planes().channel_stride == x.plane:
+        return _plan_planes(x, y, itemsize, large, gpu)
+
+    tallest, widest = map(_longest_window, pooled[2:], shape[2:])
+    width = shape[3]
+    if (
+        along_rows
+        and width >= _LONG_ROW
+        and widest in (2, 4, 8)
+        and widest * pooled[3] == width
+        and tallest <= 8
+    ):
+        return _plan_band(shape, x, pooled, y, widest, itemsize, large, gpu)
+    gather = _plan_gather(shape, x, pooled, y, False, itemsize, gpu)
+    starved = gather.programs < gpu.processors and (large or tallest * widest >= _LARGE_WINDOW)
+    if widest >= _WIDE_WINDOW or y.plane == 1 or starved:
+        return _plan_band(shape, x, pooled, y, 0, itemsize, large, gpu)
+    return ForwardPlan(gather)
+
+
+def _kind(inputs: int, outputs: int) -> int:
+    if outputs == 1:
+        return windows.SINGLE.value
+    return (windows.OVERLAPPING if inputs % outputs else windows.DISJOINT).value
+
+
+@cached
+def plan_backward(
+    pooled: Shape, pooled_strides: Shape, shape: Shape, strides: Shape, itemsize: int, gpu: Device
+) -> Launch:
+    grad, grad_input = Image.of(pooled, pooled_strides), Image.of(shape, strides)
+    if pooled[2] > shape[2] or pooled[3] > shape[3]:
+        return _plan_gather(pooled, grad, shape, grad_input, True, itemsize, gpu)
+    kinds = tuple(map(_kind, shape[2:], pooled[2:]))
+    light = windows.OVERLAPPING.value not in kinds
+    plan = plan_resampling(grad, grad_input, 1, _reach(shape, pooled), itemsize, gpu, light)
+    arguments = (opaque(*shape[2:], *pooled[2:]), *plan.sizes, *plan.constants, *kinds)
+    return Launch(windows.spread_kernel, plan.programs, plan.warps, arguments)

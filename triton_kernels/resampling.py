@@ -1,0 +1,80 @@
+"""Plans for kernels in which each pixel of a dense result is made from other pixels of a source.
+
+Finding those pixels takes divisions, so a program does it once for its pixels and then loops over channels.
+"""
+
+import math
+from typing import NamedTuple
+
+from .device import Device
+from .planning import (
+    CHANNELS,
+    PIXELS,
+    VECTOR,
+    Access,
+    Image,
+    Shape,
+    Tile,
+    best_block,
+    cdiv,
+    channel_block,
+    is_wide,
+    make_tile,
+    opaque,
+    power_of_two,
+    span,
+    tile_elements,
+)
+
+# Rows of merged planes are made this long where they can be, so that the last tile of each wastes little.
+_ROW_LENGTH = 4096
+# Channels over which a program spreads the cost of its divisions, where the GPU is full enough.
+_MIN_CHANNELS = 16
+
+
+class Resampling(NamedTuple):
+    programs: int
+    warps: int
+    # channels, the result's pixels and plane, and the channels per program; then both tensors' strides
+    sizes: tuple[Shape, Shape, Shape]
+    constants: tuple[Tile, Access, Access]
+
+
+def plan_resampling(
+    source: Image, result: Image, run: int, reach: int, itemsize: int, gpu: Device, light: bool = True
+) -> Resampling:
+    """`run` pixels at a time are adjacent in both tensors, and `reach` bounds the kernel's own arithmetic.
+
+    A kernel that is not `light` holds several values per pixel, and gets half the tile.
+    """
+    if source.can_merge_planes() and result.can_merge_planes() and result.access.unit == PIXELS:
+        # An odd plane never starts on 16 bytes, but a row of 8 planes does.
+        wanted = max(VECTOR // math.gcd(VECTOR, result.plane), power_of_two(cdiv(_ROW_LENGTH, result.plane)))
+        group = math.gcd(wanted, result.images * result.channels)
+        source, result = source.merge_planes(group), result.merge_planes(group)
+
+    read, write = source.access, result.access
+    if read.unit == PIXELS:
+        read = read._replace(vector=math.gcd(read.vector, run))
+    elements = tile_elements(itemsize) // (1 if light else 2)
+    if write.unit == CHANNELS or (read.unit == CHANNELS and source.plane > 1):
+        block = channel_block(result.channels)
+        pixels, warps, fewest = min(elements // block, 1024), 8, 1
+    else:
+        pixels = best_block(result.pixels, (1024, 256, 64), enough=0.75)
+        block = min(elements // pixels, power_of_two(result.channels))
+        warps, fewest = 4, cdiv(_MIN_CHANNELS, block)
+
+    pixel_blocks, channel_blocks = cdiv(result.pixels, pixels), cdiv(result.channels, block)
+    fewest = max(1, min(fewest, pixel_blocks * channel_blocks // (2 * gpu.processors)))
+    steps = span(channel_blocks, pixel_blocks, gpu, at_least=fewest)
+    # The kernels take the result's plane to be a multiple of the source's vector.
+    accesses = (write, read._replace(linear=False))
+    tile = make_tile(block, pixels, accesses, is_wide(source.reach, result.reach, reach))
+    sizes = opaque(result.channels, result.pixels, result.plane, steps)
+    return Resampling(
+        pixel_blocks * cdiv(channel_blocks, steps),
+        warps,
+        (sizes, source.strides, result.strides),
+        (tile, read, write),
+    )

@@ -1,0 +1,269 @@
+"""Softmax over channels."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import device, tiles
+from .device import Device, Launch
+from .planning import (
+    CHANNELS,
+    VECTOR,
+    Access,
+    Image,
+    Shape,
+    cached,
+    cdiv,
+    is_wide,
+    make_tile,
+    opaque,
+    power_of_two,
+)
+from .tiles import Value
+
+_WARPS = 4
+# Values of each tensor that a thread holds. Backward holds two tensors, in under 128 registers.
+_PER_THREAD = 40
+# A tile of NCHW data needs this many pixels to use whole 32-byte sectors.
+_MIN_PIXELS = 16
+# Unrolled chunks of channels. Each costs compile time, and 8 leave at most an eighth of the lanes idle.
+_MAX_CHUNKS = 8
+# Up to here, odd channels_last rows are moved as flat memory. Longer ones fill whole warps by themselves.
+_MAX_PACKED = 256
+
+
+class Chunks(NamedTuple):
+    count: int  # tiles that hold all channels; 0 if there are too many channels for registers
+    packed: int  # the channel count, if dense channels_last tensors are moved as flat memory; else 0
+
+
+@triton.jit
+def _flat(pixel_count: Value, TILE: tl.constexpr, C: tl.constexpr) -> Value:
+    """Return the flat offsets of a program's packed pixels, and masks for any tile and for a whole one."""
+    index = tl.arange(0, TILE.channels * TILE.pixels)
+    where = tl.program_id(0).to(pixel_count.dtype) * (TILE.pixels * C) + index
+    whole = index < TILE.pixels * C
+    return where, whole & (where < pixel_count * C), whole
+
+
+@triton.jit
+def _load(
+    tensor: Value,
+    channels: Value,
+    pixels: Value,
+    TILE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    ACCESS: tl.constexpr,
+) -> Value:
+    """Like `tiles.load`. Rows of 19 channels are never aligned, but a run of 8 such rows is."""
+    pointer, strides, pixel_count = tensor
+    if CHUNKS.packed > 0 and ACCESS.unit == tiles.CHANNELS:
+        where, inside, whole = _flat(pixel_count, TILE, CHUNKS.packed)
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            flat = tl.load(pointer + where, inside, other=0.0)
+        else:
+            flat = tl.load(pointer + where, whole, other=0.0)
+        index = tl.arange(0, TILE.channels * TILE.pixels)
+        source = index % TILE.pixels * CHUNKS.packed + index // TILE.pixels
+        tile = tiles.widen(tl.gather(flat, source, 0)).reshape(TILE.channels, TILE.pixels)
+        tile = tl.where(channels[1][:, None], tile, 0.0)
+    else:
+        tile = tiles.load(pointer, strides, channels, pixels, ACCESS)
+    return tile
+
+
+@triton.jit
+def _store(
+    tensor: Value,
+    channels: Value,
+    pixels: Value,
+    tile: Value,
+    TILE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    ACCESS: tl.constexpr,
+) -> None:
+    pointer, strides, pixel_count = tensor
+    if CHUNKS.packed > 0 and ACCESS.unit == tiles.CHANNELS:
+        SIZE: tl.constexpr = TILE.channels * TILE.pixels
+        index = tl.arange(0, SIZE)
+        source = (index % CHUNKS.packed * TILE.pixels + index // CHUNKS.packed) % SIZE
+        flat = tl.gather(tile.to(pointer.dtype.element_ty).reshape(SIZE), source, 0)
+        where, inside, whole = _flat(pixel_count, TILE, CHUNKS.packed)
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            tl.store(pointer + where, flat, inside)
+        else:
+            tl.store(pointer + where, flat, whole)
+    else:
+        tiles.store(pointer, strides, channels, pixels, tile, ACCESS)
+
+
+@triton.jit
+def _scores(
+    x: Value, channels: Value, pixels: Value, TILE: tl.constexpr, CHUNKS: tl.constexpr, X: tl.constexpr
+) -> Value:
+    return tl.where(channels[1][:, None], _load(x, channels, pixels, TILE, CHUNKS, X), float("-inf"))
+
+
+@triton.jit
+def forward_kernel(
+    x_pointer: Value,
+    y_pointer: Value,
+    sizes: Value,
+    x_strides: Value,
+    y_strides: Value,
+    TILE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+) -> None:
+    """A program owns all channels of some pixels. It reads them once if they fit in registers, else twice.
+
+    NaN needs no care: whatever the maximum makes of it, it reaches the sum, as does `inf - inf`.
+    """
+    channel_count, pixel_count, plane = tiles.reveal(sizes, TILE.wide)
+    pixels = tiles.pixels_at(tl.program_id(0), pixel_count, plane, TILE)
+    x = x_pointer, tiles.reveal(x_strides, TILE.wide), pixel_count
+    y = y_pointer, tiles.reveal(y_strides, TILE.wide), pixel_count
+    if CHUNKS.count > 0:
+        chunks = ()
+        for i in tl.static_range(CHUNKS.count):
+            chunks += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
+        scores = [_scores(x, chunk, pixels, TILE, CHUNKS, X) for chunk in chunks]
+        highest = scores[0]
+        for i in tl.static_range(1, CHUNKS.count):
+            highest = tl.maximum(highest, scores[i])
+        peak = tl.max(highest, 0)[None, :]
+        weights = [tl.exp(score - peak) for score in scores]
+        total = weights[0]
+        for i in tl.static_range(1, CHUNKS.count):
+            total += weights[i]
+        scale = (1 / tl.sum(total, 0))[None, :]
+        for i in tl.static_range(CHUNKS.count):
+            _store(y, chunks[i], pixels, weights[i] * scale, TILE, CHUNKS, Y)
+    else:
+        # Each lane keeps its own running maximum, and a sum relative to it.
+        total = tiles.zeros(x_pointer, TILE.channels, TILE.pixels)
+        highest = total - float("inf")
+        for first in range(0, channel_count, TILE.channels):
+            score = _scores(x, tiles.channels_at(first, channel_count, TILE), pixels, TILE, CHUNKS, X)
+            rises = score > highest
+            ratio = tl.where(score == float("-inf"), 0.0, tl.exp(-tl.abs(score - highest)))
+            total = tl.where(rises, total * ratio + 1, total + ratio)
+            highest = tl.where(rises, score, highest)
+        peak = tl.max(highest, 0)[None, :]
+        scale = (1 / tl.sum(total * tl.exp(highest - peak), 0))[None, :]
+        for first in range(0, channel_count, TILE.channels):
+            chunk = tiles.channels_at(first, channel_count, TILE)
+            weight = tl.exp(_load(x, chunk, pixels, TILE, CHUNKS, X) - peak)
+            _store(y, chunk, pixels, weight * scale, TILE, CHUNKS, Y)
+
+
+@triton.jit
+def backward_kernel(
+    grad_pointer: Value,
+    y_pointer: Value,
+    grad_input_pointer: Value,
+    sizes: Value,
+    grad_strides: Value,
+    y_strides: Value,
+    grad_input_strides: Value,
+    TILE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    GRAD: tl.constexpr,
+    Y: tl.constexpr,
+    GRAD_INPUT: tl.constexpr,
+) -> None:
+    """Writes `y * (grad - sum(grad * y))`. A program owns and reads what it does in the forward pass."""
+    channel_count, pixel_count, plane = tiles.reveal(sizes, TILE.wide)
+    pixels = tiles.pixels_at(tl.program_id(0), pixel_count, plane, TILE)
+    grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), pixel_count
+    y = y_pointer, tiles.reveal(y_strides, TILE.wide), pixel_count
+    grad_input = grad_input_pointer, tiles.reveal(grad_input_strides, TILE.wide), pixel_count
+    products = tiles.zeros(y_pointer, TILE.channels, TILE.pixels)
+    if CHUNKS.count > 0:
+        chunks = ()
+        for i in tl.static_range(CHUNKS.count):
+            chunks += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
+        grads = [_load(grad, chunk, pixels, TILE, CHUNKS, GRAD) for chunk in chunks]
+        ys = [_load(y, chunk, pixels, TILE, CHUNKS, Y) for chunk in chunks]
+        for i in tl.static_range(CHUNKS.count):
+            products += grads[i] * ys[i]
+        dot = tl.sum(products, 0)[None, :]
+        for i in tl.static_range(CHUNKS.count):
+            _store(grad_input, chunks[i], pixels, ys[i] * (grads[i] - dot), TILE, CHUNKS, GRAD_INPUT)
+    else:
+        for first in range(0, channel_count, TILE.channels):
+            chunk = tiles.channels_at(first, channel_count, TILE)
+            products += _load(grad, chunk, pixels, TILE, CHUNKS, GRAD) * _load(
+                y, chunk, pixels, TILE, CHUNKS, Y
+            )
+        dot = tl.sum(products, 0)[None, :]
+        for first in range(0, channel_count, TILE.channels):
+            chunk = tiles.channels_at(first, channel_count, TILE)
+            centred = _load(grad, chunk, pixels, TILE, CHUNKS, GRAD) - dot
+            result = _load(y, chunk, pixels, TILE, CHUNKS, Y) * centred
+            _store(grad_input, chunk, pixels, result, TILE, CHUNKS, GRAD_INPUT)
+
+
+def _floor_power_of_two(size: int) -> int:
+    return 1 << size.bit_length() >> 1
+
+
+def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, int, Chunks]:
+    """Return a tile's channels and pixels, the warps, and the chunks."""
+    channels, pixels = images[0].channels, images[0].pixels
+    accesses: list[Access] = [image.access for image in images]
+    rows = [image for image in images if image.access.unit == CHANNELS]
+    per_thread = _PER_THREAD // 2 if itemsize == 8 else _PER_THREAD
+    large = channels * pixels * itemsize >= gpu.large_bytes
+    most_pixels = max(1, _floor_power_of_two(pixels // gpu.processors)) if large else 2**30
+
+    dense_rows = all(image.pixel_stride == channels and image.skip == 0 for image in rows)
+    if rows and dense_rows and channels % VECTOR and channels <= _MAX_PACKED:
+        block = power_of_two(channels)
+        warps = _WARPS if block <= 64 else 2 * _WARPS
+        return block, _floor_power_of_two(32 * warps * per_thread // block), warps, Chunks(1, channels)
+
+    fewest_pixels = min(1 if len(rows) == len(images) else _MIN_PIXELS, most_pixels)
+    for warps in (_WARPS, 2 * _WARPS):
+        block_pixels = min(_floor_power_of_two(32 * warps * per_thread // channels), most_pixels)
+        if block_pixels >= (4 * fewest_pixels if warps == _WARPS else fewest_pixels):
+            # A chunk smaller than one access by every thread would be held twice.
+            vector = min(max(access.vector for access in accesses), 16 // itemsize)
+            block = max(32 * warps * vector // block_pixels, power_of_two(cdiv(channels, _MAX_CHUNKS)))
+            block = min(max(block, 4 * VECTOR if rows else 1), power_of_two(channels))
+            return block, block_pixels, warps, Chunks(cdiv(channels, block), 0)
+    block_pixels = min(2 * fewest_pixels, most_pixels)
+    return (
+        _floor_power_of_two(32 * _WARPS * per_thread) // block_pixels,
+        block_pixels,
+        2 * _WARPS,
+        Chunks(0, 0),
+    )
+
+
+@cached
+def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: int, gpu: Device) -> Launch:
+    images = [Image.of(shape, each) for each in strides]
+    accesses = [image.access for image in images]
+    block, block_pixels, warps, chunks = _shape(images, itemsize, gpu)
+    tile = make_tile(block, block_pixels, accesses, is_wide(*(image.reach for image in images)))
+    first = images[0]
+    sizes = opaque(first.channels, first.pixels, first.plane)
+    arguments = (sizes, *(image.strides for image in images), tile, chunks, *accesses)
+    return Launch(kernel, cdiv(first.pixels, block_pixels), warps, arguments)
+
+
+def softmax_forward(x: Tensor, y: Tensor) -> None:
+    index = x.get_device()
+    plan = _plan(forward_kernel, x.shape, (x.stride(), y.stride()), x.itemsize, device.describe(index))
+    device.launch(plan, index, x, y)
+
+
+def softmax_backward(grad_output: Tensor, y: Tensor, grad_input: Tensor) -> None:
+    index = y.get_device()
+    strides = grad_output.stride(), y.stride(), grad_input.stride()
+    plan = _plan(backward_kernel, y.shape, strides, grad_input.itemsize, device.describe(index))
+    device.launch(plan, index, grad_output, y, grad_input)
