@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import triton_backend
+from . import cupy_backend, triton_backend
 from .log import record
 from .protocol import Kernels
 from .tracing import is_plain_backward
@@ -19,7 +19,10 @@ from .tracing import is_plain_backward
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 # In the order in which "auto" tries them.
-LOADERS: dict[str, Callable[[torch.device], Kernels | str]] = {"triton": triton_backend.load}
+LOADERS: dict[str, Callable[[torch.device], Kernels | str]] = {
+    "triton": triton_backend.load,
+    "cupy": cupy_backend.load,
+}
 _NAMES = ("auto", *LOADERS, "torch")
 
 

@@ -14,7 +14,7 @@ DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 
 # Each module has a context manager `running(small_device)`. It makes the backend run here, under the
 # memory checks that this machine allows, and yields a list that grows by one entry per launch.
-_HARNESSES = {"triton": "tests.support.triton_harness"}
+_HARNESSES = {"triton": "tests.support.triton_harness", "cupy": "tests.support.cupy_harness"}
 KERNEL_NAMES = tuple(_HARNESSES)
 NAMES = (*KERNEL_NAMES, "torch")
 

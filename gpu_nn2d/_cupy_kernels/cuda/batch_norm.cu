@@ -1,0 +1,221 @@
+// Batch norm's forward pass, fused with an add and an activation.
+
+#include "activation.cuh"
+#include "batch_norm_walk.cuh"
+
+// Sums of deviations from `centre`. Keeping the centre near the mean avoids cancellation, and the
+// first sum then holds what rounding took from it.
+template <class A>
+struct alignas(16) Moments {
+    A count, centre, sum, squares;
+
+    INLINE void add(A x) {
+        const A deviation = x - centre;
+        count += 1, sum += deviation, squares += deviation * deviation;
+    }
+    INLINE void move_to(A target) {
+        const A shift = centre - target, moved = sum + count * shift;
+        squares += shift * (sum + moved);
+        centre = target, sum = moved;
+    }
+    INLINE A mean() const { return centre + sum * fast_reciprocal(greatest<A>(count, 1)); }
+    INLINE void recentre() { move_to(mean()); }
+
+    INLINE void merge(Moments other) {
+        if (count == 0) centre = other.centre;
+        const A total = count + other.count;
+        const A excess = sum + other.sum + other.count * (other.centre - centre);
+        move_to(centre + excess * fast_reciprocal(greatest<A>(total, 1)));
+        other.move_to(centre);
+        count = total, sum += other.sum, squares += other.squares;
+    }
+    INLINE Moments of_lane(int distance) const {
+        return {from_lane(count, distance), from_lane(centre, distance), from_lane(sum, distance),
+                from_lane(squares, distance)};
+    }
+    INLINE A squared_deviations() const { return greatest<A>(squares - sum * (sum / count), 0); }
+};
+
+// z = (x - mean) * scale + bias
+template <class A>
+struct Affine {
+    A mean, scale, bias;
+};
+
+// The per-channel tensors and settings, which both kernels take.
+template <class T>
+struct Layer {
+    using A = Acc<T>;
+
+    Moments<A>* partials;
+    A* stats;
+    Vector<T> weight, bias, running_mean, running_var;
+    Long* counter;
+    double momentum, eps, slope;
+    Long channels, as_image, cumulative;
+
+    INLINE Affine<A> affine(Long c, A mean, A inverse_std) const {
+        return {mean, inverse_std * weight.read(c, as_image, 1), bias.read(c, as_image)};
+    }
+
+    INLINE Affine<A> normalise(Long c, A mean, A variance, A count, bool saves) const {
+        const A inverse_std = 1 / sqrt(variance + A(eps));
+        if (saves) stats[c] = mean, stats[channels + c] = inverse_std, stats[2 * channels + c] = count;
+        return affine(c, mean, inverse_std);
+    }
+
+    // Saves a channel's batch statistics, and moves the running ones toward them.
+    INLINE Affine<A> conclude(Long c, const Moments<A>& total) const {
+        const A mean = total.mean(), deviations = total.squared_deviations();
+        if (running_mean.data) {
+            const A rate = cumulative ? 1 / A(*counter) : A(momentum);
+            const A unbiased = deviations / (total.count - 1);
+            running_mean.write(c, as_image, (1 - rate) * running_mean.read(c, as_image) + rate * mean);
+            running_var.write(c, as_image, (1 - rate) * running_var.read(c, as_image) + rate * unbiased);
+        }
+        return normalise(c, mean, deviations / total.count, total.count, true);
+    }
+};
+
+template <class T>
+struct Forward {
+    const T *x, *residual;
+    T* y;
+    unsigned char* mask;
+    Layer<T> layer;
+    Long stage, activation;
+    Tiling tiling;
+    Strides residual_strides;
+};
+
+template <class T, int V, bool COLUMNS>
+INLINE Moments<Acc<T>> measure(const Walk<T, V, COLUMNS>& walk, const T* x) {
+    using A = Acc<T>;
+    constexpr int LANES = Walk<T, V, COLUMNS>::LANES;
+    Moments<A> moments[LANES] = {};
+    walk.template sweep<4>(
+        [&](const Spot& spot) { return walk.load(x, walk.tiling.dense, spot); },
+        [&](const Spot& spot, const Pack<T, V>& pack) {
+            A values[V];
+            pack.get(values);
+            if (V > 1 && spot.lanes == ALL_LANES<V> && moments[0].count > 0) {
+                each_lane<V>([&](int i) { moments[i % LANES].add(values[i]); });
+            } else if (spot.lanes) {
+                each_lane<V>([&](int i) {
+                    Moments<A>& lane = moments[i % LANES];
+                    if (spot.lanes >> i & 1) {
+                        if (lane.count == 0) lane.centre = values[i];
+                        lane.add(values[i]);
+                    }
+                });
+            }
+        },
+        [&] { each_lane<LANES>([&](int i) { moments[i].recentre(); }); });
+    return walk.tiling.fold(moments, fold_scratch<Moments<A>, A>());
+}
+
+// Records which of `z` are above zero. The 8 / V threads that share a byte pool their bits. A byte that
+// straddles two planes has two owners, and each changes only its own bits, by integer atomics.
+template <class A, int V>
+INLINE void write_mask(unsigned char* mask, Long at, const A (&z)[V], unsigned lanes) {
+    unsigned bits = 0;
+    each_lane<V>([&](int i) { bits |= z[i] <= 0 ? 0 : 1u << i; });
+    const int place = threadIdx.x % (8 / V) * V;
+    bits = ((bits & lanes) | lanes << 8) << place;
+#pragma unroll
+    for (int distance = 1; distance < 8 / V; distance *= 2) bits |= from_lane(bits, distance);
+    const unsigned owned = bits >> 8;
+    if (place == 0 && owned == 0xff) {
+        mask[at >> 3] = bits;
+    } else if (place == 0 && owned) {
+        unsigned* word = reinterpret_cast<unsigned*>(mask) + (at >> 5);
+        atomicAnd(word, ~(owned << (at & 24)));
+        atomicOr(word, (bits & 0xff) << (at & 24));
+    }
+}
+
+// A block owns a tile (see batch_norm_walk.cuh). REDUCE reads x once and writes a partial per slot.
+// APPLY and FROZEN read x and the residual once and write y once. WHOLE does both for channels that
+// it owns entirely, and reads x the second time from cache.
+template <class T, int V, bool COLUMNS>
+KERNEL batch_norm_forward(const Forward<T> a) {
+    using A = Acc<T>;
+    constexpr int LANES = Walk<T, V, COLUMNS>::LANES;
+    const Walk<T, V, COLUMNS> walk(a.tiling);
+    const Layer<T>& layer = a.layer;
+    Affine<A>* table = slot_table<Affine<A>>();
+
+    if (a.stage == REDUCE || a.stage == WHOLE) {
+        const Moments<A> total = measure(walk, a.x);
+        if (layer.counter && blockIdx.x == 0 && threadIdx.x == 0) *layer.counter += 1;
+        if (a.stage == REDUCE) {
+            if (walk.leads()) layer.partials[walk.partial_index()] = total;
+            return;
+        }
+        if (walk.leads()) table[a.tiling.fold.slot()] = layer.conclude(walk.led_channel(), total);
+    } else if (walk.leads()) {
+        const int c = walk.led_channel();
+        const bool saves = layer.stats && walk.part == 0 && walk.led_slot() == c;
+        table[a.tiling.fold.slot()] =
+            a.stage == APPLY ? layer.affine(c, layer.stats[c], layer.stats[layer.channels + c])
+                             : layer.normalise(c, layer.running_mean.read(c, layer.as_image),
+                                               layer.running_var.read(c, layer.as_image), 0, saves);
+    }
+
+    Affine<A> affine[LANES];
+    walk.distribute(table, affine);
+    struct Inputs {
+        Pack<T, V> x, residual;
+    };
+    const A slope = layer.slope;
+    walk.template sweep<4>(
+        [&](const Spot& spot) {
+            return Inputs{walk.load(a.x, a.tiling.dense, spot), walk.load(a.residual, a.residual_strides, spot)};
+        },
+        [&](const Spot& spot, const Inputs& inputs) {
+            A z[V], residual[V];
+            inputs.x.get(z);
+            each_lane<V>([&](int i) {
+                const Affine<A>& lane = affine[i % LANES];
+                z[i] = (z[i] - lane.mean) * lane.scale + lane.bias;
+            });
+            if (a.residual) {
+                inputs.residual.get(residual);
+                each_lane<V>([&](int i) { z[i] += residual[i]; });
+            }
+            const Long at = walk.offset(a.tiling.dense, spot);
+            if (V > 1 && a.mask) write_mask(a.mask, at, z, spot.lanes);
+            activate(z, int(a.activation), slope);
+            store_rounded(a.y + at, z, spot.lanes);
+        },
+        [] {});
+}
+
+template <class T>
+struct Statistics {
+    const Acc<T>* gathered;  // [processes, 3, C]: read in place of the partials, if given
+    Acc<T>* local;           // [3, C]: written in place of the statistics, if given
+    Layer<T> layer;
+    Merging merging;
+};
+
+// A block owns a few channels, and reads each of their partials once.
+template <class T>
+KERNEL batch_norm_statistics(const Statistics<T> a) {
+    using A = Acc<T>;
+    const Long channels = a.layer.channels;
+    a.merging.template run<Moments<A>, A>(
+        [&](Long part, Long c) {
+            if (!a.gathered) return a.layer.partials[part * channels + c];
+            const A* process = a.gathered + part * 3 * channels + c;
+            return Moments<A>{process[0], process[channels], 0, process[2 * channels]};
+        },
+        [&](Long c, const Moments<A>& total) {
+            if (a.local) {
+                a.local[c] = total.count, a.local[channels + c] = total.mean();
+                a.local[2 * channels + c] = total.squared_deviations();
+            } else {
+                a.layer.conclude(c, total);
+            }
+        });
+}

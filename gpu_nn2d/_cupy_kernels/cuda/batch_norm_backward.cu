@@ -1,0 +1,166 @@
+// Batch norm's backward pass. "dz" is the gradient before the activation.
+
+#include "activation.cuh"
+#include "batch_norm_walk.cuh"
+
+template <class A>
+struct alignas(2 * sizeof(A)) Sums {
+    A dz, product;  // of dz and x - mean
+
+    INLINE void merge(const Sums& other) { dz += other.dz, product += other.product; }
+    INLINE Sums of_lane(int distance) const { return {from_lane(dz, distance), from_lane(product, distance)}; }
+};
+
+// z = (x - mean) * scale + bias, and grad_input = (dz - offset - (x - mean) * tilt) * scale.
+template <class A>
+struct Coefficients {
+    A mean, scale, bias, offset, tilt;
+};
+
+// The per-channel tensors and settings, which both kernels take.
+template <class T>
+struct Layer {
+    using A = Acc<T>;
+
+    Sums<A>* partials;
+    A* means;  // [2, C]: of dz, and of dz times the normalised input
+    const A* stats;
+    Vector<T> weight, bias, grad_weight, grad_bias;
+    double slope;
+    Long channels, as_image;
+
+    INLINE Coefficients<A> coefficients(Long c, const Sums<A>& mean) const {
+        const A inverse_std = stats[channels + c];
+        return {stats[c], inverse_std * weight.read(c, as_image, 1), bias.read(c, as_image), mean.dz,
+                mean.product * inverse_std};
+    }
+
+    // Writes a channel's parameter gradients, and returns its two means.
+    INLINE Sums<A> conclude(Long c, const Sums<A>& total) const {
+        const A product = total.product * stats[channels + c], count = stats[2 * channels + c];
+        grad_weight.write(c, as_image, product);
+        grad_bias.write(c, as_image, total.dz);
+        return {total.dz / count, product / count};
+    }
+};
+
+template <class T>
+struct Backward {
+    const T *grad_output, *x;
+    const T* extra;  // ReLU's output if `gated`, or else the residual
+    const unsigned char* mask;
+    T *grad_input, *grad_residual;
+    Layer<T> layer;
+    Long stage, activation, gated, training;
+    Tiling tiling;
+    Strides grad_strides, extra_strides;
+};
+
+// Calls `use(offset, lanes, dz, x - mean)` for each pack of the block's tile.
+template <class T, int V, bool COLUMNS, int LANES, class Use>
+INLINE void each_gradient(const Backward<T>& a, const Walk<T, V, COLUMNS>& walk,
+                          const Coefficients<Acc<T>> (&channel)[LANES], Use use) {
+    using A = Acc<T>;
+    struct Inputs {
+        Pack<T, V> grad, x, extra;
+        unsigned mask;
+    };
+    const A slope = a.layer.slope;
+    walk.template sweep<(V > 1 ? 2 : 4)>(
+        [&](const Spot& spot) {
+            return Inputs{walk.load(a.grad_output, a.grad_strides, spot), walk.load(a.x, a.tiling.dense, spot),
+                          walk.load(a.extra, a.extra_strides, spot),
+                          a.mask && spot.lanes ? a.mask[walk.offset(a.tiling.dense, spot) >> 3] : 0u};
+        },
+        [&](const Spot& spot, const Inputs& inputs) {
+            if (!spot.lanes) return;
+            const Long at = walk.offset(a.tiling.dense, spot);
+            A dz[V], centred[V];
+            inputs.grad.get(dz);
+            inputs.x.get(centred);
+            each_lane<V>([&](int i) { centred[i] -= channel[i % LANES].mean; });
+            if (a.mask) {
+                const unsigned passed = inputs.mask >> (at & 7);
+                each_lane<V>([&](int i) { dz[i] = passed >> i & 1 ? dz[i] : 0; });
+            } else if (a.activation != IDENTITY) {
+                A z[V];
+                inputs.extra.get(z);
+                if (!a.gated)
+                    each_lane<V>([&](int i) { z[i] += centred[i] * channel[i % LANES].scale + channel[i % LANES].bias; });
+                differentiate(dz, z, int(a.activation), slope);
+            }
+            use(at, spot.lanes, dz, centred);
+        },
+        [] {});
+}
+
+// A block owns a tile (see batch_norm_walk.cuh), and each pass reads its inputs once. The first pass
+// sums, and writes what needs no sums: grad_residual, and outside training grad_input. The second
+// writes grad_input in training. REDUCE and FROZEN make the first, with and without partials; APPLY
+// makes the second; WHOLE makes both for channels that it owns entirely, the second from cache.
+template <class T, int V, bool COLUMNS>
+KERNEL batch_norm_backward(const Backward<T> a) {
+    using A = Acc<T>;
+    constexpr int LANES = Walk<T, V, COLUMNS>::LANES;
+    const Walk<T, V, COLUMNS> walk(a.tiling);
+    const Layer<T>& layer = a.layer;
+    Coefficients<A>* table = slot_table<Coefficients<A>>();
+    Coefficients<A> channel[LANES];
+    const int c = walk.led_channel();
+
+    Sums<A> means = {};
+    if (a.stage != APPLY) {
+        if (walk.leads()) table[a.tiling.fold.slot()] = layer.coefficients(c, means);
+        walk.distribute(table, channel);
+        Sums<A> sums[LANES] = {};
+        each_gradient(a, walk, channel, [&](Long at, unsigned lanes, A(&dz)[V], A(&centred)[V]) {
+            each_lane<V>([&](int i) {
+                if (lanes >> i & 1) sums[i % LANES].merge({dz[i], dz[i] * centred[i]});
+            });
+            if (a.grad_residual) store_rounded(a.grad_residual + at, dz, lanes);
+            if (a.grad_input && !a.training) {
+                each_lane<V>([&](int i) { dz[i] *= channel[i % LANES].scale; });
+                store_rounded(a.grad_input + at, dz, lanes);
+            }
+        });
+        if (a.stage == FROZEN) return;
+        const Sums<A> total = a.tiling.fold(sums, fold_scratch<Sums<A>, A>());
+        if (a.stage == REDUCE) {
+            if (walk.leads()) layer.partials[walk.partial_index()] = total;
+            return;
+        }
+        if (walk.leads()) means = layer.conclude(c, total);
+        if (!a.grad_input || !a.training) return;
+    } else if (walk.leads()) {
+        means = {layer.means[c], layer.means[layer.channels + c]};
+    }
+
+    if (walk.leads()) table[a.tiling.fold.slot()] = layer.coefficients(c, means);
+    walk.distribute(table, channel);
+    each_gradient(a, walk, channel, [&](Long at, unsigned lanes, A(&dz)[V], A(&centred)[V]) {
+        each_lane<V>([&](int i) {
+            const Coefficients<A>& lane = channel[i % LANES];
+            dz[i] = (dz[i] - lane.offset - centred[i] * lane.tilt) * lane.scale;
+        });
+        store_rounded(a.grad_input + at, dz, lanes);
+    });
+}
+
+template <class T>
+struct Totals {
+    Layer<T> layer;
+    Merging merging;
+};
+
+// A block owns a few channels, and reads each of their partials once.
+template <class T>
+KERNEL batch_norm_sums(const Totals<T> a) {
+    using A = Acc<T>;
+    const Layer<T>& layer = a.layer;
+    a.merging.template run<Sums<A>, A>(
+        [&](Long part, Long c) { return layer.partials[part * layer.channels + c]; },
+        [&](Long c, const Sums<A>& total) {
+            const Sums<A> means = layer.conclude(c, total);
+            if (layer.means) layer.means[c] = means.dz, layer.means[layer.channels + c] = means.product;
+        });
+}

@@ -1,0 +1,202 @@
+// How a batch norm block walks its share of a tensor, and folds its threads' totals into channels.
+//
+// By COLUMNS, the tensor is a matrix with rows of whole pixels (channels_last) or whole images (small
+// NCHW planes), several to a row where that makes the row a multiple of 8 elements. A "slot" is one
+// channel's stretch of a row. A block owns some slots of some rows, and each thread keeps to one
+// column of packs, so each of its lanes stays in one channel.
+//
+// Otherwise a block owns one channel of some images, or a piece of one plane. Packs start at multiples
+// of 8 elements, and lanes that belong to a neighbouring plane are left out.
+
+#include "pack.cuh"
+
+// In the order of `Stage` in batch_norm_plan.py.
+enum Stage { REDUCE, APPLY, WHOLE, FROZEN };
+
+// The block's threads as `rows` rows of `slots` slots of `width` totals each.
+struct Fold {
+    Long slots, rows, team;
+    Divisor width;
+
+    // Teams of neighbouring threads take one slot each, and the first of a team leads it.
+    INLINE int slot() const { return threadIdx.x >> (31 - __clz(int(team))); }
+    INLINE int member() const { return threadIdx.x & (int(team) - 1); }
+
+    // Merges in a fixed order. The leader of each slot gets that slot's total.
+    template <class Total, int LANES>
+    INLINE Total operator()(const Total (&totals)[LANES], Total* scratch) const {
+        constexpr int PITCH = THREADS + 1;  // odd, against bank conflicts
+#pragma unroll
+        for (int i = 0; i < LANES; ++i) scratch[i * PITCH + threadIdx.x] = totals[i];
+        __syncthreads();
+        Total total = {};
+        const int count = slot() < slots ? int(rows * width.value) : 0;
+#pragma unroll 1
+        for (int k = member(); k < count; k += int(team)) {
+            int row = k;
+            const int within = width.split(row);
+            const unsigned entry = (row * int(slots) + slot()) * int(width.value) + within;
+            total.merge(scratch[entry % LANES * PITCH + entry / LANES]);
+        }
+#pragma unroll 1
+        for (int distance = 1; distance < team; distance *= 2) total.merge(total.of_lane(distance));
+        return total;
+    }
+};
+
+struct Tiling {
+    Divisor channels;
+    Long row_slots, images, pixels;
+    Long block_images, block_pixels;
+    Divisor tiles, pieces;  // blocks across a row's slots, and along a plane
+    Divisor image_steps;    // packs that a block takes from one image
+    Divisor row_threads;
+    Long reversed;  // start from the end, which the pass before has left in L2
+    Fold fold;
+    Strides dense;
+};
+
+// One pack, counted from the block's first image and pixel.
+struct Spot {
+    int image, pixel;
+    unsigned lanes;
+};
+
+template <class T, int V, bool COLUMNS>
+struct Walk {
+    static constexpr int LANES = COLUMNS ? V : 1;  // channels that a thread can meet
+
+    const Tiling& tiling;
+    Long first_image, first_pixel, column;
+    int part, first_slot, slots, row, thread_column, steps, length;
+    bool active;
+
+    INLINE Walk(const Tiling& t) : tiling(t) {
+        part = t.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+        first_slot = t.tiles.split(part) * int(t.fold.slots);
+        slots = least(int(t.fold.slots), int(t.row_slots) - first_slot);
+        int group = part;
+        first_pixel = t.pieces.split(group) * t.block_pixels;
+        first_image = group * t.block_images;
+        length = least(t.block_pixels, t.pixels - first_pixel);
+        steps = int(least(t.block_images, t.images - first_image)) * int(t.image_steps.value);
+        row = threadIdx.x;
+        thread_column = COLUMNS ? t.row_threads.split(row) * V : 0;
+        column = first_slot * t.fold.width.value + thread_column;
+        active = row < t.fold.rows && thread_column < slots * int(t.fold.width.value);
+    }
+
+    // Whether this thread speaks for a slot, and for which.
+    INLINE bool leads() const { return tiling.fold.member() == 0 && tiling.fold.slot() < slots; }
+    INLINE int led_slot() const { return first_slot + tiling.fold.slot(); }
+    INLINE int led_channel() const {
+        int slot = led_slot();
+        return tiling.channels.split(slot);
+    }
+    INLINE Long partial_index() const { return part * tiling.row_slots + led_slot(); }
+
+    // Hands each lane the table entry of its slot.
+    template <class Entry>
+    INLINE void distribute(const Entry* table, Entry (&entries)[LANES]) const {
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < LANES; ++i) entries[i] = table[active ? tiling.fold.width.quotient(thread_column + i) : 0];
+    }
+
+    INLINE Long offset(const Strides& strides, const Spot& spot) const {
+        const Long origin = strides.at(first_image, column, first_pixel);
+        return origin + spot.image * strides.image + spot.pixel * (V > 1 ? 1 : strides.pixel);
+    }
+
+    INLINE Pack<T, V> load(const T* tensor, const Strides& strides, const Spot& spot) const {
+        const Long at = offset(strides, spot);
+        Pack<T, V> pack;
+        pack.load(tensor + at, tensor ? spot.lanes : 0, at <= strides.span - V);
+        return pack;
+    }
+
+    INLINE Spot spot(int step) const {
+        Spot spot = {step, 0, 0};
+        if constexpr (V == 1) {
+            spot.pixel = tiling.image_steps.split(spot.image);
+            spot.lanes = spot.pixel < length;
+        } else if constexpr (COLUMNS) {
+            const Long left = tiling.dense.span - offset(tiling.dense, spot);
+            spot.lanes = left >= V ? ALL_LANES<V> : (1u << greatest<Long>(left, 0)) - 1;
+        } else {
+            const int pack = tiling.image_steps.split(spot.image);
+            spot.pixel = pack * V - (int(offset(tiling.dense, spot)) & 7);
+            spot.lanes = lanes_within<V>(spot.pixel, length);
+        }
+        if (!active || step >= steps) spot.lanes = 0;
+        return spot;
+    }
+
+    // Calls `load` for BATCH packs, so that they are in flight together, then `use` for each, then
+    // `settle`. All threads make the same number of calls, with no lanes where they have no work.
+    template <int BATCH, class Load, class Use, class Settle>
+    INLINE void sweep(Load load, Use use, Settle settle) const {
+        const int rows = COLUMNS ? int(tiling.fold.rows) : THREADS;
+#pragma unroll 1
+        for (int first = 0; first < steps; first += BATCH * rows) {
+            Spot spots[BATCH];
+            decltype(load(spots[0])) loaded[BATCH];
+#pragma unroll
+            for (int b = 0; b < BATCH; ++b) loaded[b] = load(spots[b] = spot(first + b * rows + row));
+#pragma unroll
+            for (int b = 0; b < BATCH; ++b) use(spots[b], loaded[b]);
+            settle();
+        }
+    }
+};
+
+// Shared memory holds a table with an entry per slot, and then the scratch space of a fold.
+constexpr int TABLE_VALUES = 5;
+
+template <class Entry>
+INLINE Entry* slot_table() {
+    return reinterpret_cast<Entry*>(shared_memory());
+}
+
+template <class Total, class A>
+INLINE Total* fold_scratch() {
+    return reinterpret_cast<Total*>(shared_memory() + THREADS * TABLE_VALUES * sizeof(A));
+}
+
+// Plans a launch that merges `parts` totals of each channel. A block owns `fold.slots` channels.
+struct Merging {
+    Long channels, parts;
+    Divisor slots;
+    Fold fold;
+
+    // Calls `conclude(channel, total)` once for each of the block's channels.
+    template <class Total, class A, class Read, class Conclude>
+    INLINE void run(Read read, Conclude conclude) const {
+        const Long first = blockIdx.x * fold.slots;
+        int row = threadIdx.x;
+        const Long channel = first + slots.split(row);
+        Total totals[1] = {};
+        if (channel < channels) {
+#pragma unroll 2
+            for (Long part = row; part < parts; part += fold.rows) totals[0].merge(read(part, channel));
+        }
+        const Total total = fold(totals, fold_scratch<Total, A>());
+        if (fold.member() == 0 && fold.slot() < fold.slots && first + fold.slot() < channels)
+            conclude(first + fold.slot(), total);
+    }
+};
+
+// A per-channel tensor holds either the image's type or its accumulator's.
+template <class T>
+struct Vector {
+    void* data;
+
+    INLINE Acc<T> read(Long c, bool as_image, Acc<T> absent = 0) const {
+        if (!data) return absent;
+        return as_image ? widen(static_cast<T*>(data)[c]) : static_cast<Acc<T>*>(data)[c];
+    }
+    INLINE void write(Long c, bool as_image, Acc<T> value) const {
+        if (data && as_image) assign(static_cast<T*>(data)[c], value);
+        if (data && !as_image) static_cast<Acc<T>*>(data)[c] = value;
+    }
+};

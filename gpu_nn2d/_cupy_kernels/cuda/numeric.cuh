@@ -1,0 +1,91 @@
+// Element types, their accumulators, and the arithmetic that all kernels share.
+//
+// A kernel takes one struct, made of 8-byte fields only: pointers, then doubles, then the plan's
+// integers. `Launch.pack` in plan.py writes them in that order.
+
+#include "intrinsics.cuh"
+
+using Long = long long;
+
+constexpr int THREADS = 256;  // of every block, as in plan.py
+constexpr int WARP = 32;
+constexpr double LOG2_E = 1.4426950408889634;
+
+#define KERNEL __global__ __launch_bounds__(THREADS) void
+
+struct Half {
+    unsigned short bits;
+};
+struct BFloat {
+    unsigned short bits;
+};
+
+INLINE float widen(Half value) { return half_to_float(value.bits); }
+INLINE float widen(BFloat value) { return __uint_as_float(unsigned(value.bits) << 16); }
+INLINE float widen(float value) { return value; }
+INLINE double widen(double value) { return value; }
+
+template <class T>
+using Acc = decltype(widen(T()));
+
+INLINE void assign(Half& target, float value) { target = Half{float_to_half(value)}; }
+INLINE void assign(BFloat& target, float value) { target = BFloat{(unsigned short)two_bfloats(value, 0)}; }
+INLINE void assign(float& target, float value) { target = value; }
+INLINE void assign(double& target, double value) { target = value; }
+
+INLINE double fast_exp2(double x) { return exp2(x); }
+INLINE double fast_log2(double x) { return log2(x); }
+INLINE double fast_reciprocal(double x) { return 1 / x; }
+
+template <class N>
+INLINE N least(N a, N b) {
+    return b < a ? b : a;
+}
+
+template <class N>
+INLINE N greatest(N a, N b) {
+    return b > a ? b : a;
+}
+
+template <class N>
+INLINE N clamp(N value, N low, N high) {
+    return least(greatest(value, low), high);
+}
+
+__device__ __noinline__ Long long_quotient(Long a, Long b) { return (unsigned long long)a / b; }
+
+// Division of a non-negative number by a multiplication and a shift.
+struct Divisor {
+    Long value, multiplier, shift;
+
+    INLINE int quotient(int n) const { return (__umulhi(n, unsigned(multiplier)) + unsigned(n)) >> int(shift); }
+    INLINE Long quotient(Long n) const { return (n | value) >> 31 ? long_quotient(n, value) : quotient(int(n)); }
+
+    // Divides `n` in place, and returns the remainder.
+    template <class Index>
+    INLINE Index split(Index& n) const {
+        const Index whole = n;
+        n = quotient(n);
+        return whole - n * Index(value);
+    }
+};
+
+// Where a tensor's elements lie. `span` counts from its first to just past its last.
+struct Strides {
+    Long image, channel, pixel, span;
+
+    INLINE Long at(Long n, Long c, Long p) const { return n * image + c * channel + p * pixel; }
+};
+
+template <class A>
+INLINE A from_lane(A value, int distance) {
+    return __shfl_xor_sync(0xffffffffu, value, distance);
+}
+
+// Sums over `team` lanes that lie `spread` apart. The whole warp must call it.
+template <class A>
+INLINE A team_sum(A value, int team, int spread = 1) {
+#pragma unroll 1
+    for (int distance = spread; distance < spread * team; distance *= 2) value += from_lane(value, distance);
+    return value;
+}

@@ -1,0 +1,166 @@
+"""What all launch plans are made of. A plan is a pure function of operands and a `Device`."""
+
+import functools
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .source import Kernel
+
+THREADS = 256  # of every block, as in numeric.cuh
+WARP = 32
+PACK_BYTES = 16  # the widest access
+SECTOR_BYTES = 32  # the least that memory delivers
+LINE_BYTES = 128  # a cache line; shorter runs cost bandwidth
+INT32_LIMIT = 2**31
+
+# Enough plans for every layer of a large model at a few dozen image sizes.
+cached = functools.lru_cache(maxsize=4096)
+
+
+class Device(NamedTuple):
+    processors: int
+    tile_bytes: int  # the most shared memory that a block should take
+    small_bytes: int  # For tensors below this size, launches cost more than bytes.
+
+    @classmethod
+    def of(cls, processors: int, shared_bytes: int) -> "Device":
+        """Describe a GPU that has `shared_bytes` of shared memory on each processor."""
+        # Three blocks to a processor let one load while another computes and a third stores. The
+        # driver keeps 1 KB for each. Cards with 64 KB make do with two.
+        return cls(processors, max(shared_bytes // 3 - 1024, 31 * 1024), processors * 56 * 1024)
+
+
+H100 = Device.of(132, 228 * 1024)
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: int
+    block: int
+    shared_bytes: int
+    integers: bytes
+
+    @classmethod
+    def of(cls, kernel: Kernel, grid: int, shared_bytes: int, *integers: Any) -> "Launch":
+        """`integers` are the last fields of the kernel's struct, nested as they are there."""
+        flat = list(_flatten(integers))
+        return cls(kernel, grid, THREADS, shared_bytes, struct.pack(f"{len(flat)}q", *flat))
+
+    def pack(self, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> bytes:
+        """Return the kernel's one argument: a struct of pointers, then doubles, then 64-bit integers."""
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        return _packer(len(tensors), len(scalars)).pack(*addresses, *scalars) + self.integers
+
+
+@functools.cache
+def _packer(pointers: int, doubles: int) -> struct.Struct:
+    return struct.Struct(f"{pointers}Q{doubles}d")
+
+
+def _flatten(values: Sequence[Any]) -> Iterator[int]:
+    for value in values:
+        yield from _flatten(value) if isinstance(value, tuple) else (value,)
+
+
+# All that a plan may know of an image tensor: shape, strides, dtype, and whether it starts on a pack.
+Signature = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]
+
+
+def signature(tensor: Tensor) -> Signature:
+    return tensor.shape, tensor.stride(), tensor.dtype, not tensor.data_ptr() % PACK_BYTES
+
+
+class Operand(NamedTuple):
+    """An image tensor as `[images, channels, pixels]`."""
+
+    images: int
+    channels: int
+    height: int
+    width: int
+    image_stride: int
+    channel_stride: int
+    pixel_stride: int
+    dtype: torch.dtype
+    aligned: bool
+
+    @classmethod
+    def of(cls, tensor: Signature) -> "Operand":
+        """Torch leaves the stride of a size of one arbitrary. Here it is what a dense tensor would have."""
+        (images, channels, height, width), (image, channel, row, column), dtype, aligned = tensor
+        pixels, pixel = height * width, column if width > 1 else row
+        if channels == 1:
+            pixel = pixel if pixels > 1 else 1
+            channel = pixels * pixel
+        elif pixels == 1:
+            pixel = channels * channel
+        if images == 1:
+            image = max(channels * channel, pixels * pixel)
+        return cls(images, channels, height, width, image, channel, pixel, dtype, aligned)
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
+    def size(self) -> int:
+        return self.images * self.channels * self.pixels
+
+    @property
+    def pack(self) -> int:
+        """Elements in the widest access."""
+        return PACK_BYTES // self.dtype.itemsize
+
+    @property
+    def by_pixel(self) -> bool:
+        """Whether a pixel's channels lie closer together than a channel's pixels."""
+        return self.pixel_stride != 1 and (
+            self.channel_stride == 1 or self.channel_stride < self.pixel_stride
+        )
+
+    @property
+    def strides(self) -> tuple[int, int, int, int]:
+        """The fields of `Strides` in numeric.cuh."""
+        strides = self.image_stride, self.channel_stride, self.pixel_stride
+        sizes = self.images, self.channels, self.pixels
+        return (*strides, 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)))
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The fields of `Divisor` in numeric.cuh, exact for dividends below 2^31."""
+    if value >= INT32_LIMIT:
+        return value, 0, 31
+    shift = (value - 1).bit_length()
+    return value, (((1 << shift) - value) << 32) // value + 1, shift
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+def floor_power_of_two(value: int) -> int:
+    return 1 << max(value, 1).bit_length() - 1
+
+
+def ceil_power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
+def even_share(total: int, most: int) -> int:
+    """The size of each part when `total` is cut evenly into as few parts of at most `most` as it can be."""
+    return ceil_div(total, ceil_div(total, max(most, 1)))

@@ -1,0 +1,117 @@
+"""Which launches adaptive average pooling makes."""
+
+import math
+from typing import NamedTuple
+
+from .gather_plan import Axis, gather
+from .plan import (
+    INT32_LIMIT,
+    LINE_BYTES,
+    THREADS,
+    WARP,
+    Device,
+    Launch,
+    Operand,
+    Signature,
+    cached,
+    ceil_div,
+    ceil_power_of_two,
+    clamp,
+    divisor,
+    floor_power_of_two,
+)
+from .source import instantiate
+
+_FILE = "pool.cu"
+_LARGE_WINDOW = 32  # Pixels. Below this, setting up a team costs more than its share of the sum.
+_BATCH = 4  # loads that a thread has in flight, as in `pool_reduce`
+# Steps that a thread keeps when a window is split. Its partials then add at most a few percent.
+_SPLIT_STEPS = 8
+_THREADS_PER_PROCESSOR = 1024  # With `_BATCH` packs each, these keep 64 KB in flight.
+_BROADCAST_STEPS = 8  # stores for each thread, to pay for starting it
+
+
+class Plan(NamedTuple):
+    first: Launch
+    merge: Launch | None = None
+    parts: int = 0  # of each window; 0 where `first` is a gather
+
+
+@cached
+def forward(x_signature: Signature, y_signature: Signature, device: Device) -> Plan:
+    x, y = Operand.of(x_signature), Operand.of(y_signature)
+    rows, columns = Axis(x.height, y.height), Axis(x.width, y.width)
+    height, width = _reach(rows, 1), _reach(columns, 1)
+    joined = y.width == 1
+    runs, length = (1, height * width) if joined else (height, width)
+
+    wide_across = (
+        x.aligned
+        and x.channel_stride == y.channel_stride == 1
+        and not math.gcd(x.channels, x.image_stride, x.pixel_stride) % x.pack
+    )
+    if height * width < (2 if wide_across else _LARGE_WINDOW):
+        return Plan(gather(instantiate(_FILE, "pool_forward", x.dtype), x, y, (0, 0), _reach, device))
+
+    across = wide_across or x.pixel_stride != 1 or length < x.pack // 2
+    pack = x.pack if wide_across or not across else 1
+    if across:
+        units, run_steps = x.channels // pack, length
+        line = LINE_BYTES // (pack * x.dtype.itemsize)
+        spread = min(WARP, line, ceil_power_of_two(units))
+    else:
+        on_packs = x.aligned and joined and not math.gcd(x.image_stride, x.channel_stride, x.width) % pack
+        units, run_steps, spread = x.channels, ceil_div(length + (0 if on_packs else pack - 1), pack), 1
+    steps, windows = runs * run_steps, x.images * units * y.pixels
+    team = min(WARP // spread, floor_power_of_two(steps // _BATCH))
+    threads = device.processors * _THREADS_PER_PROCESSOR
+    parts = 1
+    if 2 * windows * team < threads and x.size * x.dtype.itemsize >= device.small_bytes // 8:
+        parts = clamp(ceil_div(threads, windows * team), 1, steps // (team * _SPLIT_STEPS))
+    part_steps = ceil_div(steps, parts)
+    parts = ceil_div(steps, part_steps)
+
+    first = Launch.of(
+        instantiate(_FILE, "pool_reduce", x.dtype, pack, across),
+        ceil_div(parts * windows * team, THREADS),
+        0,
+        (rows.fields, columns.fields, divisor(units), divisor(x.images), divisor(run_steps), joined),
+        (parts, part_steps, team, spread, x.strides, y.strides),
+    )
+    if parts == 1:
+        return Plan(first, None, 1)
+    team = min(WARP, floor_power_of_two(parts // _BATCH))
+    grid = ceil_div(y.size * team, THREADS)
+    return Plan(
+        first, Launch.of(instantiate(_FILE, "pool_merge", x.dtype), grid, 0, y.size, parts, team), parts
+    )
+
+
+@cached
+def backward(grad_output: Signature, grad_input: Signature, device: Device) -> Launch:
+    source, target = Operand.of(grad_output), Operand.of(grad_input)
+    dense = source.strides[:2] == (source.channels, 1)
+    if target.by_pixel:
+        in_packs = source.aligned and target.channels % target.pack == 0
+    else:
+        in_packs = target.pixels >= target.pack
+    if not (source.pixels == 1 and dense and in_packs and target.size < INT32_LIMIT):
+        return gather(
+            instantiate(_FILE, "pool_backward", source.dtype), source, target, (0, 0), _reach, device
+        )
+
+    packs = ceil_div(target.size, target.pack)
+    steps = clamp(packs // (device.processors * _THREADS_PER_PROCESSOR), 1, _BROADCAST_STEPS)
+    return Launch.of(
+        instantiate(_FILE, "pool_broadcast", source.dtype),
+        ceil_div(packs, steps * THREADS),
+        0,
+        (target.size, steps, target.by_pixel),
+        (divisor(target.pixels), divisor(ceil_div(target.channels, target.pack))),
+    )
+
+
+def _reach(axis: Axis, outputs: int) -> int:
+    """The most input positions that this many consecutive outputs overlap."""
+    latest_start = axis.output - math.gcd(axis.input, axis.output)
+    return min(axis.input, ceil_div(latest_start + outputs * axis.input, axis.output))

@@ -1,0 +1,61 @@
+"""Lays tiles out in shared memory, for tile.cuh."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .plan import PACK_BYTES, SECTOR_BYTES, Device, Operand, ceil_div, divisor, round_up
+
+# Six blocks of this size fit on an H100's processor, and keep over 64 KB of its loads in flight.
+_PREFERRED_BYTES = 36 * 1024
+_LEAST_BYTES = 4 * 1024  # one pack for each thread
+
+# Neighbouring lanes that take neighbouring channels of a pixel. With 8 pixels, an odd number of packs
+# apart, a warp then reaches all 32 banks.
+CONFLICT_FREE_TEAM = 4
+
+
+class Tile(NamedTuple):
+    operand: Operand
+    channels: int
+    pixels: int
+    pixel_grain: int  # The tile's first pixel is a multiple of this.
+
+
+class Layout(NamedTuple):
+    stagings: tuple[Any, ...]  # the fields of each tile's `Staging`
+    shared_bytes: int
+
+
+def preferred_bytes(operands: Iterable[Operand], device: Device) -> int:
+    """Return how much shared memory a block should take: less, where that is needed to fill the device."""
+    total = sum(operand.size * operand.dtype.itemsize for operand in operands)
+    share = max(_LEAST_BYTES, total // (2 * device.processors))
+    return min(_PREFERRED_BYTES, device.tile_bytes, share)
+
+
+def lay_out(*tiles: Tile) -> Layout:
+    stagings, offset = [], 0
+    for operand, channels, pixels, pixel_grain in tiles:
+        pack, itemsize = operand.pack, operand.dtype.itemsize
+        if operand.by_pixel:
+            runs, length, stride, step = pixels, channels, operand.pixel_stride, operand.channel_stride
+            grain = channels if channels < operand.channels else 0
+        else:
+            runs, length, stride, step = channels, pixels, operand.channel_stride, operand.pixel_stride
+            grain = pixel_grain if pixels < operand.pixels else 0
+        on_packs = operand.aligned and not math.gcd(operand.image_stride, stride, grain) % pack
+        slack = 0 if on_packs else pack - 1
+        # Runs that are an even number of packs long are kept apart, to spread them over the banks.
+        joined = step == 1 and stride == length and length * itemsize % SECTOR_BYTES != 0
+        if joined:
+            pitch, steps = stride, ceil_div(runs * length + slack, pack)
+        elif step == 1:
+            pitch = length + slack + (stride - length - slack) % pack
+            pitch += 0 if pitch // pack % 2 else pack
+            steps = ceil_div(length + slack, pack)
+        else:
+            pitch, steps = length | 1, length
+        stagings.append((operand.strides, operand.by_pixel, joined, pitch, offset, divisor(steps)))
+        offset += round_up((runs * pitch + pack) * itemsize, PACK_BYTES)
+    return Layout(tuple(stagings), offset)
