@@ -1,5 +1,6 @@
 """Runs a model once, and reports what each layer did."""
 
+import sys
 import threading
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ class Explanation(tuple[Row, ...]):
 
 
 def explain(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Explanation:
-    """Call `model` with these inputs, and return a row for each call of a layer that gpu_nn2d offers.
+    """Call `model` without gradients, and return a row for each call of a layer that gpu_nn2d offers.
 
     A row has the fields `layer`, `kind`, `shape`, `backend`, `fused` and `reason`. The model's parameters,
     buffers and attributes, and the random generators, are left as they were.
@@ -62,6 +63,9 @@ def explain(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Explana
             raise ValueError(f"{name} is not initialised yet; run the model once before explain")
 
     with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())  # DDP and FSDP would wait for a backward pass
+        if "torch._dynamo" in sys.modules:  # or else nothing is compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(preserved(model))
         recorder = _Recorder(model, stack.enter_context(log.recording(all_threads=False)))
         observers.append(recorder.batch_norm_ran)

@@ -1,6 +1,7 @@
 """Runs a model and leaves no trace on it."""
 
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -28,13 +29,18 @@ def preserved(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             state = vars(module)
             for container in (state, *state.values()):
-                if isinstance(container, (list, dict, set)):
+                if isinstance(container, (list, dict, set)) and container is not module._parameters:
                     undo.callback(_refill, container, container.copy())
             # The model works on copies, since a pending backward pass may have saved the originals.
             for store in (state, module._buffers):
                 for name, value in store.items():
                     if isinstance(value, Tensor):
                         store[name] = copies.setdefault(id(value), value.detach().clone())
+        # `fully_shard` leaves the outermost module's parameters gathered, and must be told to undo that.
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        for module in model.modules():
+            if fsdp is not None and isinstance(module, fsdp.FSDPModule):
+                undo.callback(module.reshard)
         yield
 
 

@@ -52,7 +52,7 @@ class BatchNorm2d(_fusion.FusableBatchNorm, nn.BatchNorm2d):
         if not torch.jit.is_scripting():
             return _fusion.call(self, input, residual, activation)
         z = _torch_batch_norm.forward(input, *self._arguments())
-        return _torch_batch_norm.add_and_activate(z, residual, activation, 0.01)
+        return _torch_batch_norm.add_and_activate(z, residual, activation, 0.01)  # type: ignore[arg-type]
 
     def _check_input_dim(self, input: Tensor) -> None:
         if not torch.jit.is_scripting():
@@ -134,4 +134,4 @@ class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             return _pool.adaptive_avg_pool2d(input, self.output_size)
-        return F.adaptive_avg_pool2d(input, self.output_size)  # type: ignore[arg-type]
+        return F.adaptive_avg_pool2d(input, self.output_size)

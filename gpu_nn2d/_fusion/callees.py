@@ -1,5 +1,6 @@
 """The few callables that may be handed a deferred batch norm, and what each does with it."""
 
+import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -14,7 +15,7 @@ ACTIVATES = "activates"
 ADDS_TWO = "adds"
 PASSES = "returns its argument"
 
-MODULE_CALL = nn.Module.__call__
+MODULE_CALL = nn.Module._wrapped_call_impl  # `__call__`, unless that was overridden or patched
 
 
 def _activates(module: Any) -> str:
@@ -30,8 +31,10 @@ def _wraps_gelu(module: Any) -> str | None:
 
 
 def _chains(module: Any) -> str | None:
-    plain = type(module).__iter__ is nn.Sequential.__iter__
-    return PASSES if plain and all(role_of(child) is PASSES for child in module) else None
+    for child in module._modules.values():
+        if role_of(child) is not PASSES:
+            return None
+    return PASSES if type(module).__iter__ is nn.Sequential.__iter__ else None
 
 
 # By the place where `forward` was defined, so that no library has to be imported, and so that a subclass
@@ -57,6 +60,13 @@ _FUNCTIONS = {
 }
 
 
+@functools.lru_cache(maxsize=1024)
+def _rule_for(forward: Any) -> Callable[[Any], str | None] | None:
+    if type(forward) is not FunctionType or hasattr(forward, "__wrapped__"):  # a wrapper copies the names
+        return None
+    return _RULES.get((forward.__module__, forward.__qualname__))
+
+
 def role_of(callee: Any) -> str:
     """Return ACTIVATES, ADDS_TWO, PASSES, or else a description of the callable."""
     kind = type(callee)
@@ -64,10 +74,8 @@ def role_of(callee: Any) -> str:
         name = callee.__name__ if kind in (FunctionType, type(len)) else "a function"
         return _FUNCTIONS.get(id(callee), name)
 
-    state, forward = callee.__dict__, kind.forward
-    rule = None
-    if type(forward) is FunctionType and "forward" not in state and "__wrapped__" not in forward.__dict__:
-        rule = _RULES.get((forward.__module__, forward.__qualname__))
+    state = callee.__dict__
+    rule = None if "forward" in state else _rule_for(kind.forward)
     if rule is None:
         return kind.__name__
     if (

@@ -3,10 +3,12 @@
 import functools
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._device import DeviceContext
 
 from .._backends.tracing import is_eager
@@ -58,6 +60,14 @@ class FusableBatchNorm(Fusable):
         return batch_norm.run(input, *self._arguments(), residual, activation)
 
 
+def stock_forward(stock: type[nn.Module]) -> Any:
+    """Return a copy of `stock.forward` named `_stock_forward`, since TorchScript has no `super()`."""
+    forward: Any = stock.forward
+    renamed = FunctionType(forward.__code__, forward.__globals__, "_stock_forward")
+    renamed.__annotations__ = forward.__annotations__
+    return renamed
+
+
 def call(layer: Fusable, x: Tensor, residual: Tensor | None = None, activation: Activation = None) -> Any:
     """Run `layer`, or defer it. The caller must return the result at once, as it may be no tensor."""
     if torch.compiler.is_compiling():
@@ -80,7 +90,8 @@ def call(layer: Fusable, x: Tensor, residual: Tensor | None = None, activation: 
 
 def _run(layer: Fusable, x: Tensor, residual: Tensor | None, activation: Activation, reason: str) -> Tensor:
     y = layer._normalize(x, residual, activation)
-    report(layer, x, residual, activation, reason)
+    if observers:
+        report(layer, x, residual, activation, reason)
     return y
 
 
@@ -96,9 +107,11 @@ def _obstacle(x: Tensor) -> str:
     # Between graph breaks, `torch.compile` would trace the frames that handle the stand-in.
     if not is_eager(x) or torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False):
         return "the call is traced or transformed, or its input is a tensor subclass"
+    if _has_any_global_hook():
+        return "a hook is set on all modules"
     if not torch._C._is_torch_function_enabled():
         return "__torch_function__ is disabled"
-    for depth in range(torch._C._len_torch_function_stack()):
+    for depth in range(torch._C._len_torch_function_stack()):  # `torch.device` pushes a harmless mode
         if type(torch._C._get_function_stack_at(depth)) is not DeviceContext:
             return "a TorchFunctionMode is active"
     return ""

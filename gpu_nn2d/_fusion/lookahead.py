@@ -37,7 +37,7 @@ class _Method:
     """A tensor method, bound to the result."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self._name = name
 
 
 class LookAhead:
@@ -72,21 +72,26 @@ class LookAhead:
         if site is None:
             if caller.f_code in _HOOK_RUNNERS:
                 raise _Stop("a hook is set on it, or on a module that returns its result")
+            if caller.f_globals.get("__name__") == "gpu_nn2d._explain":
+                raise _Stop("its result leaves the model")
             raise _Stop(f"its result goes to code that cannot be followed, in {caller.f_code.co_name}")
 
         live_variables = caller.f_locals
-        variables = dict(live_variables)
+        variables = live_variables.copy()
         if _LOCALS_ARE_A_SNAPSHOT:
             live_variables.clear()  # or the frame would keep all these tensors until it returns
 
         # C code has no frame. So check that the caller called `frame` itself, and not `map` or the like.
         callee = peek.evaluate(site.callee, caller, variables)
         if through_module:
-            callee = peek.attribute(callee, "forward") if type(callee).__call__ is MODULE_CALL else None
+            kind = type(callee)
+            callee = callee.__dict__.get("forward", kind.forward) if kind.__call__ is MODULE_CALL else None
         if type(callee) not in (MethodType, FunctionType) or callee.__code__ is not code:
             raise _Stop(f"it is called indirectly, in {caller.f_code.co_name}")
 
-        stack = [peek.evaluate(expression, caller, variables) for expression in site.below]
+        stack = []
+        for expression in site.below:
+            stack.append(peek.evaluate(expression, caller, variables))
         stack.append(_RESULT)
         self._step(program, site.resume, caller, variables, stack)
         return caller
@@ -112,7 +117,8 @@ class LookAhead:
                     break
                 continue
             elif kind == "attribute":
-                value = _attribute(stack.pop() if stack else UNKNOWN, argument)
+                owner = stack.pop() if stack else UNKNOWN
+                value = _method(argument) if owner is _RESULT else peek.attribute(owner, argument)
             elif kind == "call" or kind == "add":
                 role, operands, in_place = _operation(kind, argument, stack)
                 if role is PASSES:
@@ -124,9 +130,7 @@ class LookAhead:
                         names = {name for name in holders if variables[name] is _RESULT}
                         self.awaits_shortcut = _only_use_is_iadd(program, index, names, stack)
                     raise _Stop(f"{role} runs before its result is used")
-                shared = False
-                for other in stack:
-                    shared = shared or other is _RESULT or type(other) is _Method
+                shared = any(map(_holds_result, stack)) if stack else False
                 for name in holders:
                     shared = shared or (variables[name] is _RESULT and program.is_live(name, index))
                 self._consume(role, shared, in_place)
@@ -183,15 +187,17 @@ class LookAhead:
             self._has_added, self.adds = True, not shared
 
 
+def _holds_result(value: Any) -> bool:
+    return value is _RESULT or type(value) is _Method
+
+
 def _take(stack: list[Any], count: int) -> list[Any]:
     taken = stack[-count:]
     del stack[-count:]
     return taken if len(taken) == count else [UNKNOWN] * (count - len(taken)) + taken
 
 
-def _attribute(owner: Any, name: str) -> Any:
-    if owner is not _RESULT:
-        return UNKNOWN if type(owner) is _Method else peek.attribute(owner, name)
+def _method(name: str) -> _Method:
     if name not in METHODS:
         raise _Stop(f"its result's .{name} is used next")
     return _Method(name)
@@ -207,17 +213,15 @@ def _operation(kind: str, argument: Any, stack: list[Any]) -> tuple[str, list[An
         callee, *operands = _take(stack, count + 1)
         in_place = False
         if type(callee) is _Method:
-            callee, operands, in_place = METHODS[callee.name], [_RESULT, *operands], callee.name == "add_"
-        if callee is getattr and count == 3 and type(operands[1]) is str and operands[0] is not _RESULT:
-            value = peek.attribute(*operands)
+            callee, operands, in_place = METHODS[callee._name], [_RESULT, *operands], callee._name == "add_"
+        if callee is getattr and not any(map(_holds_result, operands)):
+            value = peek.call_getattr(operands)
             if value is UNKNOWN:
                 raise _Stop(_OTHER_CODE)
             return PASSES, [value], False
         role = role_of(callee)
 
-    uses = 0
-    for operand in operands:
-        uses += operand is _RESULT or type(operand) is _Method
+    uses = sum(map(_holds_result, operands))
     is_first = len(operands) > len(keywords) and operands[0] is _RESULT
     if role is ACTIVATES:
         if uses == 1 and is_first:

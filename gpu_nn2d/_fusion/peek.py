@@ -47,7 +47,13 @@ def evaluate(expression: Expression, frame: FrameType, variables: Mapping[str, A
         return expression[1]
     if kind == "item":
         return item(evaluate(expression[2], frame, variables), evaluate(expression[3], frame, variables))
+    if kind == "call" and evaluate(expression[2], frame, variables) is getattr:
+        return call_getattr([evaluate(operand, frame, variables) for operand in expression[3:]])
     return UNKNOWN
+
+
+def call_getattr(arguments: list[Any]) -> Any:
+    return attribute(*arguments) if len(arguments) in (2, 3) and type(arguments[1]) is str else UNKNOWN
 
 
 def global_name(frame: FrameType, name: str) -> Any:
@@ -62,7 +68,7 @@ def attribute(owner: Any, name: str, default: Any = UNKNOWN) -> Any:
         state = owner.__dict__
         if name in state:
             return state[name]
-        for store in ("_modules", "_parameters", "_buffers"):
+        for store in ("_modules", "_parameters", "_buffers"):  # a name is in one at most
             if name in state[store]:
                 return state[store][name]
         return default

@@ -1,12 +1,14 @@
 """timm's batch norms, made fusable. Pickled models hold this module's name and its classes'."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from timm.layers import norm_act
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._backends.tracing import is_eager
 from .frozen import Frozen, admit
-from .layer import Fusable, FusableBatchNorm, call
+from .layer import Fusable, FusableBatchNorm, call, stock_forward
 
 
 def _norm(layer: Fusable, x: Tensor) -> Tensor:
@@ -15,7 +17,11 @@ def _norm(layer: Fusable, x: Tensor) -> Tensor:
 
 
 class BatchNormAct2d(FusableBatchNorm, norm_act.BatchNormAct2d):
-    _stock_forward = norm_act.BatchNormAct2d.forward  # TorchScript has no `super()`
+    if TYPE_CHECKING:  # TorchScript would take these for attributes
+        drop: nn.Module
+        act: nn.Module
+
+    _stock_forward = stock_forward(norm_act.BatchNormAct2d)
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
@@ -26,7 +32,11 @@ class BatchNormAct2d(FusableBatchNorm, norm_act.BatchNormAct2d):
 
 
 class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):
-    _stock_forward = norm_act.FrozenBatchNormAct2d.forward
+    if TYPE_CHECKING:  # TorchScript would take these for attributes
+        drop: nn.Module
+        act: nn.Module
+
+    _stock_forward = stock_forward(norm_act.FrozenBatchNormAct2d)
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():

@@ -5,11 +5,11 @@ from torch import Tensor
 from torchvision import ops
 
 from .frozen import Frozen, admit
-from .layer import call
+from .layer import call, stock_forward
 
 
 class FrozenBatchNorm2d(Frozen, ops.FrozenBatchNorm2d):
-    _stock_forward = ops.FrozenBatchNorm2d.forward  # TorchScript has no `super()`
+    _stock_forward = stock_forward(ops.FrozenBatchNorm2d)
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():

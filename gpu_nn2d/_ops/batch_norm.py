@@ -72,7 +72,7 @@ def run(
 
     backend = torch_backend("batch_norm", reason) if reason else choose("batch_norm", x)
     if backend.kernels is None:
-        z = torch_ops.forward(x, *arguments) if reason else torch_ops.forward_eager(x, *arguments)
+        z = torch_ops.forward_eager(x, *arguments, may_centre=not reason)
         return torch_ops.add_and_activate(z, residual, name, slope)
 
     if momentum is not None or counter is None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._backends.tracing import is_ordinary
 from .arguments import HALF_DTYPES, check_tensor
 
-EVAL_ALLOWS_ZERO_EPS = torch.__version__ >= (2, 12)
+EVAL_ALLOWS_ZERO_EPS = torch.__version__ >= "2.12.0.dev0"  # compared as versions
 _VECTOR_NAMES = ("running_mean", "running_var", "weight", "bias")
 
 

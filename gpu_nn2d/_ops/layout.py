@@ -13,6 +13,10 @@ def layout_of(x: Tensor) -> torch.memory_format:
     """Return the layout that stock torch gives to an output made from `x`, dense or not."""
     if torch.compiler.is_compiling() or type(x) is not Tensor:  # symbolic sizes cannot be cached
         return _layout_of(x.shape, x.stride())
+    if torch._C._is_tracing():  # `jit.trace` gives sizes as tensors, and warns when they are compared
+        return (
+            CHANNELS_LAST if x.is_contiguous(memory_format=CHANNELS_LAST) and not x.is_contiguous() else NCHW
+        )
     return _cached_layout_of(x.shape, x.stride())
 
 

@@ -40,7 +40,7 @@ def replication_pad2d(input: Tensor, padding: int | Sequence[int], *, keep_layou
     if eager:
         widths = tuple(map(int, widths))
     height, width = _output_shape(input.shape, widths)[-2:]
-    if height < 1 or width < 1:
+    if not torch.jit.is_tracing() and (height < 1 or width < 1):  # `jit.trace` cannot branch
         raise RuntimeError(
             f"padding {tuple(widths)} leaves an output of {height}x{width} from input of shape "
             f"{tuple(input.shape)}; both sizes must be at least 1"

@@ -27,7 +27,7 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None] |
     """Average down, or up, to `output_size`: one size, or a pair in which None keeps the input's size."""
     check_tensor(input, "input")
     requested: Any = output_size
-    if isinstance(input, torch.fx.Proxy):
+    if isinstance(input, torch.fx.Proxy) or torch.jit.is_tracing():
         return F.adaptive_avg_pool2d(input, requested)
 
     size = _covered_size(input, requested)

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import _StopRecomputationError
 
 from . import activation as activations
 from .precision import widen
@@ -26,18 +27,38 @@ def forward(
     eps: float,
 ) -> Tensor:
     """Stock batch norm, with the counter raised only on success and never read on the host."""
-    if momentum is None and counter is not None and running_mean is not None and running_var is not None:
-        mean, var = torch.zeros_like(running_mean), torch.zeros_like(running_var)
-        y = F.batch_norm(x, mean, var, weight, bias, training, 1.0, eps)
-        if x.numel() > 0:
-            running_mean.add_((widen(mean) - running_mean) / (counter + 1))
-            running_var.add_((widen(var) - running_var) / (counter + 1))
-    else:
-        factor = 0.0 if momentum is None else momentum
-        y = F.batch_norm(x, running_mean, running_var, weight, bias, training, factor, eps)
-    if counter is not None:
-        counter.add_(1)
+    mean, var, factor = _targets(running_mean, running_var, counter, momentum)
+    y = F.batch_norm(x, mean, var, weight, bias, training, factor, eps)
+    _count(x, running_mean, running_var, counter, momentum, mean, var)
     return y
+
+
+def _targets(
+    running_mean: Tensor | None, running_var: Tensor | None, counter: Tensor | None, momentum: float | None
+) -> tuple[Tensor | None, Tensor | None, float]:
+    """Return the buffers and momentum for `F.batch_norm`. A cumulative average takes the batch's own."""
+    if momentum is None and counter is not None and running_mean is not None and running_var is not None:
+        return torch.zeros_like(running_mean), torch.zeros_like(running_var), 1.0
+    return running_mean, running_var, 0.0 if momentum is None else momentum
+
+
+def _count(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    counter: Tensor | None,
+    momentum: float | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+) -> None:
+    """Raise the counter, and take the batch's `mean` and `var` into a cumulative average."""
+    if counter is None:
+        return
+    counter.add_(1)
+    if momentum is None and (torch.jit.is_tracing() or x.numel() > 0):  # `jit.trace` cannot branch
+        for running, batch in [(running_mean, mean), (running_var, var)]:
+            if running is not None and batch is not None:
+                running.add_((widen(batch) - running) / counter)
 
 
 def forward_eager(
@@ -50,21 +71,31 @@ def forward_eager(
     training: bool,
     momentum: float | None,
     eps: float,
+    may_centre: bool,
 ) -> Tensor:
-    """`forward`, but a float32 CPU tensor that lies far from zero is centred first.
+    """`forward`, but with `may_centre` a float32 CPU image that lies far from zero is centred first.
 
     Other data gives stock's result bit for bit. On a GPU the test would cost a host synchronisation.
     """
-    offset = None
-    if x.is_cpu and x.dtype == torch.float32 and x.numel():
+    offset, shifted_mean = None, running_mean
+    if may_centre and x.is_cpu and x.dtype == torch.float32 and x.numel():
         offset = _large_offset(x.detach(), None if training else running_mean, running_var)
-    if offset is None:
-        return forward(x, running_mean, running_var, counter, weight, bias, training, momentum, eps)
-    shifted_mean = None if running_mean is None else running_mean - offset
-    centred = x - offset[:, None, None]
-    y = forward(centred, shifted_mean, running_var, counter, weight, bias, training, momentum, eps)
-    if training and running_mean is not None and shifted_mean is not None:
-        running_mean.copy_(shifted_mean + offset)
+    if offset is not None:
+        x, shifted_mean = x - offset[:, None, None], None if running_mean is None else running_mean - offset
+    mean, var, factor = _targets(shifted_mean, running_var, counter, momentum)
+
+    def finish() -> None:
+        _count(x, shifted_mean, running_var, counter, momentum, mean, var)
+        if training and offset is not None and running_mean is not None and shifted_mean is not None:
+            running_mean.copy_(shifted_mean + offset)
+
+    try:
+        y = F.batch_norm(x, mean, var, weight, bias, training, factor, eps)
+    except _StopRecomputationError:
+        # Checkpointing ends its second pass at the last saved tensor. Stock has updated all buffers by then.
+        finish()
+        raise
+    finish()
     return y
 
 
