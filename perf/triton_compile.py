@@ -39,7 +39,9 @@ def compile_launch(plan: device.Launch, arguments: tuple[Any, ...], capability: 
     if triton.knobs.runtime.interpret:
         raise RuntimeError("Triton cannot compile while TRITON_INTERPRET is set")
     with mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)):
-        kernel = plan.kernel.warmup(*arguments, *plan.arguments, grid=(plan.programs,), num_warps=plan.warps)
+        kernel = plan.kernel.warmup(
+            *arguments, *plan.arguments, grid=(plan.programs,), **device.options(plan.warps, plan.registers)
+        )
     if f".target sm_{capability}" not in kernel.asm["ptx"]:
         raise RuntimeError(f"{kernel.name} was not compiled for sm_{capability}")
     return Compiled(plan, arguments, kernel)

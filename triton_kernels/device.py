@@ -14,6 +14,11 @@ class Device(NamedTuple):
     large_bytes: int = 8_000_000
 
 
+_REGISTERS_PER_PROCESSOR = 65536
+# Limits per thread. The first keeps 512 threads on a processor, enough to hide memory's latency. The second
+# is the hardware's, for kernels that would spill under the first.
+FEW_REGISTERS, ALL_REGISTERS = 128, 255
+
 H100 = Device(processors=132)
 
 
@@ -22,6 +27,7 @@ class Launch(NamedTuple):
     programs: int
     warps: int
     arguments: tuple[Any, ...]  # the kernel's last arguments, which depend on the plan alone
+    registers: int = ALL_REGISTERS
 
 
 @functools.cache
@@ -30,11 +36,20 @@ def describe(index: int) -> Device:
     return H100 if index < 0 else Device(torch.cuda.get_device_properties(index).multi_processor_count)
 
 
+@functools.cache
+def options(warps: int, registers: int) -> dict[str, int]:
+    """Return the compiler's options.
+
+    Left to choose its own register limit, ptxas sometimes spills to fit one more program on a processor.
+    """
+    return {"num_warps": warps, "maxnreg": min(registers, _REGISTERS_PER_PROCESSOR // (32 * warps))}
+
+
 def launch(plan: Launch, index: int, *arguments: Any) -> None:
     """Queue a kernel on the current stream of CUDA device `index`."""
-    kernel, programs, warps, planned = plan
+    kernel, programs, warps, planned, registers = plan
     if index < 0 or index == torch.cuda.current_device():
-        kernel[(programs,)](*arguments, *planned, num_warps=warps)
+        kernel[(programs,)](*arguments, *planned, **options(warps, registers))
     else:
         with torch.cuda.device(index):
-            kernel[(programs,)](*arguments, *planned, num_warps=warps)
+            kernel[(programs,)](*arguments, *planned, **options(warps, registers))

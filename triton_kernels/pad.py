@@ -11,16 +11,19 @@ from .device import Device, Launch
 from .planning import (
     CHANNELS,
     PIXELS,
+    VECTOR,
     Image,
     Shape,
     best_block,
     cached,
     cdiv,
     channel_block,
+    divisors,
     is_wide,
     make_tile,
     opaque,
     power_of_two,
+    registers,
     tile_elements,
 )
 from .resampling import plan_resampling
@@ -35,7 +38,9 @@ def forward_kernel(
     x: Value,
     y: Value,
     geometry: Value,
+    row_divisor: Value,
     sizes: Value,
+    divisors: Value,
     x_strides: Value,
     y_strides: Value,
     TILE: tl.constexpr,
@@ -43,15 +48,19 @@ def forward_kernel(
     Y: tl.constexpr,
 ) -> None:
     """A program writes some output pixels in a range of channels, and reads the source of each once."""
-    height, width, padded_width, top, left = tiles.reveal(geometry, TILE.wide)
+    height, width, padded_height, top, left = tiles.reveal(geometry, TILE.wide)
+    (padded_width,) = tiles.reveal_divisors(row_divisor, TILE.wide)
     x_strides, y_strides = tiles.reveal(x_strides, TILE.wide), tiles.reveal(y_strides, TILE.wide)
-    pixels, start, stop, channel_count, plane = tiles.share_of(sizes, TILE)
-    pixel, image, exists = pixels
+    pixels, start, stop, channel_count, within = tiles.share_of(sizes, divisors, TILE)
+    _, image, exists = pixels
 
     V: tl.constexpr = X.vector if X.unit == tiles.PIXELS else 1  # above 1 only where rows are copied whole
-    within = pixel - image * plane
-    row = within // (padded_width // V * V)
-    column = within - row * (padded_width // V * V)
+    if V > 1:
+        # From the pixel's own index, since Triton sees runs only in quotients of a whole range.
+        all_rows, column = tiles.divide_runs(pixels[0], padded_width, V)
+        row = all_rows - image * padded_height
+    else:
+        row, column = tiles.divide(within, padded_width)
     row = tl.minimum(tl.maximum(row - top, 0), height - 1)
     if V == 1:
         column = tl.minimum(tl.maximum(column - left, 0), width - 1)
@@ -68,6 +77,7 @@ def backward_kernel(
     grad_output: Value,
     grad_input: Value,
     sizes: Value,
+    divisors: Value,
     grad_strides: Value,
     grad_input_strides: Value,
     TILE: tl.constexpr,
@@ -81,17 +91,16 @@ def backward_kernel(
     column sum the strips beside the image.
     """
     channel_count, height, width, padded_height, padded_width, top, left = tiles.reveal(sizes, TILE.wide)
+    column_blocks, rows, channel_blocks = tiles.reveal_divisors(divisors, TILE.wide)
     grad_strides = tiles.reveal(grad_strides, TILE.wide)
     width = width // TILE.pixel_vector * TILE.pixel_vector
     if not SIDES:
         padded_width = width
-    column_blocks = (width + TILE.pixels - 1) // TILE.pixels
-    channel_blocks = (channel_count + TILE.channels - 1) // TILE.channels
-    first_column = tl.program_id(0) % column_blocks * TILE.pixels
-    rest = tl.program_id(0) // column_blocks
-    row, rest = rest % height, rest // height
-    channels = tiles.channels_at(rest % channel_blocks * TILE.channels, channel_count, TILE)
-    image = rest // channel_blocks
+    rest, column_block = tiles.divide(tl.program_id(0), column_blocks)
+    rest, row = tiles.divide(rest, rows)
+    image, block = tiles.divide(rest, channel_blocks)
+    channels = tiles.channels_at(block * TILE.channels, channel_count, TILE)
+    first_column = column_block * TILE.pixels
     column = first_column + tl.arange(0, TILE.pixels)
     images = image + tl.zeros_like(column)
 
@@ -142,13 +151,17 @@ def _plan_forward(
     gpu: Device,
 ) -> Launch:
     x, y = Image.of(shape, strides), Image.of(padded, padded_strides)
-    (height, width), padded_width = shape[2:], padded[3]
+    (height, width), (padded_height, padded_width) = shape[2:], padded[2:]
     if shape == padded and top == left == 0:  # a copy, of one long row per plane
-        height, width, padded_width = 1, x.plane, x.plane
+        if x == y:  # or of all the memory, as up to four aligned rows
+            numel = x.channels * x.pixels
+            rows = math.gcd(numel // math.gcd(numel, VECTOR), 4)
+            x = y = Image(1, rows, numel // rows, numel // rows, numel // rows, 1)
+        height, width = padded_height, padded_width = 1, x.plane
     run = width if left == 0 and width == padded_width else 1
-    plan = plan_resampling(x, y, run, max(abs(top), abs(left)) + y.plane, itemsize, gpu)
-    geometry = opaque(height, width, padded_width, top, left)
-    return Launch(forward_kernel, plan.programs, plan.warps, (geometry, *plan.sizes, *plan.constants))
+    geometry = opaque(height, width, padded_height, top, left), divisors(padded_width)
+    reach = max(abs(top), abs(left)) + y.plane
+    return plan_resampling(forward_kernel, geometry, x, y, run, reach, itemsize, gpu)
 
 
 @cached
@@ -175,11 +188,12 @@ def _plan_backward(
     wide = is_wide(grad.reach, grad_input.reach, max(abs(top), abs(left)) + grad_input.plane)
     tile = make_tile(block, columns, (read, write), wide)
 
-    programs = grad.images * cdiv(grad.channels, block) * height * cdiv(width, columns)
-    sizes = opaque(grad.channels, height, width, *padded[2:], top, left)
-    warps = min(max(block * columns * itemsize // 1024, 1), 8)  # 32 bytes per thread
+    counts = cdiv(width, columns), height, cdiv(grad.channels, block)
+    sizes = opaque(grad.channels, height, width, *padded[2:], top, left), divisors(*counts)
+    warps = min(max(block * columns // 1024, 1), 4) * (2 if itemsize == 8 else 1)
+    arguments = (*sizes, grad.strides, grad_input.strides, tile, read, write, sides)
     return Launch(
-        backward_kernel, programs, warps, (sizes, grad.strides, grad_input.strides, tile, read, write, sides)
+        backward_kernel, grad.images * math.prod(counts), warps, arguments, registers(itemsize, wide)
     )
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from .device import Device
+from .device import ALL_REGISTERS, FEW_REGISTERS, Device
 
 # Elements per access that kernels are told they may use: 16 bytes of a half type, and a byte of bit mask.
 VECTOR = 8
@@ -129,6 +129,20 @@ def opaque(*values: int) -> Shape:
     return tuple(4 * value + 3 for value in values)
 
 
+def divisors(*values: int) -> tuple[Shape, ...]:
+    """Encode run-time divisors for `tiles.reveal_divisors`, each with its multiplier and shift.
+
+    A division costs 25 instructions, and `(n * multiplier) >> (31 + shift)` costs 3. With the multiplier
+    rounded up, they agree for all `n < 2**31` (Granlund and Montgomery).
+    """
+
+    def encode(value: int) -> Shape:
+        shift = (value - 1).bit_length()
+        return opaque(value, (2 ** (31 + shift) // value + 1) * 64 + shift)
+
+    return tuple(map(encode, values))
+
+
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
@@ -155,6 +169,11 @@ def tile_elements(itemsize: int) -> int:
     return TILE_ELEMENTS // 2 if itemsize == 8 else TILE_ELEMENTS  # float64 takes two registers
 
 
+def registers(itemsize: int, wide: bool) -> int:
+    """Return the register limit. 64-bit values and offsets take two each."""
+    return ALL_REGISTERS if wide or itemsize == 8 else FEW_REGISTERS
+
+
 def make_tile(channels: int, pixels: int, accesses: Iterable[Access], wide: bool) -> Tile:
     """Return a tile whose masks leave the vectors of all these accesses whole."""
     channel_vector = pixel_vector = plane_vector = 1
@@ -176,3 +195,13 @@ def span(steps: int, programs: int, device: Device, at_least: int = 1) -> int:
     """Return how many of its `steps` a program takes, so that `programs` times the splits fill the GPU."""
     splits = max(1, device.processors * PROGRAMS_PER_PROCESSOR // programs)
     return max(cdiv(steps, splits), at_least)
+
+
+def shares(image: Image, tile: Tile, steps: int) -> tuple[int, Shape, tuple[Shape, ...]]:
+    """Give each program a tile of pixels and `steps` tiles of channels.
+
+    Return the number of programs, and the sizes and divisors that `tiles.share_of` takes.
+    """
+    blocks = cdiv(image.pixels, tile.pixels)
+    programs = blocks * cdiv(image.channels, steps * tile.channels)
+    return programs, opaque(image.channels, image.pixels, steps), divisors(blocks, image.plane)

@@ -4,24 +4,22 @@ Finding those pixels takes divisions, so a program does it once for its pixels a
 """
 
 import math
-from typing import NamedTuple
 
-from .device import Device
+from .device import ALL_REGISTERS, Device, Launch
 from .planning import (
     CHANNELS,
+    NEITHER,
     PIXELS,
     VECTOR,
-    Access,
     Image,
-    Shape,
-    Tile,
     best_block,
     cdiv,
     channel_block,
     is_wide,
     make_tile,
-    opaque,
     power_of_two,
+    registers,
+    shares,
     span,
     tile_elements,
 )
@@ -32,19 +30,20 @@ _ROW_LENGTH = 4096
 _MIN_CHANNELS = 16
 
 
-class Resampling(NamedTuple):
-    programs: int
-    warps: int
-    # channels, the result's pixels and plane, and the channels per program; then both tensors' strides
-    sizes: tuple[Shape, Shape, Shape]
-    constants: tuple[Tile, Access, Access]
-
-
 def plan_resampling(
-    source: Image, result: Image, run: int, reach: int, itemsize: int, gpu: Device, light: bool = True
-) -> Resampling:
-    """`run` pixels at a time are adjacent in both tensors, and `reach` bounds the kernel's own arithmetic.
+    kernel: object,
+    geometry: tuple[object, ...],
+    source: Image,
+    result: Image,
+    run: int,
+    reach: int,
+    itemsize: int,
+    gpu: Device,
+    light: bool = True,
+) -> Launch:
+    """Plan a kernel whose last arguments are `geometry`, the shares, both strides, the tile and both accesses.
 
+    `run` pixels at a time are adjacent in both tensors, and `reach` bounds the kernel's own arithmetic.
     A kernel that is not `light` holds several values per pixel, and gets half the tile.
     """
     if source.can_merge_planes() and result.can_merge_planes() and result.access.unit == PIXELS:
@@ -61,6 +60,8 @@ def plan_resampling(
         block = channel_block(result.channels)
         pixels, warps, fewest = min(elements // block, 1024), 8, 1
     else:
+        if read.unit == CHANNELS:  # 1x1 planes: lanes are better spent on the result's pixels
+            read = read._replace(unit=NEITHER, vector=1)
         pixels = best_block(result.pixels, (1024, 256, 64), enough=0.75)
         block = min(elements // pixels, power_of_two(result.channels))
         warps, fewest = 4, cdiv(_MIN_CHANNELS, block)
@@ -71,10 +72,8 @@ def plan_resampling(
     # The kernels take the result's plane to be a multiple of the source's vector.
     accesses = (write, read._replace(linear=False))
     tile = make_tile(block, pixels, accesses, is_wide(source.reach, result.reach, reach))
-    sizes = opaque(result.channels, result.pixels, result.plane, steps)
-    return Resampling(
-        pixel_blocks * cdiv(channel_blocks, steps),
-        warps,
-        (sizes, source.strides, result.strides),
-        (tile, read, write),
+    programs, *sizes = shares(result, tile, steps)
+    arguments = (*geometry, *sizes, source.strides, result.strides, tile, read, write)
+    return Launch(
+        kernel, programs, warps, arguments, registers(itemsize, tile.wide) if light else ALL_REGISTERS
     )

@@ -18,14 +18,15 @@ from .planning import (
     cdiv,
     is_wide,
     make_tile,
-    opaque,
     power_of_two,
+    registers,
+    shares,
 )
 from .tiles import Value
 
 _WARPS = 4
 # Values of each tensor that a thread holds. Backward holds two tensors, in under 128 registers.
-_PER_THREAD = 40
+_PER_THREAD = 48
 # A tile of NCHW data needs this many pixels to use whole 32-byte sectors.
 _MIN_PIXELS = 16
 # Unrolled chunks of channels. Each costs compile time, and 8 leave at most an eighth of the lanes idle.
@@ -35,17 +36,16 @@ _MAX_PACKED = 256
 
 
 class Chunks(NamedTuple):
-    count: int  # tiles that hold all channels; 0 if there are too many channels for registers
+    held: int  # tiles that hold all channels; 0 if there are too many channels for registers
     packed: int  # the channel count, if dense channels_last tensors are moved as flat memory; else 0
 
 
 @triton.jit
 def _flat(pixel_count: Value, TILE: tl.constexpr, C: tl.constexpr) -> Value:
-    """Return the flat offsets of a program's packed pixels, and masks for any tile and for a whole one."""
+    """Return the flat offsets of a program's packed pixels, and their masks as `tiles.load_to_end` wants."""
     index = tl.arange(0, TILE.channels * TILE.pixels)
     where = tl.program_id(0).to(pixel_count.dtype) * (TILE.pixels * C) + index
-    whole = index < TILE.pixels * C
-    return where, whole & (where < pixel_count * C), whole
+    return where, index < TILE.pixels * C, where < pixel_count * C, tl.program_id(0) == tl.num_programs(0) - 1
 
 
 @triton.jit
@@ -60,11 +60,8 @@ def _load(
     """Like `tiles.load`. Rows of 19 channels are never aligned, but a run of 8 such rows is."""
     pointer, strides, pixel_count = tensor
     if CHUNKS.packed > 0 and ACCESS.unit == tiles.CHANNELS:
-        where, inside, whole = _flat(pixel_count, TILE, CHUNKS.packed)
-        if tl.program_id(0) == tl.num_programs(0) - 1:
-            flat = tl.load(pointer + where, inside, other=0.0)
-        else:
-            flat = tl.load(pointer + where, whole, other=0.0)
+        where, vectors, elements, at_end = _flat(pixel_count, TILE, CHUNKS.packed)
+        flat = tiles.load_to_end(pointer + where, vectors, elements, at_end)
         index = tl.arange(0, TILE.channels * TILE.pixels)
         source = index % TILE.pixels * CHUNKS.packed + index // TILE.pixels
         tile = tiles.widen(tl.gather(flat, source, 0)).reshape(TILE.channels, TILE.pixels)
@@ -90,11 +87,8 @@ def _store(
         index = tl.arange(0, SIZE)
         source = (index % CHUNKS.packed * TILE.pixels + index // CHUNKS.packed) % SIZE
         flat = tl.gather(tile.to(pointer.dtype.element_ty).reshape(SIZE), source, 0)
-        where, inside, whole = _flat(pixel_count, TILE, CHUNKS.packed)
-        if tl.program_id(0) == tl.num_programs(0) - 1:
-            tl.store(pointer + where, flat, inside)
-        else:
-            tl.store(pointer + where, flat, whole)
+        where, vectors, elements, at_end = _flat(pixel_count, TILE, CHUNKS.packed)
+        tiles.store_to_end(pointer + where, flat, vectors, elements, at_end)
     else:
         tiles.store(pointer, strides, channels, pixels, tile, ACCESS)
 
@@ -111,6 +105,7 @@ def forward_kernel(
     x_pointer: Value,
     y_pointer: Value,
     sizes: Value,
+    divisors: Value,
     x_strides: Value,
     y_strides: Value,
     TILE: tl.constexpr,
@@ -122,25 +117,26 @@ def forward_kernel(
 
     NaN needs no care: whatever the maximum makes of it, it reaches the sum, as does `inf - inf`.
     """
-    channel_count, pixel_count, plane = tiles.reveal(sizes, TILE.wide)
-    pixels = tiles.pixels_at(tl.program_id(0), pixel_count, plane, TILE)
+    COUNT: tl.constexpr = CHUNKS.held
+    pixels, _, _, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
+    pixel_count = tiles.reveal(sizes, TILE.wide)[1]
     x = x_pointer, tiles.reveal(x_strides, TILE.wide), pixel_count
     y = y_pointer, tiles.reveal(y_strides, TILE.wide), pixel_count
-    if CHUNKS.count > 0:
+    if COUNT > 0:
         chunks = ()
-        for i in tl.static_range(CHUNKS.count):
+        for i in tl.static_range(COUNT):
             chunks += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
         scores = [_scores(x, chunk, pixels, TILE, CHUNKS, X) for chunk in chunks]
         highest = scores[0]
-        for i in tl.static_range(1, CHUNKS.count):
+        for i in tl.static_range(1, COUNT):
             highest = tl.maximum(highest, scores[i])
         peak = tl.max(highest, 0)[None, :]
         weights = [tl.exp(score - peak) for score in scores]
         total = weights[0]
-        for i in tl.static_range(1, CHUNKS.count):
+        for i in tl.static_range(1, COUNT):
             total += weights[i]
         scale = (1 / tl.sum(total, 0))[None, :]
-        for i in tl.static_range(CHUNKS.count):
+        for i in tl.static_range(COUNT):
             _store(y, chunks[i], pixels, weights[i] * scale, TILE, CHUNKS, Y)
     else:
         # Each lane keeps its own running maximum, and a sum relative to it.
@@ -166,6 +162,7 @@ def backward_kernel(
     y_pointer: Value,
     grad_input_pointer: Value,
     sizes: Value,
+    divisors: Value,
     grad_strides: Value,
     y_strides: Value,
     grad_input_strides: Value,
@@ -176,22 +173,23 @@ def backward_kernel(
     GRAD_INPUT: tl.constexpr,
 ) -> None:
     """Writes `y * (grad - sum(grad * y))`. A program owns and reads what it does in the forward pass."""
-    channel_count, pixel_count, plane = tiles.reveal(sizes, TILE.wide)
-    pixels = tiles.pixels_at(tl.program_id(0), pixel_count, plane, TILE)
+    COUNT: tl.constexpr = CHUNKS.held
+    pixels, _, _, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
+    pixel_count = tiles.reveal(sizes, TILE.wide)[1]
     grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), pixel_count
     y = y_pointer, tiles.reveal(y_strides, TILE.wide), pixel_count
     grad_input = grad_input_pointer, tiles.reveal(grad_input_strides, TILE.wide), pixel_count
     products = tiles.zeros(y_pointer, TILE.channels, TILE.pixels)
-    if CHUNKS.count > 0:
+    if COUNT > 0:
         chunks = ()
-        for i in tl.static_range(CHUNKS.count):
+        for i in tl.static_range(COUNT):
             chunks += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
         grads = [_load(grad, chunk, pixels, TILE, CHUNKS, GRAD) for chunk in chunks]
         ys = [_load(y, chunk, pixels, TILE, CHUNKS, Y) for chunk in chunks]
-        for i in tl.static_range(CHUNKS.count):
+        for i in tl.static_range(COUNT):
             products += grads[i] * ys[i]
         dot = tl.sum(products, 0)[None, :]
-        for i in tl.static_range(CHUNKS.count):
+        for i in tl.static_range(COUNT):
             _store(grad_input, chunks[i], pixels, ys[i] * (grads[i] - dot), TILE, CHUNKS, GRAD_INPUT)
     else:
         for first in range(0, channel_count, TILE.channels):
@@ -217,6 +215,8 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
     accesses: list[Access] = [image.access for image in images]
     rows = [image for image in images if image.access.unit == CHANNELS]
     per_thread = _PER_THREAD // 2 if itemsize == 8 else _PER_THREAD
+    if any(access.vector * itemsize < 8 for access in accesses):  # Each narrow access needs an address too.
+        per_thread = per_thread * 5 // 6
     large = channels * pixels * itemsize >= gpu.large_bytes
     most_pixels = max(1, _floor_power_of_two(pixels // gpu.processors)) if large else 2**30
 
@@ -250,10 +250,9 @@ def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: in
     accesses = [image.access for image in images]
     block, block_pixels, warps, chunks = _shape(images, itemsize, gpu)
     tile = make_tile(block, block_pixels, accesses, is_wide(*(image.reach for image in images)))
-    first = images[0]
-    sizes = opaque(first.channels, first.pixels, first.plane)
-    arguments = (sizes, *(image.strides for image in images), tile, chunks, *accesses)
-    return Launch(kernel, cdiv(first.pixels, block_pixels), warps, arguments)
+    programs, *sizes = shares(images[0], tile, cdiv(shape[1], block))
+    arguments = (*sizes, *(image.strides for image in images), tile, chunks, *accesses)
+    return Launch(kernel, programs, warps, arguments, registers(itemsize, tile.wide))
 
 
 def softmax_forward(x: Tensor, y: Tensor) -> None:

@@ -1,11 +1,10 @@
 """Addresses `[channels, pixels]` tiles of a tensor with any strides.
 
 Triton widens an access only as far as it can prove alignment, and `n // V * V` is how a kernel tells it
-that `n` is a multiple of V. Pixels are the last axis because that is where Triton lays its lanes when
-neither axis is provably contiguous.
+that `n` is a multiple of V.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -29,6 +28,43 @@ def reveal(values: Value, WIDE: tl.constexpr) -> Value:
     return [(value >> 2).to(tl.int64 if WIDE else tl.int32) for value in values]
 
 
+class Divisor(NamedTuple):
+    size: Value
+    multiplier: Value
+    shift: Value
+
+
+@triton.jit
+def reveal_divisors(values: Value, WIDE: tl.constexpr) -> Value:
+    """Decode `planning.divisors`."""
+    return [
+        Divisor(reveal(pair, WIDE)[0], (pair[1] >> 8).to(tl.uint32), (pair[1] >> 2 & 63).to(tl.uint32))
+        for pair in values
+    ]
+
+
+@triton.jit
+def divide(n: Value, divisor: Value) -> Value:
+    """Return the quotient and remainder of `n >= 0`. Triton learns nothing of their alignment."""
+    n = tl.cast(n, divisor.size.dtype)
+    if n.dtype == tl.int64:
+        quotient = n // divisor.size
+    else:
+        quotient = (tl.umulhi(n.to(tl.uint32) << 1, divisor.multiplier) >> divisor.shift).to(tl.int32)
+    return quotient, n - quotient * divisor.size
+
+
+@triton.jit
+def divide_runs(index: Value, divisor: Value, V: tl.constexpr) -> Value:
+    """`divide` for consecutive indices and a multiple of V, in a form that keeps runs of V provable."""
+    if V > 1:
+        quotient = index // (divisor.size // V * V)
+        result = quotient, index - quotient * (divisor.size // V * V)
+    else:
+        result = divide(index, divisor)
+    return result
+
+
 @triton.jit
 def widen(x: Value) -> Value:
     """Convert to the accumulator type."""
@@ -49,14 +85,6 @@ def channels_at(first: Value, count: Value, TILE: tl.constexpr) -> Value:
 
 
 @triton.jit
-def pixels_at(block: Value, count: Value, plane: Value, TILE: tl.constexpr) -> Value:
-    """Return the indices, the images and the mask of the `block`th tile's pixels."""
-    pixel = block.to(count.dtype) * TILE.pixels + tl.arange(0, TILE.pixels)
-    image = pixel // (plane // TILE.plane_vector * TILE.plane_vector)
-    return pixel, image, pixel < count // TILE.pixel_vector * TILE.pixel_vector
-
-
-@triton.jit
 def offsets(strides: Value, channel: Value, pixel: Value, image: Value, ACCESS: tl.constexpr) -> Value:
     channel_stride, pixel_stride, skip = strides
     V: tl.constexpr = ACCESS.vector
@@ -64,7 +92,12 @@ def offsets(strides: Value, channel: Value, pixel: Value, image: Value, ACCESS: 
     along = pixel if ACCESS.unit == PIXELS else pixel * (pixel_stride // V * V)
     if not ACCESS.linear:
         along += image * (skip // V * V)
-    return across[:, None] + along[None, :]
+    where = across[:, None] + along[None, :]
+    if ACCESS.unit != CHANNELS and V == 1 and pixel.shape[0] > 1:
+        # Triton lays lanes along the more contiguous axis, and cannot prove these pixels adjacent. With
+        # no alignment claimed, the hint widens no access.
+        where = tl.max_contiguous(tl.multiple_of(where, (1, 1)), (1, 2))
+    return where
 
 
 @triton.jit
@@ -89,14 +122,42 @@ def store(
 
 
 @triton.jit
-def share_of(sizes: Value, TILE: tl.constexpr) -> Value:
-    """Return a program's tile of pixels, its range of channels, the channel count and the plane's size.
+def share_of(sizes: Value, divisors: Value, TILE: tl.constexpr) -> Value:
+    """Return a program's part of `planning.shares`: a tile of pixels, and a range of channels.
 
-    `sizes` are the channels, the pixels, the plane, and how many tiles of channels a program takes.
+    The pixels come as indices, images and mask. After them and the range come the channel count, and each
+    pixel's place in its plane.
     """
-    channel_count, pixel_count, plane, steps = reveal(sizes, TILE.wide)
-    blocks = (pixel_count + TILE.pixels - 1) // TILE.pixels
-    pixels = pixels_at(tl.program_id(0) % blocks, pixel_count, plane, TILE)
-    start = tl.program_id(0) // blocks * steps * TILE.channels
-    stop = start + tl.minimum(steps * TILE.channels, channel_count - start)
-    return pixels, start, stop, channel_count, plane // TILE.plane_vector * TILE.plane_vector
+    channel_count, pixel_count, steps = reveal(sizes, TILE.wide)
+    blocks, plane = reveal_divisors(divisors, TILE.wide)
+    part, block = divide(tl.program_id(0), blocks)
+    pixel = block * TILE.pixels + tl.arange(0, TILE.pixels)
+    image, within = divide_runs(pixel, plane, TILE.plane_vector)
+    pixels = pixel, image, pixel < pixel_count // TILE.pixel_vector * TILE.pixel_vector
+    start = part * steps * TILE.channels
+    return (
+        pixels,
+        start,
+        start + tl.minimum(steps * TILE.channels, channel_count - start),
+        channel_count,
+        within,
+    )
+
+
+@triton.jit
+def load_to_end(pointers: Value, vectors: Value, elements: Value, at_end: Value) -> Value:
+    """Load whole `vectors`, but only single `elements` in a tile `at_end` of a tensor of odd length."""
+    if at_end:
+        # Without some difference such as this policy, the compiler merges both branches into the narrow one.
+        tile = tl.load(pointers, vectors & elements, other=0.0, eviction_policy="evict_first")
+    else:
+        tile = tl.load(pointers, vectors, other=0.0)
+    return tile
+
+
+@triton.jit
+def store_to_end(pointers: Value, tile: Value, vectors: Value, elements: Value, at_end: Value) -> None:
+    if at_end:
+        tl.store(pointers, tile, vectors & elements, eviction_policy="evict_first")
+    else:
+        tl.store(pointers, tile, vectors)

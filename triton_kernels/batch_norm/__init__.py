@@ -50,7 +50,7 @@ def _plan_merge(channels: int, slots: int, strides: Shape, publish: bool) -> Lau
 
 
 def _walking(kernel: object, walk: Walk, *leading: object) -> Launch:
-    return Launch(kernel, walk.programs, walk.warps, (*leading, *walk.arguments))
+    return Launch(kernel, walk.programs, walk.warps, (*leading, *walk.arguments), walk.registers)
 
 
 @cached
@@ -70,7 +70,11 @@ def _plan_forward(
             0, mask_bytes, _walking(fused_forward_kernel if training else normalize_kernel, walk)
         )
     moments = Launch(
-        moments_kernel, walk.programs, walk.warps, (opaque(walk.slots), walk.arguments[0], walk.view)
+        moments_kernel,
+        walk.programs,
+        walk.warps,
+        (opaque(walk.slots), walk.arguments[0], walk.view),
+        walk.registers,
     )
     merge = _plan_merge(shape[1], walk.slots, (shape[1] * walk.slots, walk.slots, 1), True)
     return _ForwardPlan(walk.slots, mask_bytes, _walking(normalize_kernel, walk), moments, merge)

@@ -139,9 +139,7 @@ def gradient_kernel(
     factors = _factors(stats, weight, bias, means, strip.channel, strip.channels)
     next_factors = factors
     if VIEW.kind == strips.ROUNDED:
-        next_factors = _factors(
-            stats, weight, bias, means, (strip.channel + 1) % strip.channels, strip.channels
-        )
+        next_factors = _factors(stats, weight, bias, means, strips.next_channel(strip), strip.channels)
     inputs = grad_output, grad_strides, x, residual, residual_strides, gate
     sums = _pass(
         inputs, grad_input, grad_residual, strip, factors, next_factors, slope,

@@ -79,7 +79,7 @@ def normalize_kernel(
     factors = strips.affine(weight, bias, strip.channel, mean, invstd)
     next_factors = factors
     if VIEW.kind == strips.ROUNDED:
-        following = (strip.channel + 1) % strip.channels
+        following = strips.next_channel(strip)
         next_mean, next_invstd = _statistics(sources, following, strip.channels, eps)
         next_factors = strips.affine(weight, bias, following, next_mean, next_invstd)
     tensors = x, residual, residual_strides, y, mask

@@ -24,8 +24,10 @@ from ..planning import (
     Shape,
     best_block,
     cdiv,
+    divisors,
     is_wide,
     opaque,
+    registers,
     round_up,
     span,
     tile_elements,
@@ -66,6 +68,7 @@ class View(NamedTuple):
 class Walk(NamedTuple):
     programs: int
     warps: int
+    registers: int
     slots: int  # partial sums per channel; 0 if each program owns whole channels
     view: View
     # For the kernels: the sizes, then each other tensor's strides, the view, and each one's access.
@@ -103,7 +106,7 @@ def plan_walk(
     if may_fuse and (small or x.pixels < _MIN_ROWS):
         columns, rows, warps = _fused_tile(cut, elements, small)
         if columns * cut.rows <= _SMALL_STRIP:
-            return _walk(x, cut, columns, rows, warps, cdiv(cut.rows, rows), wide, fused=True)
+            return _walk(x, cut, columns, rows, warps, cdiv(cut.rows, rows), itemsize, wide, fused=True)
 
     cut = _vector_cut(x, others, _MIN_ROWS if reduces else _MIN_ROWS // 2) or cut
     if cut.kind == ROWS or any(other and other.access.unit == CHANNELS for other in cut.others):
@@ -111,9 +114,9 @@ def plan_walk(
     else:
         rows = min(best_block(cut.rows, _PLANE_TILE_ROWS, enough=0.6), elements)
     columns = elements // rows
-    # Two tiles keep enough loads in flight, and halve the partial sums.
-    tiles = span(cdiv(cut.rows, rows), cdiv(cut.columns, columns), device, at_least=2 if reduces else 1)
-    return _walk(x, cut, columns, rows, 8, tiles, wide or is_wide(cut.rows), fused=False)
+    # Before and after its loop, a program spends as many instructions as on two tiles, or on four if it sums.
+    tiles = span(cdiv(cut.rows, rows), cdiv(cut.columns, columns), device, at_least=4 if reduces else 2)
+    return _walk(x, cut, columns, rows, 8, tiles, itemsize, wide or is_wide(cut.rows), fused=False)
 
 
 def _plain_cut(x: Image, others: tuple[Image | None, ...]) -> _Cut:
@@ -184,7 +187,15 @@ def _access(other: Image | None) -> Access | None:
 
 
 def _walk(
-    x: Image, cut: _Cut, columns: int, rows: int, warps: int, tiles: int, wide: bool, fused: bool
+    x: Image,
+    cut: _Cut,
+    columns: int,
+    rows: int,
+    warps: int,
+    tiles: int,
+    itemsize: int,
+    wide: bool,
+    fused: bool,
 ) -> Walk:
     numel = x.channels * x.pixels
     accesses = [_access(other) for other in cut.others]
@@ -198,6 +209,11 @@ def _walk(
 
     splits = cdiv(cut.rows, tiles * rows)
     slots = 0 if fused else splits * cut.columns // x.channels
-    sizes = opaque(x.channels, x.plane, numel, cut.columns, cut.rows, cut.rows // x.images, cut.inner, tiles)
+    blocks = cdiv(cut.columns, columns)
+    image_rows = cut.rows // x.images if cut.kind == ROUNDED else x.plane
+    counts = opaque(x.plane, numel, cut.columns, cut.rows, tiles, cut.columns // x.channels)
+    sizes = counts, divisors(blocks, x.channels, cut.inner, image_rows)
     strides = [other and other.strides for other in cut.others]
-    return Walk(cdiv(cut.columns, columns) * splits, warps, slots, view, (sizes, *strides, view, *accesses))
+    return Walk(
+        blocks * splits, warps, registers(itemsize, wide), slots, view, (sizes, *strides, view, *accesses)
+    )

@@ -20,12 +20,12 @@ class Strip(NamedTuple):
     numel: Value
     columns: Value
     rows: Value
-    image_rows: Value  # rows per image, in PLANES and ROUNDED
+    image_rows: Value  # a divisor
     inner: Value
     first_column: Value
     start: Value  # its range of rows
     stop: Value
-    channel: Value  # of each column; columns beyond the matrix wrap around
+    channel: Value  # of each column; a valid one even beyond the matrix
     slot: Value  # which of its channel's partial sums each column gives
     exists: Value
 
@@ -46,23 +46,26 @@ class Place(NamedTuple):
 
 @triton.jit
 def strip_of(sizes: Value, VIEW: tl.constexpr, REVERSE: tl.constexpr) -> Value:
-    channels, plane, numel, columns, rows, image_rows, inner, span = tiles.reveal(sizes, VIEW.wide)
+    plane, numel, columns, rows, span, split_slots = tiles.reveal(sizes[0], VIEW.wide)
+    blocks, channels, inner, image_rows = tiles.reveal_divisors(sizes[1], VIEW.wide)
     columns = columns // VIEW.column_vector * VIEW.column_vector
-    program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
-    blocks = (columns + VIEW.columns - 1) // VIEW.columns
-    split = program // blocks
-    first_column = program % blocks * VIEW.columns
+    split, block = tiles.divide(
+        tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0), blocks
+    )
+    first_column = block * VIEW.columns
     column = first_column + tl.arange(0, VIEW.columns)
     start = split * span * VIEW.rows
     stop = start + tl.minimum(span * VIEW.rows, rows - start)
     if VIEW.kind == ROWS:
-        channel = column // inner % channels
-        slot = split * (columns // channels) + column // inner // channels * inner + column % inner
+        plane_index, within = tiles.divide(column, inner)
+        period, channel = tiles.divide(plane_index, channels)
+        slot = split * split_slots + period * inner.size + within
     else:
-        channel = column % channels
+        channel = tl.minimum(column, columns - 1)
         slot = split + tl.zeros_like(column)
     return Strip(
-        channels, plane, numel, columns, rows, image_rows, inner, first_column, start, stop, channel, slot, column < columns
+        channels.size, plane, numel, columns, rows, image_rows, inner.size,
+        first_column, start, stop, channel, slot, column < columns,
     )  # fmt: skip
 
 
@@ -77,8 +80,9 @@ def place(strip: Value, first_row: Value, VIEW: tl.constexpr, STEP: tl.constexpr
     readable = (column < strip.columns)[:, None] & (row < strip.stop // V * V)[None, :]
     at_end = strip.rows - first_row <= VIEW.rows
 
+    image, within = tiles.divide_runs(row, strip.image_rows, V if STEP == 1 else 1)
+
     if VIEW.kind == ROWS:
-        image = row // (strip.plane // V * V)
         offsets = column[:, None] + (row * strip.columns)[None, :]
         if V == 1:  # The last row may be short.
             last = strip.numel - (strip.rows - 1) * strip.columns
@@ -87,20 +91,19 @@ def place(strip: Value, first_row: Value, VIEW: tl.constexpr, STEP: tl.constexpr
         writable = readable
         own = readable
     else:
-        image_rows = strip.image_rows // V * V
-        image = row // image_rows
-        within = (row - image * image_rows)[None, :]
-        first = (column[:, None] + (image * strip.channels)[None, :]) * (
-            strip.plane if VIEW.kind == ROUNDED else image_rows
-        )
+        within = within[None, :]
+        plane = strip.plane if VIEW.kind == ROUNDED else strip.plane // V * V
+        first = (column[:, None] + (image * strip.channels)[None, :]) * plane
         if VIEW.kind == PLANES:
             offsets = first + within
+            if V == 1:  # as in `tiles.offsets`
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1)), (1, 2))
             writable = readable
             own = readable
         else:
             lead = first & 7
             offsets = tl.multiple_of(first - lead, (8, 8)) + within
-            vector_start = within // 8 * 8 - lead
+            vector_start = (row // 8 * 8 - image * strip.image_rows.size)[None, :] - lead
             own = readable & (within >= lead) & (within < lead + strip.plane)
             readable &= vector_start < strip.plane
             writable = readable & (vector_start >= 0)
@@ -124,9 +127,9 @@ def count(strip: Value, stop: Value, VIEW: tl.constexpr) -> Value:
     elif VIEW.kind == PLANES:
         total = stop + tl.zeros_like(column)
     else:
-        image = stop // strip.image_rows
+        image, within = tiles.divide(stop, strip.image_rows)
         lead = (column + image * strip.channels) * strip.plane & 7
-        total = image * strip.plane + tl.minimum(tl.maximum(stop % strip.image_rows - lead, 0), strip.plane)
+        total = image * strip.plane + tl.minimum(tl.maximum(within - lead, 0), strip.plane)
     return total
 
 
@@ -134,10 +137,7 @@ def count(strip: Value, stop: Value, VIEW: tl.constexpr) -> Value:
 def load(pointer: Value, at: Value, VIEW: tl.constexpr) -> Value:
     """Load a tile of a tensor that is laid out like x, in the accumulator type."""
     if VIEW.ragged:
-        if at.at_end:
-            tile = tl.load(pointer + at.offsets, at.readable & at.in_range, other=0.0)
-        else:
-            tile = tl.load(pointer + at.offsets, at.readable, other=0.0)
+        tile = tiles.load_to_end(pointer + at.offsets, at.readable, at.in_range, at.at_end)
     else:
         tile = tl.load(pointer + at.offsets, at.readable, other=0.0)
     return tiles.widen(tile)
@@ -159,10 +159,7 @@ def load_other(pointer: Value, strides: Value, at: Value, VIEW: tl.constexpr, AC
 def store(pointer: Value, at: Value, tile: Value, VIEW: tl.constexpr) -> None:
     tile = tile.to(pointer.dtype.element_ty)
     if VIEW.ragged:
-        if at.at_end:
-            tl.store(pointer + at.offsets, tile, at.writable & at.in_range)
-        else:
-            tl.store(pointer + at.offsets, tile, at.writable)
+        tiles.store_to_end(pointer + at.offsets, tile, at.writable, at.in_range, at.at_end)
     else:
         tl.store(pointer + at.offsets, tile, at.writable)
 
@@ -212,6 +209,11 @@ def apply_mask(
         packed = tl.load(mask + (at.offsets >> 3), at.readable, other=0).to(tl.int32)
         grad = tl.where((packed >> (at.offsets & 7).to(tl.int32)) & 1 != 0, grad, 0.0)
     return grad
+
+
+@triton.jit
+def next_channel(strip: Value) -> Value:
+    return tl.where(strip.channel + 1 == strip.channels, 0, strip.channel + 1)
 
 
 @triton.jit

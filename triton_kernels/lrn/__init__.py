@@ -1,12 +1,14 @@
 """Local response normalisation's plans and launches."""
 
+import math
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import device
-from ..device import Device, Launch
+from ..device import ALL_REGISTERS, Device, Launch
 from ..planning import (
     CHANNELS,
     Access,
@@ -19,6 +21,8 @@ from ..planning import (
     make_tile,
     opaque,
     power_of_two,
+    registers,
+    shares,
     span,
 )
 from . import long_windows, runs, walk
@@ -29,33 +33,53 @@ _WALK_REACH = 6
 _RUNS_REACH = 16
 # A walk over part of the channels reloads its window, so it covers this many windows where it can.
 _WALK_WINDOWS = 6
+# Where it has to be cut into segments, each still covers this many.
+_SEGMENT_WINDOWS = 4
+_MAX_SEGMENTS = 16
+_WALK_THREADS = 128
+_WALKS_PER_PROCESSOR = 3  # as many as its registers hold in backward
 
 
-def _walk_tile(vector: int, itemsize: int) -> tuple[int, int, int]:
-    """Return channels per turn, pixels and warps. A thread has 32 to 64 bytes of a tensor in flight."""
-    per_thread = min(vector, 16 // itemsize)
-    return (4 if per_thread > 2 else 8), 128 * max(per_thread, 4 // itemsize, 1), 4
+class _Choice(NamedTuple):
+    kernels: ModuleType
+    channels: int
+    pixels: int
+    warps: int
+    arguments: tuple[int, ...] = ()
 
 
-def _plan_tile(
+def _walk_tile(x: Image, vector: int, reach: int, all_channels: bool, itemsize: int, gpu: Device) -> _Choice:
+    """A thread has 32 to 64 bytes of each tensor in flight."""
+    per_thread = max(min(vector, 16 // itemsize), 4 // itemsize, 1)
+    turn = 8 if per_thread * itemsize < 16 else 4 if reach <= 4 else 2
+    segments = 1
+    # Programs that own all channels can fill the GPU only by taking fewer pixels each.
+    while (
+        all_channels
+        and segments < _MAX_SEGMENTS
+        and x.channels >= 2 * segments * _SEGMENT_WINDOWS * max(reach, 1)
+    ):
+        if x.pixels * segments >= gpu.processors * _WALK_THREADS * per_thread * _WALKS_PER_PROCESSOR:
+            break
+        segments *= 2
+    return _Choice(walk, turn, _WALK_THREADS * per_thread // segments, _WALK_THREADS // 32, (segments,))
+
+
+def _choose(
     x: Image, accesses: list[Access], reach: int, all_channels: bool, itemsize: int, gpu: Device
-) -> tuple[ModuleType, int, int, int]:
-    """Return the kernels, and their tile's channels, pixels and warps."""
-    # Programs that own all channels can only fill the GPU by taking fewer pixels each.
-    most_pixels = max(1, x.pixels // gpu.processors) if all_channels else x.pixels * 2**20
+) -> _Choice:
     large = x.channels * x.pixels * itemsize >= gpu.large_bytes
+    most_pixels = max(1, x.pixels // gpu.processors) if all_channels and large else math.inf
     if reach <= _WALK_REACH and all(access.unit != CHANNELS for access in accesses):
-        block, pixels, warps = _walk_tile(max(access.vector for access in accesses), itemsize)
-        while pixels > max(most_pixels, 32):
-            pixels, warps = pixels // 2, max(warps // 2, 1)
-        if pixels <= most_pixels or not large:
-            return walk, block, pixels, warps
+        choice = _walk_tile(x, max(access.vector for access in accesses), reach, all_channels, itemsize, gpu)
+        if choice.pixels <= most_pixels:
+            return choice
 
     elements = 2048 if reach > _WALK_REACH or itemsize > 2 else 4096
     block = max(channel_block(x.channels), runs.RUN.value)
-    while large and elements // block > most_pixels and block < min(elements, power_of_two(x.channels)):
+    while elements // block > most_pixels and block < min(elements, power_of_two(x.channels)):
         block *= 2
-    return (runs if reach <= _RUNS_REACH else long_windows), block, elements // block, 8
+    return _Choice(runs if reach <= _RUNS_REACH else long_windows, block, elements // block, 8)
 
 
 @cached
@@ -66,7 +90,7 @@ def _plan(
     accesses = [image.access for image in images]
     x, reach = images[-1], window.before + window.after
     all_channels = backward and (window.keep_first or reach > _RUNS_REACH)
-    kernels, block, pixels, warps = _plan_tile(x, accesses, reach, all_channels, itemsize, gpu)
+    kernels, block, pixels, warps, trailing = _choose(x, accesses, reach, all_channels, itemsize, gpu)
 
     pixel_blocks, channel_blocks = cdiv(x.pixels, pixels), cdiv(x.channels, block)
     fewest = cdiv(_WALK_WINDOWS * reach, block) if kernels is walk else 1
@@ -76,10 +100,15 @@ def _plan(
     leading: tuple[Shape, ...] = ()
     if kernels is long_windows:
         leading, window = (opaque(window.before, window.after),), window._replace(before=0, after=0)
-    sizes = opaque(x.channels, x.pixels, x.plane, steps)
-    arguments = (*leading, sizes, *(image.strides for image in images), tile, window, *accesses)
+    programs, *sizes = shares(x, tile, steps)
+    arguments = (*leading, *sizes, *(image.strides for image in images), tile, window, *accesses, *trailing)
+    limit = (
+        ALL_REGISTERS
+        if reach > _WALK_REACH or (backward and kernels is walk)
+        else registers(itemsize, tile.wide)
+    )
     kernel = kernels.backward_kernel if backward else kernels.forward_kernel
-    return Launch(kernel, pixel_blocks * cdiv(channel_blocks, steps), warps, arguments)
+    return Launch(kernel, programs, warps, arguments, limit)
 
 
 def lrn_forward(

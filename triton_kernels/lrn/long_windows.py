@@ -58,6 +58,7 @@ def forward_kernel(
     k: tl.float64,
     reach: Value,
     sizes: Value,
+    divisors: Value,
     x_strides: Value,
     y_strides: Value,
     TILE: tl.constexpr,
@@ -67,7 +68,7 @@ def forward_kernel(
 ) -> None:
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
     reach = tiles.reveal(reach, TILE.wide)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, TILE)
+    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
     x_strides, y_strides = tiles.reveal(x_strides, TILE.wide), tiles.reveal(y_strides, TILE.wide)
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
@@ -95,6 +96,7 @@ def backward_kernel(
     k: tl.float64,
     reach: Value,
     sizes: Value,
+    divisors: Value,
     grad_strides: Value,
     x_strides: Value,
     grad_input_strides: Value,
@@ -110,7 +112,7 @@ def backward_kernel(
     """
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
     reach = tiles.reveal(reach, TILE.wide)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, TILE)
+    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
     grad_strides, x_strides = tiles.reveal(grad_strides, TILE.wide), tiles.reveal(x_strides, TILE.wide)
     strides = tiles.reveal(grad_input_strides, TILE.wide)
     x = x_pointer, x_strides, channel_count, pixels

@@ -23,7 +23,10 @@ def _unzip(tile: Value, TILE: tl.constexpr) -> Value:
     )
     at_0_4, at_2_6 = even.split()
     at_1_5, at_3_7 = odd.split()
-    (x0, x4), (x1, x5), (x2, x6), (x3, x7) = at_0_4.split(), at_1_5.split(), at_2_6.split(), at_3_7.split()
+    x0, x4 = at_0_4.split()
+    x1, x5 = at_1_5.split()
+    x2, x6 = at_2_6.split()
+    x3, x7 = at_3_7.split()
     return x0, x1, x2, x3, x4, x5, x6, x7
 
 
@@ -70,6 +73,7 @@ def forward_kernel(
     beta: tl.float64,
     k: tl.float64,
     sizes: Value,
+    divisors: Value,
     x_strides: Value,
     y_strides: Value,
     TILE: tl.constexpr,
@@ -78,7 +82,7 @@ def forward_kernel(
     Y: tl.constexpr,
 ) -> None:
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, TILE)
+    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
     x = x_pointer, tiles.reveal(x_strides, TILE.wide), channel_count, pixels
     y_strides = tiles.reveal(y_strides, TILE.wide)
     first_x = first_channel(x, X) if WINDOW.keep_first else tiles.zeros(x_pointer, 1, TILE.pixels)
@@ -105,6 +109,7 @@ def backward_kernel(
     beta: tl.float64,
     k: tl.float64,
     sizes: Value,
+    divisors: Value,
     grad_strides: Value,
     x_strides: Value,
     grad_input_strides: Value,
@@ -117,7 +122,7 @@ def backward_kernel(
     """Walks down the channels. With `keep_first` a program owns them all, so channel 0 has every ratio."""
     REACH: tl.constexpr = WINDOW.before + WINDOW.after
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, TILE)
+    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
     grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), channel_count, pixels
     x = x_pointer, tiles.reveal(x_strides, TILE.wide), channel_count, pixels
     grad_input_strides = tiles.reveal(grad_input_strides, TILE.wide)

@@ -1,7 +1,8 @@
 """LRN for NCHW: a program walks along the channels of some pixels, with the window in registers.
 
 It reads each element once, apart from the few channels on either side of its range. Each turn loads
-`TILE.channels` channels before it uses any, to keep enough bytes in flight.
+`TILE.channels` channels before it uses any, to keep enough bytes in flight. Where there are few pixels, the
+range is cut into SEGMENTS that different threads walk side by side.
 """
 
 import triton
@@ -18,6 +19,14 @@ def _line(pointer: Value, strides: Value, pixels: Value, WIDE: tl.constexpr, ACC
     strides = tiles.reveal(strides, WIDE)
     where = tiles.offsets(strides, tl.arange(0, 1), pixels[0], pixels[1], ACCESS)
     return pointer + where, pixels[2][None, :], strides[0] // ACCESS.vector * ACCESS.vector
+
+
+@triton.jit
+def _segments(start: Value, stop: Value, SEGMENTS: tl.constexpr) -> Value:
+    """Return each segment's first and last channel as `[SEGMENTS, 1]`, and their common length."""
+    length = (stop - start + SEGMENTS - 1) // SEGMENTS
+    starts = (start + tl.arange(0, SEGMENTS) * length)[:, None]
+    return starts, tl.minimum(starts + length, stop), length
 
 
 @triton.jit
@@ -42,15 +51,19 @@ def forward_kernel(
     beta: tl.float64,
     k: tl.float64,
     sizes: Value,
+    divisors: Value,
     x_strides: Value,
     y_strides: Value,
     TILE: tl.constexpr,
     WINDOW: tl.constexpr,
     X: tl.constexpr,
     Y: tl.constexpr,
+    SEGMENTS: tl.constexpr,
 ) -> None:
+    TURN: tl.constexpr = TILE.channels
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, TILE)
+    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
+    start, stop, length = _segments(start, stop, SEGMENTS)
     x, y = (
         _line(x_pointer, x_strides, pixels, TILE.wide, X),
         _line(y_pointer, y_strides, pixels, TILE.wide, Y),
@@ -61,15 +74,16 @@ def forward_kernel(
     held = ()
     for i in tl.static_range(WINDOW.before + WINDOW.after):
         held += (_load(x, start - WINDOW.before + i, channel_count),)
-    for channel in range(start, stop, TILE.channels):
+    for step in range(0, length, TURN):
+        channel = start + step
         xs = held
-        for i in tl.static_range(TILE.channels):
+        for i in tl.static_range(TURN):
             xs += (_load(x, channel + WINDOW.after + i, channel_count),)
-        for i in tl.static_range(TILE.channels):
+        for i in tl.static_range(TURN):
             squares = formulas.window_squares(xs, i, first_squared, channel + i, WINDOW)
             result = xs[WINDOW.before + i] * formulas.power(squares, numbers, WINDOW)[0]
             _store(y, channel + i, channel + i < stop, result)
-        held = xs[TILE.channels :]
+        held = xs[TURN:]
 
 
 @triton.jit
@@ -81,6 +95,7 @@ def backward_kernel(
     beta: tl.float64,
     k: tl.float64,
     sizes: Value,
+    divisors: Value,
     grad_strides: Value,
     x_strides: Value,
     grad_input_strides: Value,
@@ -89,18 +104,21 @@ def backward_kernel(
     GRAD: tl.constexpr,
     X: tl.constexpr,
     GRAD_INPUT: tl.constexpr,
+    SEGMENTS: tl.constexpr,
 ) -> None:
     """Loading `x[c + after]` completes `ratio[c]`, which completes `grad_input[c - before]`.
 
     With `keep_first` a program owns all channels, and writes channel 0 last.
     """
     REACH: tl.constexpr = WINDOW.before + WINDOW.after
+    TURN: tl.constexpr = TILE.channels
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, TILE)
+    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
+    start, stop, length = _segments(start, stop, SEGMENTS)
     grad = _line(grad_pointer, grad_strides, pixels, TILE.wide, GRAD)
     x = _line(x_pointer, x_strides, pixels, TILE.wide, X)
     grad_input = _line(grad_input_pointer, grad_input_strides, pixels, TILE.wide, GRAD_INPUT)
-    zero = tiles.zeros(x_pointer, 1, TILE.pixels)
+    zero = tiles.zeros(x_pointer, SEGMENTS, TILE.pixels)
     first = _load(x, 0, channel_count) if WINDOW.keep_first else zero
     first_squared = first * first
     first_result = zero
@@ -111,12 +129,13 @@ def backward_kernel(
         held_ratios += (zero,)
         if i < WINDOW.before:
             held_directs += (zero,)
-    for channel in range(start - WINDOW.after, stop + WINDOW.before, TILE.channels):
+    for step in range(-WINDOW.after, length + WINDOW.before, TURN):
+        channel = start + step
         xs, ratios, directs, grads = held_xs, held_ratios, held_directs, ()
-        for i in tl.static_range(TILE.channels):
+        for i in tl.static_range(TURN):
             xs += (_load(x, channel + WINDOW.after + i, channel_count),)
             grads += (_load(grad, channel + i, channel_count),)
-        for i in tl.static_range(TILE.channels):
+        for i in tl.static_range(TURN):
             c = channel + i
             squares = formulas.window_squares(xs, i, first_squared, c, WINDOW)
             factor, inverse = formulas.power(squares, numbers, WINDOW)
@@ -127,14 +146,16 @@ def backward_kernel(
             done = c - WINDOW.before
             wanted = (done >= start) & (done < stop)
             if WINDOW.keep_first:
-                pulled = formulas.pull(first_result, first, ratios[REACH + i], numbers)
-                first_result = tl.where(done == 0, result, pulled)
+                # Channel 0 gets its own window's ratios like any other channel, and all later ones too.
+                later = tl.where((c > WINDOW.before) & (c >= start) & (c < stop), ratios[REACH + i], 0.0)
+                first_result = formulas.pull(first_result, first, later, numbers)
+                first_result = tl.where(wanted & (done == 0), first_result + result, first_result)
                 wanted &= done > 0
             _store(grad_input, done, wanted, result)
         held_xs, held_ratios, held_directs = (
-            xs[TILE.channels :],
-            ratios[TILE.channels :],
-            directs[TILE.channels :],
+            xs[TURN:],
+            ratios[TURN:],
+            directs[TURN:],
         )
     if WINDOW.keep_first:
-        _store(grad_input, 0, True, first_result)
+        _store(grad_input, 0, True, tl.sum(first_result, 0)[None, :])

@@ -15,10 +15,12 @@ from ..planning import (
     cached,
     cdiv,
     channel_block,
+    divisors,
     is_wide,
     make_tile,
     opaque,
     power_of_two,
+    registers,
     round_up,
     span,
     tile_elements,
@@ -36,6 +38,8 @@ _LONG_ROW = 64
 _SMALL_STEPS = 32
 # A large one's programs take at least this many tiles, which keeps partial results under 7% of the bytes.
 _LARGE_STEPS = 4
+# Per processor. Four programs keep 32 KB in flight; short reductions make do with two, to save a launch.
+_ENOUGH_PROGRAMS = 4
 
 
 class ForwardPlan(NamedTuple):
@@ -64,15 +68,16 @@ def _plan_gather(
     itemsize: int,
     gpu: Device,
 ) -> Launch:
-    plan = plan_resampling(source, result, 1, _reach(shape, result_shape), itemsize, gpu, light=False)
     longest = map(_longest_window, result_shape[2:], shape[2:])
-    geometry = opaque(*result_shape[2:], *shape[2:], *longest)
-    arguments = (geometry, *plan.sizes, *plan.constants, backward)
-    return Launch(windows.gather_kernel, plan.programs, plan.warps, arguments)
+    geometry = backward, opaque(*longest), divisors(*result_shape[2:], *shape[2:])
+    reach = _reach(shape, result_shape)
+    return plan_resampling(
+        windows.gather_kernel, geometry, source, result, 1, reach, itemsize, gpu, light=False
+    )
 
 
 def _splits(steps: int, programs: int, large: bool, gpu: Device) -> int:
-    if programs >= 2 * gpu.processors:
+    if programs >= (_ENOUGH_PROGRAMS if steps >= 4 * _LARGE_STEPS else 2) * gpu.processors:
         return 1
     fewest = min(_LARGE_STEPS, max(1, steps * programs // gpu.processors)) if large else _SMALL_STEPS
     return cdiv(steps, span(steps, programs, gpu, at_least=fewest))
@@ -90,13 +95,15 @@ def _with_finish(pool: Launch, y: Image, splits: int, inner: int) -> ForwardPlan
 def _plan_planes(x: Image, y: Image, itemsize: int, large: bool, gpu: Device) -> ForwardPlan:
     planes, elements = x.images * x.channels, tile_elements(itemsize)
     length = round_up(x.plane + VECTOR - math.gcd(x.plane, VECTOR), VECTOR)
-    blocks = (elements, 256, 64, 16) if planes < 16 * gpu.processors else (256, 64, 16)
+    # Long tiles hold few planes each, so they are for filling the GPU when there are few.
+    enough = _ENOUGH_PROGRAMS * gpu.processors * elements
+    blocks = [block for block in (elements, 1024) if planes * block // 4 < enough] + [256, 64, 16]
     pixels = best_block(length, blocks, enough=0.75)
     tile = Tile(elements // pixels, pixels, 1, 1, 1, is_wide(planes * x.plane + elements * x.plane // pixels))
     programs, steps = cdiv(planes, tile.channels), cdiv(length, pixels)
     splits = _splits(steps, programs, large, gpu)
-    sizes = opaque(planes, x.plane, length, cdiv(steps, splits), splits)
-    return _with_finish(Launch(planes_kernel, programs * splits, 4, (sizes, tile)), y, splits, 1)
+    sizes = opaque(planes, x.plane, length, cdiv(steps, splits)), divisors(splits)
+    return _with_finish(Launch(planes_kernel, programs * splits, 4, (*sizes, tile)), y, splits, 1)
 
 
 def _band_columns(width: int, outputs: int, vector: int) -> tuple[int, int]:
@@ -139,8 +146,12 @@ def _plan_band(
             group = columns // even
     block = min(elements // columns, power_of_two(x.channels))
 
-    programs = cdiv(x.channels, block) * cdiv(pooled_width, group) * pooled_height * x.images
-    steps = _longest_window(pooled_height, height) * cdiv(longest, columns)
+    channel_blocks, groups = cdiv(x.channels, block), cdiv(pooled_width, group)
+    programs = channel_blocks * groups * pooled_height * x.images
+    # A window's first vector may start before it, unless all windows start on one.
+    lead = 0 if read.unit == CHANNELS or width % (pooled_width * read.vector) == 0 else read.vector - 1
+    chunks = 1 if group > 1 else cdiv(min(longest + lead, width), columns)
+    steps = _longest_window(pooled_height, height) * chunks
     splits = 1 if even else _splits(steps, programs, large, gpu)
     inner = y.channels if y.access.unit == CHANNELS and y.pixels > 1 else 1
     target = y
@@ -150,10 +161,16 @@ def _plan_band(
         target = Image(y.images, y.channels, plane, y.channels * plane, *strides)
     write = target.access._replace(vector=1)
     tile = make_tile(block, columns, (read,), is_wide(x.reach, target.reach, _reach(shape, pooled)))
-    sizes = opaque(x.channels, height, width, pooled_height, pooled_width, group, splits)
+    sizes = opaque(x.channels, group, cdiv(steps, splits))
+    counts = divisors(height, width, pooled_height, pooled_width, channel_blocks, splits, groups, chunks)
     warps = min(max(block * columns // 1024, 1), 4)
-    arguments = (sizes, x.strides, target.strides, tile, read, write, even)
-    return _with_finish(Launch(band_kernel, programs * splits, warps, arguments), y, splits, inner)
+    arguments = (sizes, counts, x.strides, target.strides, tile, read, write, even)
+    return _with_finish(
+        Launch(band_kernel, programs * splits, warps, arguments, registers(itemsize, tile.wide)),
+        y,
+        splits,
+        inner,
+    )
 
 
 @cached
@@ -198,6 +215,6 @@ def plan_backward(
         return _plan_gather(pooled, grad, shape, grad_input, True, itemsize, gpu)
     kinds = tuple(map(_kind, shape[2:], pooled[2:]))
     light = windows.OVERLAPPING.value not in kinds
-    plan = plan_resampling(grad, grad_input, 1, _reach(shape, pooled), itemsize, gpu, light)
-    arguments = (opaque(*shape[2:], *pooled[2:]), *plan.sizes, *plan.constants, *kinds)
-    return Launch(windows.spread_kernel, plan.programs, plan.warps, arguments)
+    geometry = *kinds, divisors(*shape[2:], *pooled[2:])
+    reach = _reach(shape, pooled)
+    return plan_resampling(windows.spread_kernel, geometry, grad, grad_input, 1, reach, itemsize, gpu, light)

@@ -13,14 +13,15 @@ from .windows import window
 
 
 @triton.jit
-def planes_kernel(x: Value, y: Value, sizes: Value, TILE: tl.constexpr) -> None:
+def planes_kernel(x: Value, y: Value, sizes: Value, divisors: Value, TILE: tl.constexpr) -> None:
     """Global pooling of dense NCHW. A program reads several planes, or a part of each, once.
 
     Each plane's range is widened to 16-byte bounds, and its neighbours' elements are dropped afterwards.
     """
-    plane_count, plane, length, steps, splits = tiles.reveal(sizes, TILE.wide)
-    split = tl.program_id(0) % splits
-    first_plane = tl.program_id(0) // splits * TILE.channels
+    plane_count, plane, length, steps = tiles.reveal(sizes, TILE.wide)
+    (splits,) = tiles.reveal_divisors(divisors, TILE.wide)
+    block, split = tiles.divide(tl.program_id(0), splits)
+    first_plane = block * TILE.channels
     index, exists = tiles.channels_at(first_plane, plane_count, TILE)
     begin = (index * plane)[:, None]
     end = tl.where(exists, (index + 1) * plane, 0)[:, None]
@@ -28,18 +29,19 @@ def planes_kernel(x: Value, y: Value, sizes: Value, TILE: tl.constexpr) -> None:
     whole = plane_count * plane // 8 * 8
     readable = tl.minimum((end + 7) // 8 * 8, whole)
 
-    total = tiles.zeros(x, TILE.channels, TILE.pixels)
+    total = tiles.zeros(x, TILE.channels, TILE.pixels // 8)
     start = split * steps * TILE.pixels
     for first in range(start, tl.minimum(start + steps * TILE.pixels, length), TILE.pixels):
         where = begin // 8 * 8 + (first + tl.arange(0, TILE.pixels))[None, :]
         tile = tiles.widen(tl.load(x + where, where < readable, other=0.0))
-        total += tl.where((where >= begin) & (where < end), tile, 0.0)
+        tile = tl.where((where >= begin) & (where < end), tile, 0.0)
+        total += tl.sum(tile.reshape(TILE.channels, TILE.pixels // 8, 8), 2)
     result = tl.sum(total, 1)
     if (split == 0) & (tl.minimum(first_plane + TILE.channels, plane_count) * plane > whole):
         rest = whole + tl.arange(0, 8)[None, :]
         in_plane = (rest >= begin) & (rest < end)
         result += tl.sum(tiles.widen(tl.load(x + rest + 0 * begin, in_plane, other=0.0)), 1)
-    tl.store(y + index * splits + split, (result / plane).to(y.dtype.element_ty), exists)
+    tl.store(y + index * splits.size + split, (result / plane).to(y.dtype.element_ty), exists)
 
 
 @triton.jit
@@ -47,6 +49,7 @@ def band_kernel(
     x: Value,
     y: Value,
     sizes: Value,
+    divisors: Value,
     x_strides: Value,
     y_strides: Value,
     TILE: tl.constexpr,
@@ -59,32 +62,30 @@ def band_kernel(
     It adds the rows together, and then the columns of each window. Several windows share a program only
     if one tile is wide enough for them all. EVEN is their width, if they tile it exactly, and else 0.
     """
-    channel_count, height, width, pooled_height, pooled_width, group, splits = tiles.reveal(sizes, TILE.wide)
+    channel_count, group, share = tiles.reveal(sizes, TILE.wide)
+    counts = tiles.reveal_divisors(divisors, TILE.wide)
+    height, width, pooled_height, pooled_width, channel_blocks, splits, groups, chunks = counts
     x_strides, y_strides = tiles.reveal(x_strides, TILE.wide), tiles.reveal(y_strides, TILE.wide)
-    V: tl.constexpr = TILE.pixel_vector
-    width = width // V * V
-    channel_blocks = (channel_count + TILE.channels - 1) // TILE.channels
-    groups = (pooled_width + group - 1) // group
-    channels = tiles.channels_at(tl.program_id(0) % channel_blocks * TILE.channels, channel_count, TILE)
-    rest = tl.program_id(0) // channel_blocks
-    split, rest = rest % splits, rest // splits
-    first_output, rest = rest % groups * group, rest // groups
-    output_row, image = rest % pooled_height, rest // pooled_height
-    last_output = tl.minimum(first_output + group, pooled_width)
+    rest, block = tiles.divide(tl.program_id(0), channel_blocks)
+    rest, split = tiles.divide(rest, splits)
+    rest, group_index = tiles.divide(rest, groups)
+    image, output_row = tiles.divide(rest, pooled_height)
+    channels = tiles.channels_at(block * TILE.channels, channel_count, TILE)
+    first_output = group_index * group
+    last_output = tl.minimum(first_output + group, pooled_width.size)
 
+    V: tl.constexpr = TILE.pixel_vector
     top, bottom = window(output_row, pooled_height, height)
     left = window(first_output, pooled_width, width)[0]
     right = window(last_output - 1, pooled_width, width)[1]
     columns = left // V * V + tl.arange(0, TILE.pixels)
     images = image + tl.zeros_like(columns)
-    chunks = (right - left // V * V + TILE.pixels - 1) // TILE.pixels
-    steps = (bottom - top) * chunks
-    share = (steps + splits - 1) // splits
 
     total = tiles.zeros(x, TILE.channels, TILE.pixels)
-    for step in range(split * share, tl.minimum((split + 1) * share, steps)):
-        column = columns + step % chunks * TILE.pixels
-        origin = (image * height + top + step // chunks) * width
+    for step in range(split * share, tl.minimum((split + 1) * share, (bottom - top) * chunks.size)):
+        row, chunk = tiles.divide(step, chunks)
+        column = columns + chunk * TILE.pixels
+        origin = (image * height.size + top + row) * (width.size // V * V)
         tile = tiles.load(
             x, x_strides, channels, (origin + column, images, column < (right + V - 1) // V * V), X
         )
@@ -92,20 +93,30 @@ def band_kernel(
             tile = tl.where(((column >= left) & (column < right))[None, :], tile, 0.0)
         total += tile
 
-    origin = (image * pooled_height + output_row) * pooled_width
+    origin = (image * pooled_height.size + output_row) * pooled_width.size
     if EVEN > 0:
         output = first_output + tl.arange(0, TILE.pixels // EVEN)
         sums = tl.sum(total.reshape(TILE.channels, TILE.pixels // EVEN, EVEN), 2)
-        pixels = origin + output, image + tl.zeros_like(output), output < pooled_width
+        pixels = origin + output, image + tl.zeros_like(output), output < pooled_width.size
         tiles.store(y, y_strides, channels, pixels, sums * (1 / ((bottom - top) * EVEN).to(sums.dtype)), Y)
     else:
         for output in range(first_output, last_output):
             start, stop = window(output, pooled_width, width)
-            inside = ((columns >= start) & (columns < stop)) | (chunks > 1)
-            sums = tl.sum(tl.where(inside[None, :], total, 0.0), 1)[:, None]
-            pixel = (origin + output) * splits + split + tl.arange(0, 1)
+            if X.unit == tiles.CHANNELS:  # one window to a program
+                sums = tl.sum(total, 1)
+            else:
+                inside = ((columns >= start) & (columns < stop)) | (group == 1)
+                sums = tl.sum(tl.where(inside[None, :], total, 0.0), 1)
+            pixel = (origin + output) * splits.size + split + tl.arange(0, 1)
             pixels = pixel, image + tl.zeros_like(pixel), pixel >= 0
-            tiles.store(y, y_strides, channels, pixels, sums / ((bottom - top) * (stop - start)), Y)
+            tiles.store(
+                y,
+                y_strides,
+                channels,
+                pixels,
+                sums[:, None] * (1 / ((bottom - top) * (stop - start)).to(sums.dtype)),
+                Y,
+            )
 
 
 @triton.jit

@@ -17,8 +17,10 @@ def window(index: Value, count: Value, length: Value) -> Value:
     """Return where window `index` of `count` starts and stops among `length` positions.
 
     With the roles of input and output swapped, it gives the outputs that an input feeds.
+    `count` and `length` are divisors.
     """
-    return index * length // count, ((index + 1) * length + count - 1) // count
+    start = index * length.size
+    return tiles.divide(start, count)[0], tiles.divide(start + length.size + count.size - 1, count)[0]
 
 
 @triton.jit
@@ -31,29 +33,32 @@ def _window_size(index: Value, count: Value, length: Value) -> Value:
 def gather_kernel(
     source: Value,
     result: Value,
+    BACKWARD: tl.constexpr,
+    longest: Value,
     geometry: Value,
     sizes: Value,
+    divisors: Value,
     source_strides: Value,
     result_strides: Value,
     TILE: tl.constexpr,
     SOURCE: tl.constexpr,
     RESULT: tl.constexpr,
-    BACKWARD: tl.constexpr,
 ) -> None:
     """A program writes some pixels in a range of channels, and reads their windows once.
 
     Forward, it divides each sum by its window's area. BACKWARD, it divides each term by the area that the
     term averaged.
     """
-    height, width, source_height, source_width, tallest, widest = tiles.reveal(geometry, TILE.wide)
+    tallest, widest = tiles.reveal(longest, TILE.wide)
+    height, width, source_height, source_width = tiles.reveal_divisors(geometry, TILE.wide)
     source_strides = tiles.reveal(source_strides, TILE.wide)
     result_strides = tiles.reveal(result_strides, TILE.wide)
-    pixels, start, stop, channel_count, plane = tiles.share_of(sizes, TILE)
-    pixel, image, exists = pixels
-    row = (pixel - image * plane) // width
+    pixels, start, stop, channel_count, within = tiles.share_of(sizes, divisors, TILE)
+    _, image, exists = pixels
+    row, column = tiles.divide(within, width)
     top, bottom = window(row, height, source_height)
-    left, right = window(pixel - image * plane - row * width, width, source_width)
-    corner = (image * source_height + top) * source_width + left
+    left, right = window(column, width, source_width)
+    corner = (image * source_height.size + top) * source_width.size + left
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
@@ -61,7 +66,7 @@ def gather_kernel(
         for i in range(tallest):
             for j in range(widest):
                 terms = (
-                    corner + (i * source_width + j),
+                    corner + (i * source_width.size + j),
                     image,
                     exists & (top + i < bottom) & (left + j < right),
                 )
@@ -79,18 +84,22 @@ def gather_kernel(
 
 @triton.jit
 def _feeds(index: Value, inputs: Value, outputs: Value, KIND: tl.constexpr) -> Value:
-    """Return, for each output that an input may feed: its index, its window's size, and whether it does."""
+    """Return the outputs that an input feeds, each with the number that its gradient is divided by."""
     if KIND == SINGLE:
-        taps = ((tl.zeros_like(index), inputs, True),)
-    elif KIND == DISJOINT:
-        taps = ((index // (inputs // outputs), inputs // outputs, True),)
+        taps = ((tl.zeros_like(index), inputs.size),)
     else:
-        first = index * outputs // inputs
-        second_start, second_stop = window(first + 1, outputs, inputs)
-        taps = (
-            (first, _window_size(first, outputs, inputs), True),
-            (first + 1, second_stop - second_start, second_start <= index),
-        )
+        first = tiles.divide(index * outputs.size, inputs)[0]
+        if KIND == DISJOINT:
+            taps = ((first, tiles.divide(inputs.size, outputs)[0]),)
+        else:
+            # An input in one window takes half of it twice, which spares the loop a mask for each tap.
+            size = _window_size(first, outputs, inputs)
+            second_start, second_stop = window(first + 1, outputs, inputs)
+            shared = second_start <= index
+            taps = (
+                (first, tl.where(shared, size, 2 * size)),
+                (first + shared, tl.where(shared, second_stop - second_start, 2 * size)),
+            )
     return taps
 
 
@@ -98,36 +107,37 @@ def _feeds(index: Value, inputs: Value, outputs: Value, KIND: tl.constexpr) -> V
 def spread_kernel(
     grad_output: Value,
     grad_input: Value,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     geometry: Value,
     sizes: Value,
+    divisors: Value,
     grad_strides: Value,
     grad_input_strides: Value,
     TILE: tl.constexpr,
     GRAD: tl.constexpr,
     GRAD_INPUT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
     """The backward pass of shrinking. A program writes some pixels in a range of channels, once.
 
     An input feeds at most four outputs, so their places and weights stay in registers across channels.
     """
-    height, width, pooled_height, pooled_width = tiles.reveal(geometry, TILE.wide)
+    height, width, pooled_height, pooled_width = tiles.reveal_divisors(geometry, TILE.wide)
     grad_strides = tiles.reveal(grad_strides, TILE.wide)
     grad_input_strides = tiles.reveal(grad_input_strides, TILE.wide)
-    pixels, start, stop, channel_count, plane = tiles.share_of(sizes, TILE)
-    pixel, image, exists = pixels
-    row = (pixel - image * plane) // width
+    pixels, start, stop, channel_count, within = tiles.share_of(sizes, divisors, TILE)
+    _, image, exists = pixels
+    row, column = tiles.divide(within, width)
     rows = _feeds(row, height, pooled_height, ROWS)
-    columns = _feeds(pixel - image * plane - row * width, width, pooled_width, COLUMNS)
+    columns = _feeds(column, width, pooled_width, COLUMNS)
 
     one = tiles.zeros(grad_output, 1, TILE.pixels) + 1
     taps = ()
     for i in tl.static_range(len(rows)):
         for j in tl.static_range(len(columns)):
-            output = (image * pooled_height + rows[i][0]) * pooled_width + columns[j][0]
-            weight = one / (rows[i][1] * columns[j][1])
-            taps += (((output, image, exists & rows[i][2] & columns[j][2]), weight),)
+            output = (image * pooled_height.size + rows[i][0]) * pooled_width.size + columns[j][0]
+            weight = one / (one * rows[i][1] * columns[j][1])
+            taps += (((output, image, exists), weight),)
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
