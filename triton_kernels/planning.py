@@ -169,9 +169,9 @@ def tile_elements(itemsize: int) -> int:
     return TILE_ELEMENTS // 2 if itemsize == 8 else TILE_ELEMENTS  # float64 takes two registers
 
 
-def registers(itemsize: int, wide: bool) -> int:
-    """Return the register limit. 64-bit values and offsets take two each."""
-    return ALL_REGISTERS if wide or itemsize == 8 else FEW_REGISTERS
+def registers(itemsize: int, wide: bool, plain: bool = True) -> int:
+    """Return the register limit. 64-bit values take two each, and variants that are not `plain` need more."""
+    return FEW_REGISTERS if plain and not wide and itemsize < 8 else ALL_REGISTERS
 
 
 def make_tile(channels: int, pixels: int, accesses: Iterable[Access], wide: bool) -> Tile:
@@ -192,9 +192,12 @@ def channel_block(channels: int) -> int:
 
 
 def span(steps: int, programs: int, device: Device, at_least: int = 1) -> int:
-    """Return how many of its `steps` a program takes, so that `programs` times the splits fill the GPU."""
+    """Return how many of its `steps` a program takes, so that `programs` times the splits fill the GPU.
+
+    `at_least` amortises a program's set-up, but gives way before a processor has under two programs.
+    """
     splits = max(1, device.processors * PROGRAMS_PER_PROCESSOR // programs)
-    return max(cdiv(steps, splits), at_least)
+    return max(cdiv(steps, splits), min(at_least, steps * programs // (2 * device.processors)))
 
 
 def shares(image: Image, tile: Tile, steps: int) -> tuple[int, Shape, tuple[Shape, ...]]:

@@ -5,7 +5,7 @@ Finding those pixels takes divisions, so a program does it once for its pixels a
 
 import math
 
-from .device import ALL_REGISTERS, Device, Launch
+from .device import Device, Launch
 from .planning import (
     CHANNELS,
     NEITHER,
@@ -67,13 +67,10 @@ def plan_resampling(
         warps, fewest = 4, cdiv(_MIN_CHANNELS, block)
 
     pixel_blocks, channel_blocks = cdiv(result.pixels, pixels), cdiv(result.channels, block)
-    fewest = max(1, min(fewest, pixel_blocks * channel_blocks // (2 * gpu.processors)))
     steps = span(channel_blocks, pixel_blocks, gpu, at_least=fewest)
     # The kernels take the result's plane to be a multiple of the source's vector.
     accesses = (write, read._replace(linear=False))
     tile = make_tile(block, pixels, accesses, is_wide(source.reach, result.reach, reach))
     programs, *sizes = shares(result, tile, steps)
     arguments = (*geometry, *sizes, source.strides, result.strides, tile, read, write)
-    return Launch(
-        kernel, programs, warps, arguments, registers(itemsize, tile.wide) if light else ALL_REGISTERS
-    )
+    return Launch(kernel, programs, warps, arguments, registers(itemsize, tile.wide, light))

@@ -10,6 +10,7 @@ from . import device, tiles
 from .device import Device, Launch
 from .planning import (
     CHANNELS,
+    PIXELS,
     VECTOR,
     Access,
     Image,
@@ -251,8 +252,9 @@ def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: in
     block, block_pixels, warps, chunks = _shape(images, itemsize, gpu)
     tile = make_tile(block, block_pixels, accesses, is_wide(*(image.reach for image in images)))
     programs, *sizes = shares(images[0], tile, cdiv(shape[1], block))
+    plain = chunks.packed > 0 or all(unit == PIXELS or vector == VECTOR for unit, vector, _ in accesses)
     arguments = (*sizes, *(image.strides for image in images), tile, chunks, *accesses)
-    return Launch(kernel, programs, warps, arguments, registers(itemsize, tile.wide))
+    return Launch(kernel, programs, warps, arguments, registers(itemsize, tile.wide, plain))
 
 
 def softmax_forward(x: Tensor, y: Tensor) -> None:

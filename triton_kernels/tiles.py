@@ -25,7 +25,8 @@ else:
 @triton.jit
 def reveal(values: Value, WIDE: tl.constexpr) -> Value:
     """Decode `planning.opaque`, to the type of offsets."""
-    return [(value >> 2).to(tl.int64 if WIDE else tl.int32) for value in values]
+    # The mask compiles to nothing. Without it, the interpreter takes values from 2^31 to 2^32 as negative.
+    return [((value & -4) >> 2).to(tl.int64 if WIDE else tl.int32) for value in values]
 
 
 class Divisor(NamedTuple):

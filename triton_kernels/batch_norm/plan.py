@@ -16,7 +16,6 @@ from typing import NamedTuple
 from ..device import Device
 from ..planning import (
     CHANNELS,
-    NEITHER,
     PIXELS,
     VECTOR,
     Access,
@@ -35,8 +34,9 @@ from ..planning import (
 
 ROWS, PLANES, ROUNDED = range(3)
 
-# A 128-byte line of halves.
-_ROW_TILE_COLUMNS = 64
+# A 128-byte line of halves: the usual width of a tile of ROWS.
+_LINE = 64
+_FEW_ROWS = 256
 # The lengths of a tile along a plane. They are few, so that a new image size rarely compiles a kernel.
 _PLANE_TILE_ROWS = (4096, 512, 64)
 # Each column of a strip costs 24 bytes of partial sums. With this many rows that is 5% of the traffic.
@@ -104,13 +104,14 @@ def plan_walk(
     cut = _plain_cut(x, others)
     small = numel * itemsize < device.large_bytes
     if may_fuse and (small or x.pixels < _MIN_ROWS):
-        columns, rows, warps = _fused_tile(cut, elements, small)
+        columns, rows, warps = _fused_tile(cut, itemsize, small)
         if columns * cut.rows <= _SMALL_STRIP:
             return _walk(x, cut, columns, rows, warps, cdiv(cut.rows, rows), itemsize, wide, fused=True)
 
     cut = _vector_cut(x, others, _MIN_ROWS if reduces else _MIN_ROWS // 2) or cut
     if cut.kind == ROWS or any(other and other.access.unit == CHANNELS for other in cut.others):
-        rows = elements // _ROW_TILE_COLUMNS
+        # Over few rows, wider tiles give a program more of them to spread its reductions over.
+        rows = elements // (2 * _LINE if cut.rows < _FEW_ROWS and cut.columns >= 2 * _LINE else _LINE)
     else:
         rows = min(best_block(cut.rows, _PLANE_TILE_ROWS, enough=0.6), elements)
     columns = elements // rows
@@ -124,24 +125,27 @@ def _plain_cut(x: Image, others: tuple[Image | None, ...]) -> _Cut:
     return _Cut(ROWS if x.access.unit == CHANNELS else PLANES, x.channels, x.pixels, 1, others)
 
 
-def _fused_tile(cut: _Cut, elements: int, small: bool) -> tuple[int, int, int]:
+def _fused_tile(cut: _Cut, itemsize: int, small: bool) -> tuple[int, int, int]:
     """Return columns, rows and warps for programs that own whole channels."""
+    elements = tile_elements(itemsize)
     if cut.kind == PLANES:
         rows = min(best_block(cut.rows, _PLANE_TILE_ROWS, enough=0.25), elements)
         return elements // rows, rows, 8
-    if small:  # The narrowest strips that have 16-byte accesses, to use as many processors as possible.
-        return VECTOR, 2 * elements // VECTOR, 16
-    return _ROW_TILE_COLUMNS, elements // _ROW_TILE_COLUMNS, 8
+    if small:
+        # The narrowest strips that have 16-byte accesses, to use as many processors as possible. Each loop
+        # turn waits for memory, so tiles are doubled where twice the warps have the registers for it.
+        doubled = itemsize == 2 and cut.columns % VECTOR == 0 and not any(cut.others)
+        return VECTOR, elements // VECTOR * (1 + doubled), 8 * (1 + doubled)
+    return _LINE, elements // _LINE, 8
 
 
 def _vector_cut(x: Image, others: tuple[Image | None, ...], min_rows: int) -> _Cut | None:
     """Return a cut with 16-byte accesses and full tiles, where the plain cut may lack them."""
     if x.access.unit == CHANNELS:
         return _fold(x, others, 1, min_rows)
-    if x.plane % VECTOR == 0:
-        return None
-    cut = _fold(x, others, x.plane, min_rows) if x.plane <= _SMALL_PLANE else None
-    if cut is None and x.plane > VECTOR and all(_is_uniform(other) for other in others):
+    aligned = x.plane % VECTOR == 0
+    cut = _fold(x, others, x.plane, min_rows) if x.plane < (_LINE if aligned else _SMALL_PLANE) else None
+    if cut is None and not aligned and x.plane > VECTOR and all(_is_uniform(other) for other in others):
         widened = round_up(x.plane + VECTOR - math.gcd(x.plane, VECTOR), VECTOR)
         return _Cut(ROUNDED, x.channels, x.images * widened, 1, others)
     return cut
@@ -167,7 +171,7 @@ def _fold(x: Image, others: tuple[Image | None, ...], inner: int, min_rows: int)
             other and Image(periods, period, 1, other.image_stride, 1, other.image_stride) for other in others
         )
         return _Cut(ROWS, period, periods, inner, tuple(rows))
-    for multiple in (_ROW_TILE_COLUMNS, VECTOR):
+    for multiple in (_LINE, VECTOR):
         group = multiple // math.gcd(period, multiple)
         if periods >= group * min_rows:
             return _Cut(ROWS, group * period, cdiv(periods, group), inner, others)
@@ -181,9 +185,7 @@ def _access(other: Image | None) -> Access | None:
     unit, vector, linear = other.access
     if unit == PIXELS:
         return Access(unit, VECTOR if vector == VECTOR and other.plane % VECTOR == 0 else 1, False)
-    return Access(
-        unit, VECTOR if vector == VECTOR else 1, linear or _is_uniform(other) if unit == NEITHER else linear
-    )
+    return Access(unit, VECTOR if vector == VECTOR else 1, linear)
 
 
 def _walk(
@@ -213,7 +215,13 @@ def _walk(
     image_rows = cut.rows // x.images if cut.kind == ROUNDED else x.plane
     counts = opaque(x.plane, numel, cut.columns, cut.rows, tiles, cut.columns // x.channels)
     sizes = counts, divisors(blocks, x.channels, cut.inner, image_rows)
+    plain = view.owns_mask_bytes and not (ragged or fused or any(accesses))
     strides = [other and other.strides for other in cut.others]
     return Walk(
-        blocks * splits, warps, registers(itemsize, wide), slots, view, (sizes, *strides, view, *accesses)
+        blocks * splits,
+        warps,
+        registers(itemsize, wide, plain),
+        slots,
+        view,
+        (sizes, *strides, view, *accesses),
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import device
-from ..device import ALL_REGISTERS, Device, Launch
+from ..device import Device, Launch
 from ..planning import (
     CHANNELS,
     Access,
@@ -94,7 +94,6 @@ def _plan(
 
     pixel_blocks, channel_blocks = cdiv(x.pixels, pixels), cdiv(x.channels, block)
     fewest = cdiv(_WALK_WINDOWS * reach, block) if kernels is walk else 1
-    fewest = max(1, min(fewest, pixel_blocks * channel_blocks // gpu.processors))
     steps = channel_blocks if all_channels else span(channel_blocks, pixel_blocks, gpu, at_least=fewest)
     tile = make_tile(block, pixels, accesses, is_wide(*(image.reach for image in images)))
     leading: tuple[Shape, ...] = ()
@@ -102,11 +101,7 @@ def _plan(
         leading, window = (opaque(window.before, window.after),), window._replace(before=0, after=0)
     programs, *sizes = shares(x, tile, steps)
     arguments = (*leading, *sizes, *(image.strides for image in images), tile, window, *accesses, *trailing)
-    limit = (
-        ALL_REGISTERS
-        if reach > _WALK_REACH or (backward and kernels is walk)
-        else registers(itemsize, tile.wide)
-    )
+    limit = registers(itemsize, tile.wide, plain=not backward and reach <= _WALK_REACH)
     kernel = kernels.backward_kernel if backward else kernels.forward_kernel
     return Launch(kernel, programs, warps, arguments, limit)
 

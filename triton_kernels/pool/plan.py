@@ -79,8 +79,8 @@ def _plan_gather(
 def _splits(steps: int, programs: int, large: bool, gpu: Device) -> int:
     if programs >= (_ENOUGH_PROGRAMS if steps >= 4 * _LARGE_STEPS else 2) * gpu.processors:
         return 1
-    fewest = min(_LARGE_STEPS, max(1, steps * programs // gpu.processors)) if large else _SMALL_STEPS
-    return cdiv(steps, span(steps, programs, gpu, at_least=fewest))
+    share = span(steps, programs, gpu, at_least=_LARGE_STEPS)
+    return cdiv(steps, share if large else max(share, _SMALL_STEPS))
 
 
 def _with_finish(pool: Launch, y: Image, splits: int, inner: int) -> ForwardPlan:

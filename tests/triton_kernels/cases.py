@@ -1,0 +1,131 @@
+"""Calls that reach every variant of the Triton kernels. They are both executed and compiled.
+
+Each is a case, and whether it runs on the small device that splits tiny tensors as it would large ones.
+Dtypes, activations and flags are spread over them, not multiplied.
+"""
+
+import torch
+
+from tests.support.checks import BatchNormCase as BN
+from tests.support.checks import LayerCase
+
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+_BATCH_NORM_SPLIT = [
+    # Aligned planes, with each tile.
+    BN((5, 2, 40, 64), BF16, activation="relu", residual="nchw"),
+    BN((3, 9, 8, 16), F32, activation="gelu", residual="nchw"),
+    BN((7, 70, 2, 4), F16, training=False, activation="relu6"),
+    # Odd planes, widened. The last two end on an incomplete vector.
+    BN((8, 3, 33, 33), BF16, activation="relu", residual="nchw"),
+    BN((3, 3, 65, 65), F16, activation="silu", residual="nchw"),
+    BN((3, 11, 7, 7), F64, training=False, activation="relu", residual="nchw"),
+    # Small planes as rows of images.
+    BN((170, 8, 7, 7), BF16, activation="relu", residual="nchw"),
+    BN((643, 3, 3, 3), F32, activation="hardswish"),
+    BN((90, 8, 3, 3), F16, activation="leaky_relu", grad_layout="nchw_slice"),
+    # channels_last: whole tiles, several pixels to a row, a short last row.
+    BN((9, 64, 8, 9), BF16, "nhwc", activation="relu", residual="nhwc"),
+    BN((9, 24, 9, 9), F16, "nhwc", activation="gelu_tanh"),
+    BN((9, 27, 9, 9), BF16, "nhwc", activation="relu", residual="nhwc"),
+    BN((11, 2, 32, 32), F64, "nhwc", activation="silu", grad_layout="expanded"),
+    # Tensors with strides of their own.
+    BN((4, 16, 8, 8), BF16, "nhwc", activation="relu", residual="nchw", grad_layout="nchw"),
+    BN((4, 16, 8, 8), F32, activation="silu", residual="nhwc", grad_layout="nhwc_slice"),
+    BN((4, 5, 9, 9), F16, activation="relu", residual="nchw", grad_layout="nhwc"),
+    BN((4, 5, 9, 9), F32, "nhwc", activation="relu", residual="nchw_unaligned"),
+    BN((4, 16, 8, 8), BF16, "nhwc", training=False, activation="relu", frozen="weight bias"),
+]
+_BATCH_NORM_FUSED = [
+    BN((40, 8, 7, 7), BF16, activation="relu", residual="nchw"),
+    BN((4, 9, 8, 8), F32, activation="relu", residual="nchw", parameters=""),
+    BN((2, 70, 2, 2), F64, activation="gelu"),
+    BN((45, 16, 8, 9), BF16, "nhwc", activation="relu", residual="nhwc"),
+    BN((4, 13, 7, 7), F16, "nhwc", activation="hardswish", half_parameters=True),
+    BN((4, 16, 4, 4), F32, "nhwc", training=False, activation="silu", residual="nchw"),
+]
+
+
+def _lrn(shape, size, dtype, layout="nchw", beta=0.75, cross=False, **options):
+    function = "cross_map_lrn2d" if cross else "local_response_norm"
+    return LayerCase(function, shape, (size, 0.8, beta, 1.2), dtype, layout, **options)
+
+
+_LRN = [
+    _lrn((2, 60, 3, 3), 5, BF16),
+    _lrn((2, 70, 8, 16), 5, BF16, cross=True),
+    _lrn((1, 20, 12, 11), 7, F64, beta=0.6, cross=True),
+    _lrn((1, 9, 4, 4), 1, F32),
+    _lrn((2, 96, 3, 3), 5, BF16, "nhwc"),
+    _lrn((2, 128, 4, 4), 5, F16, "nhwc", cross=True),
+    _lrn((2, 37, 3, 3), 12, F32, "nhwc", beta=0.6),
+    _lrn((2, 70, 2, 2), 19, F32, cross=True),
+    _lrn((2, 24, 2, 2), 20, BF16, "nhwc"),
+]
+
+
+def _softmax(shape, dtype, layout="nchw", **options):
+    return LayerCase("softmax2d", shape, (), dtype, layout, **options)
+
+
+_SOFTMAX = [
+    _softmax((2, 21, 16, 16), BF16),
+    _softmax((2, 150, 9, 9), F16),
+    _softmax((1, 2, 16, 16), F32),
+    _softmax((3, 19, 9, 9), BF16, "nhwc"),
+    _softmax((2, 150, 8, 8), F32, "nhwc", keep_layout=True),
+    _softmax((2, 64, 8, 8), F64, "nhwc", keep_layout=True),
+    _softmax((2, 1000, 6, 6), BF16),
+    _softmax((2, 1000, 6, 6), F64, "nhwc"),
+]
+
+
+def _pad(shape, padding, dtype, layout="nchw", **options):
+    return LayerCase("replication_pad2d", shape, (padding,), dtype, layout, **options)
+
+
+_PAD = [
+    _pad((4, 16, 5, 16), 1, BF16),
+    _pad((1, 3, 4, 130), (20, 3, 0, 1), F32),
+    _pad((2, 3, 6, 64), (0, 0, 2, 2), F16),
+    _pad((2, 8, 4, 4), 0, BF16),
+    _pad((2, 16, 6, 6), 1, BF16, "nhwc"),
+    _pad((2, 16, 5, 5), (2, -1, 1, 3), F64, "nhwc", keep_layout=True),
+]
+
+
+def _pool(shape, size, dtype, layout="nchw", **options):
+    return LayerCase("adaptive_avg_pool2d", shape, (size,), dtype, layout, **options)
+
+
+_POOL = [
+    _pool((9, 15, 7, 7), 1, BF16),
+    _pool((1, 1, 181, 181), 1, F16),
+    _pool((2, 64, 7, 7), 1, BF16, "nhwc"),
+    _pool((1, 16, 48, 48), 1, F32, "nhwc"),
+    _pool((1, 8, 65, 65), 6, BF16),
+    _pool((1, 2, 30, 90), 2, F16),
+    _pool((1, 1, 40, 600), (1, 2), F64),
+    _pool((1, 16, 25, 25), 3, BF16, "nhwc"),
+    _pool((1, 3, 8, 64), (2, 16), BF16),
+    _pool((2, 3, 16, 16), 4, F32, "nhwc"),
+    _pool((2, 8, 5, 5), 7, F16),
+    _pool((2, 16, 9, 9), 4, BF16, "nhwc"),
+]
+
+CASES = {
+    "batch_norm": [(case, True) for case in _BATCH_NORM_SPLIT]
+    + [(case, False) for case in _BATCH_NORM_FUSED],
+    "lrn": [(case, True) for case in _LRN],
+    "softmax": [(case, True) for case in _SOFTMAX],
+    "pad": [(case, True) for case in _PAD],
+    "pool": [(case, True) for case in _POOL],
+}
+# These also run with 64-bit offsets, which between them reach every kernel.
+WIDE_CASES = {
+    "batch_norm": [CASES["batch_norm"][i] for i in (4, 11, 21)],
+    "lrn": [CASES["lrn"][i] for i in (1, 5, 7)],
+    "softmax": [CASES["softmax"][i] for i in (3, 6)],
+    "pad": [CASES["pad"][0]],
+    "pool": [CASES["pool"][i] for i in (1, 4, 10)],
+}
