@@ -108,8 +108,8 @@ def batch_norm_backward(
     )
     inputs, vectors, scalars = (grad_output, x, extra, mask), (stats, weight, bias), (slope,)
     if merge is None:
-        outputs = grad_input, grad_residual, None, None
-        runtime.launch(device, first, (*inputs, *outputs, *vectors, grad_weight, grad_bias), scalars)
+        tensors = *inputs, grad_input, grad_residual, None, None, *vectors, grad_weight, grad_bias
+        runtime.launch(device, first, tensors, scalars)
         return
 
     partials = stats.new_empty(partials_shape)

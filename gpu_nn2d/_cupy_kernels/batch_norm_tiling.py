@@ -14,7 +14,6 @@ from .plan import (
     ceil_div,
     clamp,
     divisor,
-    even_share,
     floor_power_of_two,
     round_up,
 )
@@ -29,6 +28,7 @@ APPLYING_STEPS = 4, 32
 _BLOCKS_PER_PROCESSOR = 8  # With several waves of blocks, the last one's idle processors matter little.
 _GOOD_OCCUPANCY = 0.9  # Above this share of busy threads, the width of a tile matters more.
 _BEST_ROW_BYTES = 2 * LINE_BYTES  # Wider tiles only write more partials.
+_TILE_EXTENT = 2**28  # Elements along each axis. Their sum stays below `Strides::room` in numeric.cuh.
 
 
 class Walk(NamedTuple):
@@ -46,6 +46,15 @@ class Walk(NamedTuple):
     @property
     def lanes(self) -> int:
         return self.pack if self.columns else 1
+
+    @property
+    def most_images(self) -> int:
+        """How many images, and below how many pixels, a tile can span with 32-bit offsets."""
+        return _TILE_EXTENT // max(1, *(strides[0] for strides in self.strides)) + 1
+
+    @property
+    def most_pixels(self) -> int:
+        return _TILE_EXTENT // max(1, *(strides[2] for strides in self.strides)) + 1
 
     def image_steps(self, pixels: int) -> int:
         """Packs that cover this many pixels of a plane, wherever it starts."""
@@ -117,7 +126,8 @@ def whole(operands: Sequence[Operand], device: Device) -> Tiling | None:
     itemsize = dense.dtype.itemsize
     small = dense.size * itemsize < device.small_bytes
     for walk in _walks(operands):
-        if walk.row_slots == walk.channels and (small or walk.pack > 1):
+        reachable = walk.images <= walk.most_images and walk.pixels <= walk.most_pixels
+        if reachable and walk.row_slots == walk.channels and (small or walk.pack > 1):
             shortest = min(SECTOR_BYTES if small else LINE_BYTES, walk.row_slots * walk.width * itemsize)
             counts = [
                 n for n in walk.slot_counts() if not walk.columns or n * walk.width * itemsize >= shortest
@@ -147,10 +157,11 @@ def split(operands: Sequence[Operand], device: Device, step_limits: tuple[int, i
     blocks = device.processors * _BLOCKS_PER_PROCESSOR
     steps = clamp(floor_power_of_two(dense.size // (walk.pack * THREADS * blocks)), *step_limits)
     block_steps, image_steps = steps * walk.rows(slots), walk.image_steps(walk.pixels)
-    if image_steps <= block_steps:
-        return Tiling(walk, slots, min(walk.images, block_steps // image_steps), walk.pixels)
-    pixels = ceil_div(walk.pixels, ceil_div(image_steps, block_steps))
-    return Tiling(walk, slots, 1, round_up(even_share(walk.pixels, pixels), _OCTET))
+    if image_steps <= block_steps and walk.pixels <= walk.most_pixels:
+        images = min(walk.images, walk.most_images, block_steps // image_steps)
+        return Tiling(walk, slots, images, walk.pixels)
+    pixels = min(walk.most_pixels, ceil_div(walk.pixels, ceil_div(image_steps, block_steps)))
+    return Tiling(walk, slots, 1, pixels if walk.pack == 1 else round_up(pixels, _OCTET))
 
 
 def _walks(operands: Sequence[Operand]) -> Iterator[Walk]:

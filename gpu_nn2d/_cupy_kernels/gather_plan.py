@@ -1,5 +1,6 @@
 """Plans the ops in which an output pixel sums a rectangle of input pixels, for gather.cuh."""
 
+import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Callable
@@ -8,19 +9,25 @@ from typing import Any, NamedTuple
 from .plan import (
     INT32_LIMIT,
     LINE_BYTES,
-    THREADS,
+    SECTOR_BYTES,
+    WARP,
     Device,
     Launch,
     Operand,
     ceil_div,
+    clamp,
     divisor,
     even_share,
+    floor_power_of_two,
     round_up,
 )
 from .source import Kernel
-from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, lay_out, preferred_bytes
+from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, block_threads, lay_out, preferred_bytes
 
-_SHARING_CHANNELS = 16  # A thread finds a pixel's rectangle once, and should use it for this many.
+# Channels in a tile of planes: one strip's worth, which leaves the most room for rows.
+_PLANE_CHANNELS = 8
+# Instructions that a thread spends on starting a strip, on starting a column, and on each row of it.
+_STRIP_COST, _COLUMN_COST, _ROW_COST = 90, 30, 70
 
 
 class Axis(NamedTuple):
@@ -42,71 +49,131 @@ class Axis(NamedTuple):
 Reach = Callable[[Axis, int], int]
 
 
+class _Shape(NamedTuple):
+    """A tile of the output: whole rows, or a piece of one."""
+
+    channels: int
+    rows: int
+    columns: int
+
+
+class _Problem(NamedTuple):
+    source: Operand
+    target: Operand
+    rows: Axis
+    columns: Axis
+    reach: Reach
+    staged: bool  # whether the input passes through shared memory
+
+    @property
+    def by_pixel(self) -> bool:
+        return self.source.by_pixel or self.target.by_pixel
+
+    def capacity(self, shape: _Shape) -> int:
+        """Input pixels that a tile has room for."""
+        rows, columns = self.rows, self.columns
+        if not self.staged:
+            return 0
+        if shape.columns < columns.output:
+            pixels = (self.reach(rows, 1) - 1) * columns.input + self.reach(columns, shape.columns)
+            return min(pixels, self.source.pixels)
+        height = rows.input if shape.rows == rows.output else min(self.reach(rows, shape.rows), rows.input)
+        return height * columns.input
+
+    def layout(self, shape: _Shape) -> Layout:
+        pixels, width = shape.rows * shape.columns, self.columns.output
+        grain = pixels if shape.columns == width else math.gcd(shape.columns, width)
+        return lay_out(
+            Tile(self.target, shape.channels, pixels, grain),
+            Tile(self.source, shape.channels, max(self.capacity(shape), 1), 1),
+        )
+
+    def shape_within(self, budget: int) -> _Shape:
+        """Grow a tile along a row, then down the plane, then along the channels."""
+        target, pack = self.target, self.target.pack
+        line = LINE_BYTES // target.dtype.itemsize
+        # Even over budget, a tile moves whole sectors of pixels and whole cache lines of planes.
+        fewest = min(target.channels, SECTOR_BYTES // target.dtype.itemsize if self.by_pixel else 1)
+        shortest = min(target.width, line)
+
+        def largest(total: int, shape: Callable[[int], _Shape]) -> int:
+            counts = range(1, min(total, budget) + 1)
+            return bisect_right(counts, budget, key=lambda n: self.layout(shape(n)).shared_bytes)
+
+        channels = min(target.channels, line if self.by_pixel else _PLANE_CHANNELS)
+        while channels // 2 >= fewest and self.layout(_Shape(channels, 1, shortest)).shared_bytes > budget:
+            channels = round_up(channels // 2, fewest)
+
+        rows = largest(target.height, lambda n: _Shape(channels, n, target.width))
+        if not rows:
+            most = max(shortest, largest(target.width, lambda n: _Shape(channels, 1, n)))
+            columns = round_up(even_share(target.width, most // pack * pack or most), pack)
+            return _Shape(channels, 1, min(columns, target.width))
+        if rows < target.height:
+            return _Shape(channels, even_share(target.height, rows), target.width)
+        most = largest(target.channels, lambda n: _Shape(n, rows, target.width))
+        return _Shape(
+            max(channels, most if most == target.channels else most // pack * pack), rows, target.width
+        )
+
+
 def gather(
-    kernel: Kernel, source: Operand, target: Operand, shifts: tuple[int, int], reach: Reach, device: Device
+    kernel: Kernel,
+    source: Operand,
+    target: Operand,
+    reach: Reach,
+    device: Device,
+    shifts: tuple[int, int] = (0, 0),
+    batch: int = 8,
 ) -> Launch:
+    """`batch` is the rule's BATCH."""
     rows, columns = Axis(source.height, target.height, shifts[0]), Axis(source.width, target.width, shifts[1])
     if all(o.image_stride == o.channels * o.channel_stride for o in (source, target)):
         source, target = (
             o._replace(images=1, channels=o.images * o.channels, image_stride=0) for o in (source, target)
         )
-    by_pixel = source.by_pixel or target.by_pixel
+    fits = rows.fits_32_bits and columns.fits_32_bits and source.pixels < INT32_LIMIT
+    problem = _Problem(source, target, rows, columns, reach, fits)
     budget = preferred_bytes((source, target), device)
+    shape = problem.shape_within(budget)
+    if problem.layout(shape).shared_bytes > device.tile_bytes:
+        problem = problem._replace(staged=False)
+        shape = problem.shape_within(budget)
+    (target_staging, source_staging), shared_bytes = problem.layout(shape)
+    capacity = problem.capacity(shape)
 
-    def capacity(height: int, width: int) -> int:
-        if height == rows.output and width == columns.output:
-            return source.pixels
-        if width == columns.output:
-            return min(reach(rows, height), rows.input) * columns.input
-        return min((reach(rows, 1) - 1) * columns.input + reach(columns, width), source.pixels)
-
-    def layout(channels: int, height: int, width: int, staged: bool = True) -> Layout:
-        grain = height * width if width == columns.output else math.gcd(width, columns.output)
-        return lay_out(
-            Tile(target, channels, height * width, grain),
-            Tile(source, channels, capacity(height, width) if staged else 1, 1),
-        )
-
-    def largest(total: int, size: Callable[[int], Layout], limit: int = budget) -> int:
-        return bisect_right(range(1, min(total, limit) + 1), limit, key=lambda n: size(n).shared_bytes)
-
-    pack, width = target.pack, columns.output
-    channels = min(target.channels, LINE_BYTES // target.dtype.itemsize if by_pixel else _SHARING_CHANNELS)
-    shortest = min(width, LINE_BYTES // target.dtype.itemsize)
-    fewest = min(channels, 2 * pack if by_pixel else 1)
-    staged = rows.fits_32_bits and columns.fits_32_bits and source.pixels < INT32_LIMIT
-    staged = staged and layout(fewest, 1, shortest).shared_bytes <= device.tile_bytes
-    while channels // 2 >= fewest and layout(channels, 1, shortest, staged).shared_bytes > budget:
-        channels = round_up(channels // 2, fewest)
-
-    height = largest(rows.output, lambda n: layout(channels, n, columns.output, staged))
-    if height == rows.output:
-        most = largest(target.channels, lambda n: layout(n, height, columns.output, staged))
-        channels = most if most == target.channels or most < pack else most // pack * pack
-    elif height:
-        height = even_share(rows.output, height)
-    else:
-        most = max(shortest, largest(columns.output, lambda n: layout(channels, 1, n, staged)))
-        height, width = 1, min(width, round_up(even_share(width, most // pack * pack or most), pack))
-
-    def busy(team: int) -> float:
-        """The share of threads at work, less what finding a rectangle costs for too few channels."""
-        threads, share = height * width * team, ceil_div(channels, team)
-        return threads / round_up(threads, THREADS) * channels / (team * (share + _SHARING_CHANNELS / 2))
-
-    fewest_members = CONFLICT_FREE_TEAM if by_pixel and channels >= _SHARING_CHANNELS else 1
-    team = max((1 << power for power in range(9) if 1 << power >= fewest_members), key=busy)
-    (target_staging, source_staging), shared_bytes = layout(channels, height, width, staged)
-    counts = (
-        ceil_div(target.channels, channels),
-        ceil_div(columns.output, width),
-        ceil_div(rows.output, height),
+    team = min(CONFLICT_FREE_TEAM, floor_power_of_two(shape.channels // batch)) if problem.by_pixel else 1
+    threads = block_threads(shape.channels * (shape.rows * shape.columns + capacity) // 2, shared_bytes)
+    groups = team * ceil_div(shape.channels, team * batch)
+    lanes, band_rows = _cut_into_strips(shape, groups, WARP // team, threads)
+    bands = ceil_div(shape.rows, band_rows)
+    strips = groups * lanes * bands
+    tiles = (
+        ceil_div(target.channels, shape.channels),
+        ceil_div(target.width, shape.columns),
+        ceil_div(target.height, shape.rows),
     )
     return Launch.of(
         kernel,
-        target.images * math.prod(counts),
+        target.images * math.prod(tiles),
         shared_bytes,
-        (rows.fields, columns.fields, target.channels, channels, height, divisor(width)),
-        tuple(map(divisor, counts)),
-        (team, capacity(height, width) if staged else 0, source_staging, target_staging),
+        (rows.fields, columns.fields, target.channels, shape, tuple(map(divisor, tiles))),
+        (team, band_rows, strips, divisor(lanes), divisor(bands), capacity, source_staging, target_staging),
+        block=clamp(round_up(strips, WARP), threads // 2, threads),
     )
+
+
+def _cut_into_strips(shape: _Shape, groups: int, warp_columns: int, threads: int) -> tuple[int, int]:
+    """Return the lanes across a tile and the rows in a band with which its slowest thread is done soonest."""
+
+    def cost(choice: tuple[int, int]) -> int:
+        lanes, band_rows = choice
+        rounds = ceil_div(groups * lanes * ceil_div(shape.rows, band_rows), threads)
+        return rounds * (
+            _STRIP_COST + ceil_div(shape.columns, lanes) * (_COLUMN_COST + band_rows * _ROW_COST)
+        )
+
+    # Fewer lanes than a warp has columns would put its threads in the same banks.
+    lane_counts = {min(n, shape.columns) for n in range(warp_columns, threads + 1, warp_columns)}
+    heights = {ceil_div(shape.rows, bands) for bands in range(1, min(shape.rows, threads) + 1)}
+    return min(itertools.product(sorted(lane_counts), sorted(heights, reverse=True)), key=cost)

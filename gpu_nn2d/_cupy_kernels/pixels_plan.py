@@ -7,6 +7,7 @@ from .plan import (
     LINE_BYTES,
     SECTOR_BYTES,
     THREADS,
+    THREADS_PER_PROCESSOR,
     WARP,
     Device,
     Operand,
@@ -18,27 +19,32 @@ from .plan import (
     floor_power_of_two,
 )
 from .source import Kernel, instantiate
-from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, lay_out, preferred_bytes
+from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, block_threads, lay_out, preferred_bytes
 
 _FEWEST_PIXELS = THREADS // WARP  # A team is at most a warp, so fewer would leave warps idle.
+_PLANE_TEAM = 8  # Each member reads its own cache line, and more would cost more than they hide.
 _MOST_PIXELS = 16 * THREADS
 
 
 class PixelTiling(NamedTuple):
     kernel: Kernel
     grid: int
+    block: int
     shared_bytes: int
     team: int
     by_pixel: bool  # whether any operand is
     fields: tuple[Any, ...]
 
 
-def tiling(op: str, tensors: Sequence[Signature], least_share: int, device: Device) -> PixelTiling:
-    """`tensors` are the input (two for backward), then the output. A thread takes `least_share` channels."""
+def tiling(op: str, tensors: Sequence[Signature], shares: tuple[int, int], device: Device) -> PixelTiling:
+    """`tensors` are the input (two for backward), then the output.
+
+    `shares` are the fewest channels worth a thread, and the most that one can take from a staged tile.
+    """
     operands = _merge_images([Operand.of(tensor) for tensor in tensors])
     images, channels, pixels = operands[0].images, operands[0].channels, operands[0].pixels
     by_pixel = any(operand.by_pixel for operand in operands)
-    largest_team = min(WARP, floor_power_of_two(channels // least_share))
+    largest_team = min(WARP, floor_power_of_two(channels // shares[0]))
 
     def layout_for(count: int) -> Layout:
         return lay_out(*(Tile(operand, channels, min(count, pixels), count) for operand in operands))
@@ -54,22 +60,25 @@ def tiling(op: str, tensors: Sequence[Signature], least_share: int, device: Devi
         block_pixels //= 2
     stagings, shared_bytes = layout_for(block_pixels)
 
-    staged = shared_bytes <= device.tile_bytes
+    block = block_threads(channels * min(block_pixels, pixels), shared_bytes)
+    smallest_team = ceil_power_of_two(ceil_div(channels, shares[1]))
+    staged = shared_bytes <= device.tile_bytes and smallest_team <= WARP
     if staged:
         conflicts = by_pixel and channels * operands[0].dtype.itemsize % SECTOR_BYTES == 0
-        team = min(max(THREADS // block_pixels, CONFLICT_FREE_TEAM if conflicts else 1), largest_team)
+        team = clamp(max(block // block_pixels, conflicts * CONFLICT_FREE_TEAM), smallest_team, largest_team)
     else:
-        # A warp's access should cover at least a sector of whichever is contiguous.
-        team = largest_team if by_pixel or pixels < WARP else min(largest_team, 2)
-        block_pixels, shared_bytes = THREADS // team, 0
+        # In planes, a warp's access is longest with the smallest team that still fills the device.
+        filling = ceil_power_of_two(ceil_div(device.processors * THREADS_PER_PROCESSOR, images * pixels))
+        team = largest_team if by_pixel or pixels < WARP else min(largest_team, filling, _PLANE_TEAM)
+        block_pixels, shared_bytes = block // team, 0
     pieces = ceil_div(pixels, block_pixels)
-    fields = channels, pixels, block_pixels, divisor(pieces), team, staged, stagings[0], *stagings[-2:]
+    fields = pixels, channels, block_pixels, divisor(pieces), team, staged, stagings[0], *stagings[-2:]
     first, last = operands[0].dtype, operands[-1].dtype
     if len(operands) == 2:
         kernel = instantiate(f"{op}.cu", f"{op}_forward", first, last)
     else:
         kernel = instantiate(f"{op}.cu", f"{op}_backward", last, first)
-    return PixelTiling(kernel, images * pieces, shared_bytes, team, by_pixel, fields)
+    return PixelTiling(kernel, images * pieces, block, shared_bytes, team, by_pixel, fields)
 
 
 def _merge_images(operands: list[Operand]) -> list[Operand]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .source import Kernel
 
-THREADS = 256  # of every block, as in numeric.cuh
+THREADS = 256  # the most in a block, as in numeric.cuh
+THREADS_PER_PROCESSOR = 1024  # With four packs each, these keep 64 KB in flight.
 WARP = 32
 PACK_BYTES = 16  # the widest access
 SECTOR_BYTES = 32  # the least that memory delivers
@@ -30,7 +31,8 @@ class Device(NamedTuple):
     def of(cls, processors: int, shared_bytes: int) -> "Device":
         """Describe a GPU that has `shared_bytes` of shared memory on each processor."""
         # Three blocks to a processor let one load while another computes and a third stores. The
-        # driver keeps 1 KB for each. Cards with 64 KB make do with two.
+        # driver keeps 1 KB for each. Cards with 64 KB make do with two. A processor moves 56 KB in about
+        # the time of one launch.
         return cls(processors, max(shared_bytes // 3 - 1024, 31 * 1024), processors * 56 * 1024)
 
 
@@ -45,10 +47,12 @@ class Launch(NamedTuple):
     integers: bytes
 
     @classmethod
-    def of(cls, kernel: Kernel, grid: int, shared_bytes: int, *integers: Any) -> "Launch":
+    def of(
+        cls, kernel: Kernel, grid: int, shared_bytes: int, *integers: Any, block: int = THREADS
+    ) -> "Launch":
         """`integers` are the last fields of the kernel's struct, nested as they are there."""
         flat = list(_flatten(integers))
-        return cls(kernel, grid, THREADS, shared_bytes, struct.pack(f"{len(flat)}q", *flat))
+        return cls(kernel, grid, block, shared_bytes, struct.pack(f"{len(flat)}q", *flat))
 
     def pack(self, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> bytes:
         """Return the kernel's one argument: a struct of pointers, then doubles, then 64-bit integers."""

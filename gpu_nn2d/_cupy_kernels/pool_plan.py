@@ -8,6 +8,7 @@ from .plan import (
     INT32_LIMIT,
     LINE_BYTES,
     THREADS,
+    THREADS_PER_PROCESSOR,
     WARP,
     Device,
     Launch,
@@ -19,15 +20,18 @@ from .plan import (
     clamp,
     divisor,
     floor_power_of_two,
+    round_up,
 )
 from .source import instantiate
 
 _FILE = "pool.cu"
 _LARGE_WINDOW = 32  # Pixels. Below this, setting up a team costs more than its share of the sum.
+_AVERAGE_BATCH = 4  # as in pool.cu
 _BATCH = 4  # loads that a thread has in flight, as in `pool_reduce`
 # Steps that a thread keeps when a window is split. Its partials then add at most a few percent.
 _SPLIT_STEPS = 8
-_THREADS_PER_PROCESSOR = 1024  # With `_BATCH` packs each, these keep 64 KB in flight.
+_PARTS_PER_PROCESSOR = 12  # of one window: enough warps for every processor, and few for one warp to merge
+_MOST_STEPS = 2**24  # in a part, so that positions within it take 32 bits
 _BROADCAST_STEPS = 8  # stores for each thread, to pay for starting it
 
 
@@ -51,32 +55,49 @@ def forward(x_signature: Signature, y_signature: Signature, device: Device) -> P
         and not math.gcd(x.channels, x.image_stride, x.pixel_stride) % x.pack
     )
     if height * width < (2 if wide_across else _LARGE_WINDOW):
-        return Plan(gather(instantiate(_FILE, "pool_forward", x.dtype), x, y, (0, 0), _reach, device))
+        return Plan(
+            gather(instantiate(_FILE, "pool_forward", x.dtype), x, y, _reach, device, batch=_AVERAGE_BATCH)
+        )
 
     across = wide_across or x.pixel_stride != 1 or length < x.pack // 2
     pack = x.pack if wide_across or not across else 1
     if across:
-        units, run_steps = x.channels // pack, length
+        units, slack = x.channels // pack, 0
         line = LINE_BYTES // (pack * x.dtype.itemsize)
         spread = min(WARP, line, ceil_power_of_two(units))
     else:
-        on_packs = x.aligned and joined and not math.gcd(x.image_stride, x.channel_stride, x.width) % pack
-        units, run_steps, spread = x.channels, ceil_div(length + (0 if on_packs else pack - 1), pack), 1
-    steps, windows = runs * run_steps, x.images * units * y.pixels
-    team = min(WARP // spread, floor_power_of_two(steps // _BATCH))
-    threads = device.processors * _THREADS_PER_PROCESSOR
-    parts = 1
+        on_packs = (
+            x.aligned
+            and joined
+            and not math.gcd(x.image_stride, x.channel_stride, height * width, x.width * (y.height > 1))
+            % pack
+        )
+        units, slack, spread = x.channels, 0 if on_packs else pack - 1, 1
+    along = 1 if across else pack
+    steps, windows = runs * ceil_div(length + slack, along), x.images * units * y.pixels
+    threads = device.processors * THREADS_PER_PROCESSOR
+    # Larger teams coalesce better, but each lane pays for finding its window.
+    team = min(
+        WARP // spread, floor_power_of_two(steps // (_BATCH if windows < threads // 4 else _SPLIT_STEPS))
+    )
+    parts = ceil_div(steps, _MOST_STEPS)
     if 2 * windows * team < threads and x.size * x.dtype.itemsize >= device.small_bytes // 8:
-        parts = clamp(ceil_div(threads, windows * team), 1, steps // (team * _SPLIT_STEPS))
-    part_steps = ceil_div(steps, parts)
-    parts = ceil_div(steps, part_steps)
+        most = min(steps // (team * _SPLIT_STEPS), device.processors * _PARTS_PER_PROCESSOR)
+        parts = clamp(ceil_div(threads, windows * team), parts, most)
+    # A part is a band of the window's runs, or a piece of one.
+    band_runs = ceil_div(runs, parts)
+    piece_length = min(length, round_up(ceil_div(length, ceil_div(parts, runs)), along))
+    pieces = ceil_div(length, piece_length)
+    parts = pieces * ceil_div(runs, band_runs)
+    fits = rows.fits_32_bits and columns.fits_32_bits and (parts * windows + 1) * team < INT32_LIMIT // 2
 
     first = Launch.of(
         instantiate(_FILE, "pool_reduce", x.dtype, pack, across),
         ceil_div(parts * windows * team, THREADS),
         0,
-        (rows.fields, columns.fields, divisor(units), divisor(x.images), divisor(run_steps), joined),
-        (parts, part_steps, team, spread, x.strides, y.strides),
+        (rows.fields, columns.fields, divisor(units), divisor(x.images), divisor(pieces)),
+        divisor(ceil_div(piece_length + slack, along)),
+        (parts, band_runs, piece_length, joined, fits, team, spread, x.strides, y.strides),
     )
     if parts == 1:
         return Plan(first, None, 1)
@@ -88,20 +109,18 @@ def forward(x_signature: Signature, y_signature: Signature, device: Device) -> P
 
 
 @cached
-def backward(grad_output: Signature, grad_input: Signature, device: Device) -> Launch:
-    source, target = Operand.of(grad_output), Operand.of(grad_input)
+def backward(tensors: tuple[Signature, ...], device: Device) -> Launch:
+    source, target = map(Operand.of, tensors)
     dense = source.strides[:2] == (source.channels, 1)
     if target.by_pixel:
         in_packs = source.aligned and target.channels % target.pack == 0
     else:
         in_packs = target.pixels >= target.pack
     if not (source.pixels == 1 and dense and in_packs and target.size < INT32_LIMIT):
-        return gather(
-            instantiate(_FILE, "pool_backward", source.dtype), source, target, (0, 0), _reach, device
-        )
+        return gather(instantiate(_FILE, "pool_backward", source.dtype), source, target, _reach, device)
 
     packs = ceil_div(target.size, target.pack)
-    steps = clamp(packs // (device.processors * _THREADS_PER_PROCESSOR), 1, _BROADCAST_STEPS)
+    steps = clamp(packs // (device.processors * THREADS_PER_PROCESSOR), 1, _BROADCAST_STEPS)
     return Launch.of(
         instantiate(_FILE, "pool_broadcast", source.dtype),
         ceil_div(packs, steps * THREADS),

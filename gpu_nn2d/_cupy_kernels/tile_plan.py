@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .plan import PACK_BYTES, SECTOR_BYTES, Device, Operand, ceil_div, divisor, round_up
+from .plan import PACK_BYTES, SECTOR_BYTES, THREADS, Device, Operand, ceil_div, divisor, round_up
 
 # Six blocks of this size fit on an H100's processor, and keep over 64 KB of its loads in flight.
 _PREFERRED_BYTES = 36 * 1024
+_CROWDING_BYTES = 48 * 1024  # So few larger blocks fit that each needs all its warps.
 _LEAST_BYTES = 4 * 1024  # one pack for each thread
+_THREAD_ELEMENTS = 36  # A thread spends some 200 instructions on finding its tiles, whatever their size.
 
 # Neighbouring lanes that take neighbouring channels of a pixel. With 8 pixels, an odd number of packs
 # apart, a warp then reaches all 32 banks.
@@ -34,6 +36,12 @@ def preferred_bytes(operands: Iterable[Operand], device: Device) -> int:
     return min(_PREFERRED_BYTES, device.tile_bytes, share)
 
 
+def block_threads(elements: int, shared_bytes: int) -> int:
+    """Return the size of a block whose tiles have about this many elements each."""
+    full = elements >= _THREAD_ELEMENTS * THREADS or shared_bytes > _CROWDING_BYTES
+    return THREADS if full else THREADS // 2
+
+
 def lay_out(*tiles: Tile) -> Layout:
     stagings, offset = [], 0
     for operand, channels, pixels, pixel_grain in tiles:
@@ -44,18 +52,19 @@ def lay_out(*tiles: Tile) -> Layout:
         else:
             runs, length, stride, step = channels, pixels, operand.channel_stride, operand.pixel_stride
             grain = pixel_grain if pixels < operand.pixels else 0
-        on_packs = operand.aligned and not math.gcd(operand.image_stride, stride, grain) % pack
-        slack = 0 if on_packs else pack - 1
+        # The furthest that a run can start past a pack.
+        granule = math.gcd(operand.image_stride, stride, grain, pack) if operand.aligned else 1
+        slack = pack - granule if step == 1 else 0
         # Runs that are an even number of packs long are kept apart, to spread them over the banks.
         joined = step == 1 and stride == length and length * itemsize % SECTOR_BYTES != 0
         if joined:
-            pitch, steps = stride, ceil_div(runs * length + slack, pack)
-        elif step == 1:
-            pitch = length + slack + (stride - length - slack) % pack
-            pitch += 0 if pitch // pack % 2 else pack
-            steps = ceil_div(length + slack, pack)
+            pitch, packs = stride, ceil_div(runs * length + slack, pack)
         else:
-            pitch, steps = length | 1, length
-        stagings.append((operand.strides, operand.by_pixel, joined, pitch, offset, divisor(steps)))
+            pitch = length + slack + ((stride if step == 1 else 0) - length - slack) % pack
+            pitch += pack if pitch // pack % 2 == 0 and length > pack else 0
+            packs = ceil_div(length + slack, pack)
+        byte_strides = (itemsize, pitch * itemsize)[:: 1 if operand.by_pixel else -1]
+        fields = stride - pitch, step, operand.by_pixel, joined, pitch, offset, byte_strides
+        stagings.append((operand.strides, fields, divisor(packs)))
         offset += round_up((runs * pitch + pack) * itemsize, PACK_BYTES)
     return Layout(tuple(stagings), offset)

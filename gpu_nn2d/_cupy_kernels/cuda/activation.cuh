@@ -6,19 +6,18 @@
 // In the order of ACTIVATIONS in batch_norm.py.
 enum Activation { IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU_TANH, GELU };
 
-// SiLU and the tanh form of GELU are both z * sigmoid(linear * z + cubic * z^3).
+// The tanh form of GELU is z * sigmoid(LINEAR * z + CUBIC * z^3).
+constexpr double LINEAR = 1.5957691216057308, CUBIC = LINEAR * 0.044715;
+
 template <class A>
-struct Sigmoid {
-    A linear, cubic;
+INLINE A sigmoid(A z) {
+    return fast_reciprocal(1 + fast_exp2(A(-LOG2_E) * z));
+}
 
-    INLINE Sigmoid(int kind)
-        : linear(kind == SILU ? A(1) : A(1.5957691216057308)),
-          cubic(kind == SILU ? A(0) : A(1.5957691216057308 * 0.044715)) {}
-
-    INLINE A operator()(A z) const {
-        return fast_reciprocal(1 + fast_exp2(A(-LOG2_E) * z * (linear + cubic * z * z)));
-    }
-};
+template <class A>
+INLINE A tanh_cdf(A z) {
+    return sigmoid(z * (A(LINEAR) + A(CUBIC) * z * z));
+}
 
 template <class A>
 INLINE A bell(A z) {
@@ -31,32 +30,28 @@ INLINE double normal_cdf(double z) { return 0.5 + 0.5 * erf(z * 0.70710678118654
 // exponential with the derivative.
 INLINE float normal_cdf(float z) {
     const float t = fast_reciprocal(1 + 0.2316419f * fabsf(z));
-    const float series = 0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)));
+    const float series =
+        0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)));
     const float tail = bell(z) * t * series;
     return z > 0 ? 1 - tail : tail;
-}
-
-template <int V, class F>
-INLINE void each_lane(F function) {
-#pragma unroll
-    for (int i = 0; i < V; ++i) function(i);
 }
 
 template <class A, int V>
 INLINE void activate(A (&z)[V], int kind, A slope) {
     if (kind == IDENTITY) return;
     if (kind <= RELU6) {
-        each_lane<V>([&](int i) { z[i] = z[i] < 0 ? 0 : z[i]; });
-        if (kind == RELU6) each_lane<V>([&](int i) { z[i] = z[i] > 6 ? 6 : z[i]; });
+        unrolled<V>([&](int i) { z[i] = z[i] < 0 ? 0 : z[i]; });
+        if (kind == RELU6) unrolled<V>([&](int i) { z[i] = z[i] > 6 ? 6 : z[i]; });
     } else if (kind == LEAKY_RELU) {
-        each_lane<V>([&](int i) { z[i] = z[i] > 0 ? z[i] : z[i] * slope; });
+        unrolled<V>([&](int i) { z[i] = z[i] > 0 ? z[i] : z[i] * slope; });
     } else if (kind == HARDSWISH) {
-        each_lane<V>([&](int i) { z[i] *= fmin(fmax(z[i] + 3, A(0)), A(6)) * A(1.0 / 6); });
+        unrolled<V>([&](int i) { z[i] *= fmin(fmax(z[i] + 3, A(0)), A(6)) * A(1.0 / 6); });
     } else if (kind == GELU) {
-        each_lane<V>([&](int i) { z[i] *= normal_cdf(z[i]); });
+        unrolled<V>([&](int i) { z[i] *= normal_cdf(z[i]); });
+    } else if (kind == SILU) {
+        unrolled<V>([&](int i) { z[i] *= sigmoid(z[i]); });
     } else {
-        const Sigmoid<A> sigmoid(kind);
-        each_lane<V>([&](int i) { z[i] *= sigmoid(z[i]); });
+        unrolled<V>([&](int i) { z[i] *= tanh_cdf(z[i]); });
     }
 }
 
@@ -64,22 +59,26 @@ INLINE void activate(A (&z)[V], int kind, A slope) {
 template <class A, int V>
 INLINE void differentiate(A (&grad)[V], const A (&z)[V], int kind, A slope) {
     if (kind <= RELU6) {
-        each_lane<V>([&](int i) { grad[i] = z[i] <= 0 ? 0 : grad[i]; });
-        if (kind == RELU6) each_lane<V>([&](int i) { grad[i] = z[i] >= 6 ? 0 : grad[i]; });
+        unrolled<V>([&](int i) { grad[i] = z[i] <= 0 ? 0 : grad[i]; });
+        if (kind == RELU6) unrolled<V>([&](int i) { grad[i] = z[i] >= 6 ? 0 : grad[i]; });
     } else if (kind == LEAKY_RELU) {
-        each_lane<V>([&](int i) { grad[i] = z[i] > 0 ? grad[i] : grad[i] * slope; });
+        unrolled<V>([&](int i) { grad[i] = z[i] > 0 ? grad[i] : grad[i] * slope; });
     } else if (kind == HARDSWISH) {
-        each_lane<V>([&](int i) {
+        unrolled<V>([&](int i) {
             const A rising = z[i] >= 3 ? 1 : z[i] * A(1.0 / 3) + A(0.5);
             grad[i] = z[i] <= -3 ? 0 : grad[i] * rising;
         });
     } else if (kind == GELU) {
-        each_lane<V>([&](int i) { grad[i] *= normal_cdf(z[i]) + z[i] * bell(z[i]) * A(0.3989422804014327); });
-    } else {
-        const Sigmoid<A> sigmoid(kind);
-        each_lane<V>([&](int i) {
+        unrolled<V>([&](int i) { grad[i] *= normal_cdf(z[i]) + z[i] * bell(z[i]) * A(0.3989422804014327); });
+    } else if (kind == SILU) {
+        unrolled<V>([&](int i) {
             const A s = sigmoid(z[i]);
-            grad[i] *= s * (1 + z[i] * (1 - s) * (sigmoid.linear + 3 * sigmoid.cubic * z[i] * z[i]));
+            grad[i] *= s * (1 + z[i] * (1 - s));
+        });
+    } else {
+        unrolled<V>([&](int i) {
+            const A s = tanh_cdf(z[i]);
+            grad[i] *= s * (1 + z[i] * (1 - s) * (A(LINEAR) + A(3 * CUBIC) * z[i] * z[i]));
         });
     }
 }

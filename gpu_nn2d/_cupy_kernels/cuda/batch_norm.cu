@@ -52,7 +52,8 @@ struct Layer {
     Vector<T> weight, bias, running_mean, running_var;
     Long* counter;
     double momentum, eps, slope;
-    Long channels, as_image, cumulative;
+    Long channels;
+    INT as_image, cumulative;
 
     INLINE Affine<A> affine(Long c, A mean, A inverse_std) const {
         return {mean, inverse_std * weight.read(c, as_image, 1), bias.read(c, as_image)};
@@ -83,7 +84,7 @@ struct Forward {
     T* y;
     unsigned char* mask;
     Layer<T> layer;
-    Long stage, activation;
+    INT stage, activation;
     Tiling tiling;
     Strides residual_strides;
 };
@@ -93,15 +94,20 @@ INLINE Moments<Acc<T>> measure(const Walk<T, V, COLUMNS>& walk, const T* x) {
     using A = Acc<T>;
     constexpr int LANES = Walk<T, V, COLUMNS>::LANES;
     Moments<A> moments[LANES] = {};
+    const auto input = walk.cursor(x);
     walk.template sweep<4>(
-        [&](const Spot& spot) { return walk.load(x, walk.tiling.dense, spot); },
+        [&](const Spot& spot) {
+            Pack<T, V> pack;
+            input.load(pack, spot);
+            return pack;
+        },
         [&](const Spot& spot, const Pack<T, V>& pack) {
             A values[V];
             pack.get(values);
             if (V > 1 && spot.lanes == ALL_LANES<V> && moments[0].count > 0) {
-                each_lane<V>([&](int i) { moments[i % LANES].add(values[i]); });
+                unrolled<V>([&](int i) { moments[i % LANES].add(values[i]); });
             } else if (spot.lanes) {
-                each_lane<V>([&](int i) {
+                unrolled<V>([&](int i) {
                     Moments<A>& lane = moments[i % LANES];
                     if (spot.lanes >> i & 1) {
                         if (lane.count == 0) lane.centre = values[i];
@@ -110,27 +116,28 @@ INLINE Moments<Acc<T>> measure(const Walk<T, V, COLUMNS>& walk, const T* x) {
                 });
             }
         },
-        [&] { each_lane<LANES>([&](int i) { moments[i].recentre(); }); });
+        [&] { unrolled<LANES>([&](int i) { moments[i].recentre(); }); });
     return walk.tiling.fold(moments, fold_scratch<Moments<A>, A>());
 }
 
 // Records which of `z` are above zero. The 8 / V threads that share a byte pool their bits. A byte that
 // straddles two planes has two owners, and each changes only its own bits, by integer atomics.
 template <class A, int V>
-INLINE void write_mask(unsigned char* mask, Long at, const A (&z)[V], unsigned lanes) {
+INLINE void write_mask(unsigned char* byte, const A (&z)[V], unsigned lanes) {
     unsigned bits = 0;
-    each_lane<V>([&](int i) { bits |= z[i] <= 0 ? 0 : 1u << i; });
+    unrolled<V>([&](int i) { bits |= z[i] <= 0 ? 0 : 1u << i; });
     const int place = threadIdx.x % (8 / V) * V;
     bits = ((bits & lanes) | lanes << 8) << place;
 #pragma unroll
     for (int distance = 1; distance < 8 / V; distance *= 2) bits |= from_lane(bits, distance);
     const unsigned owned = bits >> 8;
     if (place == 0 && owned == 0xff) {
-        mask[at >> 3] = bits;
+        *byte = bits;
     } else if (place == 0 && owned) {
-        unsigned* word = reinterpret_cast<unsigned*>(mask) + (at >> 5);
-        atomicAnd(word, ~(owned << (at & 24)));
-        atomicOr(word, (bits & 0xff) << (at & 24));
+        const int within = misalignment(byte) % 4;
+        unsigned* word = reinterpret_cast<unsigned*>(byte - within);
+        atomicAnd(word, ~(owned << 8 * within));
+        atomicOr(word, (bits & 0xff) << 8 * within);
     }
 }
 
@@ -138,7 +145,7 @@ INLINE void write_mask(unsigned char* mask, Long at, const A (&z)[V], unsigned l
 // APPLY and FROZEN read x and the residual once and write y once. WHOLE does both for channels that
 // it owns entirely, and reads x the second time from cache.
 template <class T, int V, bool COLUMNS>
-KERNEL batch_norm_forward(const Forward<T> a) {
+KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const Forward<T> a) {
     using A = Acc<T>;
     constexpr int LANES = Walk<T, V, COLUMNS>::LANES;
     const Walk<T, V, COLUMNS> walk(a.tiling);
@@ -168,25 +175,30 @@ KERNEL batch_norm_forward(const Forward<T> a) {
         Pack<T, V> x, residual;
     };
     const A slope = layer.slope;
+    const auto x = walk.cursor(a.x), skip = walk.cursor(a.residual, a.residual_strides);
+    const auto y = walk.cursor(a.y);
+    unsigned char* mask = a.mask + (walk.origin >> 3);
     walk.template sweep<4>(
         [&](const Spot& spot) {
-            return Inputs{walk.load(a.x, a.tiling.dense, spot), walk.load(a.residual, a.residual_strides, spot)};
+            Inputs inputs;
+            x.load(inputs.x, spot);
+            if (a.residual) skip.load(inputs.residual, spot);
+            return inputs;
         },
         [&](const Spot& spot, const Inputs& inputs) {
             A z[V], residual[V];
             inputs.x.get(z);
-            each_lane<V>([&](int i) {
+            unrolled<V>([&](int i) {
                 const Affine<A>& lane = affine[i % LANES];
                 z[i] = (z[i] - lane.mean) * lane.scale + lane.bias;
             });
             if (a.residual) {
                 inputs.residual.get(residual);
-                each_lane<V>([&](int i) { z[i] += residual[i]; });
+                unrolled<V>([&](int i) { z[i] += residual[i]; });
             }
-            const Long at = walk.offset(a.tiling.dense, spot);
-            if (V > 1 && a.mask) write_mask(a.mask, at, z, spot.lanes);
-            activate(z, int(a.activation), slope);
-            store_rounded(a.y + at, z, spot.lanes);
+            if (V > 1 && a.mask) write_mask(advance(mask, walk.mask_bit(spot) >> 3), z, spot.lanes);
+            activate(z, a.activation, slope);
+            store_rounded(y.at(spot), z, spot.lanes);
         },
         [] {});
 }
@@ -201,7 +213,7 @@ struct Statistics {
 
 // A block owns a few channels, and reads each of their partials once.
 template <class T>
-KERNEL batch_norm_statistics(const Statistics<T> a) {
+KERNEL(4) batch_norm_statistics(const Statistics<T> a) {
     using A = Acc<T>;
     const Long channels = a.layer.channels;
     a.merging.template run<Moments<A>, A>(

@@ -8,7 +8,9 @@ struct alignas(2 * sizeof(A)) Sums {
     A dz, product;  // of dz and x - mean
 
     INLINE void merge(const Sums& other) { dz += other.dz, product += other.product; }
-    INLINE Sums of_lane(int distance) const { return {from_lane(dz, distance), from_lane(product, distance)}; }
+    INLINE Sums of_lane(int distance) const {
+        return {from_lane(dz, distance), from_lane(product, distance)};
+    }
 };
 
 // z = (x - mean) * scale + bias, and grad_input = (dz - offset - (x - mean) * tilt) * scale.
@@ -27,7 +29,8 @@ struct Layer {
     const A* stats;
     Vector<T> weight, bias, grad_weight, grad_bias;
     double slope;
-    Long channels, as_image;
+    Long channels;
+    INT as_image;
 
     INLINE Coefficients<A> coefficients(Long c, const Sums<A>& mean) const {
         const A inverse_std = stats[channels + c];
@@ -51,12 +54,12 @@ struct Backward {
     const unsigned char* mask;
     T *grad_input, *grad_residual;
     Layer<T> layer;
-    Long stage, activation, gated, training;
+    INT stage, activation, gated, training;
     Tiling tiling;
     Strides grad_strides, extra_strides;
 };
 
-// Calls `use(offset, lanes, dz, x - mean)` for each pack of the block's tile.
+// Calls `use(spot, dz, x - mean)` for each pack of the block's tile.
 template <class T, int V, bool COLUMNS, int LANES, class Use>
 INLINE void each_gradient(const Backward<T>& a, const Walk<T, V, COLUMNS>& walk,
                           const Coefficients<Acc<T>> (&channel)[LANES], Use use) {
@@ -66,30 +69,37 @@ INLINE void each_gradient(const Backward<T>& a, const Walk<T, V, COLUMNS>& walk,
         unsigned mask;
     };
     const A slope = a.layer.slope;
+    const auto grad = walk.cursor(a.grad_output, a.grad_strides), x = walk.cursor(a.x);
+    const auto extra = walk.cursor(a.extra, a.extra_strides);
+    const unsigned char* mask = a.mask + (walk.origin >> 3);
     walk.template sweep<(V > 1 ? 2 : 4)>(
         [&](const Spot& spot) {
-            return Inputs{walk.load(a.grad_output, a.grad_strides, spot), walk.load(a.x, a.tiling.dense, spot),
-                          walk.load(a.extra, a.extra_strides, spot),
-                          a.mask && spot.lanes ? a.mask[walk.offset(a.tiling.dense, spot) >> 3] : 0u};
+            Inputs inputs = {};
+            grad.load(inputs.grad, spot);
+            if (a.x) x.load(inputs.x, spot);
+            if (a.extra) extra.load(inputs.extra, spot);
+            if (a.mask && spot.lanes) inputs.mask = *advance(mask, walk.mask_bit(spot) >> 3);
+            return inputs;
         },
         [&](const Spot& spot, const Inputs& inputs) {
             if (!spot.lanes) return;
-            const Long at = walk.offset(a.tiling.dense, spot);
             A dz[V], centred[V];
             inputs.grad.get(dz);
             inputs.x.get(centred);
-            each_lane<V>([&](int i) { centred[i] -= channel[i % LANES].mean; });
+            unrolled<V>([&](int i) { centred[i] -= channel[i % LANES].mean; });
             if (a.mask) {
-                const unsigned passed = inputs.mask >> (at & 7);
-                each_lane<V>([&](int i) { dz[i] = passed >> i & 1 ? dz[i] : 0; });
+                const unsigned passed = inputs.mask >> (walk.mask_bit(spot) & 7);
+                unrolled<V>([&](int i) { dz[i] = passed >> i & 1 ? dz[i] : 0; });
             } else if (a.activation != IDENTITY) {
                 A z[V];
                 inputs.extra.get(z);
                 if (!a.gated)
-                    each_lane<V>([&](int i) { z[i] += centred[i] * channel[i % LANES].scale + channel[i % LANES].bias; });
-                differentiate(dz, z, int(a.activation), slope);
+                    unrolled<V>([&](int i) {
+                        z[i] += centred[i] * channel[i % LANES].scale + channel[i % LANES].bias;
+                    });
+                differentiate(dz, z, a.activation, slope);
             }
-            use(at, spot.lanes, dz, centred);
+            use(spot, dz, centred);
         },
         [] {});
 }
@@ -99,7 +109,7 @@ INLINE void each_gradient(const Backward<T>& a, const Walk<T, V, COLUMNS>& walk,
 // writes grad_input in training. REDUCE and FROZEN make the first, with and without partials; APPLY
 // makes the second; WHOLE makes both for channels that it owns entirely, the second from cache.
 template <class T, int V, bool COLUMNS>
-KERNEL batch_norm_backward(const Backward<T> a) {
+KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_backward(const Backward<T> a) {
     using A = Acc<T>;
     constexpr int LANES = Walk<T, V, COLUMNS>::LANES;
     const Walk<T, V, COLUMNS> walk(a.tiling);
@@ -113,14 +123,17 @@ KERNEL batch_norm_backward(const Backward<T> a) {
         if (walk.leads()) table[a.tiling.fold.slot()] = layer.coefficients(c, means);
         walk.distribute(table, channel);
         Sums<A> sums[LANES] = {};
-        each_gradient(a, walk, channel, [&](Long at, unsigned lanes, A(&dz)[V], A(&centred)[V]) {
-            each_lane<V>([&](int i) {
-                if (lanes >> i & 1) sums[i % LANES].merge({dz[i], dz[i] * centred[i]});
-            });
-            if (a.grad_residual) store_rounded(a.grad_residual + at, dz, lanes);
+        each_gradient(a, walk, channel, [&](const Spot& spot, A(&dz)[V], A(&centred)[V]) {
+            if (spot.lanes != ALL_LANES<V>) {
+                unrolled<V>([&](int i) {
+                    if (!(spot.lanes >> i & 1)) dz[i] = centred[i] = 0;
+                });
+            }
+            unrolled<V>([&](int i) { sums[i % LANES].merge({dz[i], dz[i] * centred[i]}); });
+            if (a.grad_residual) store_rounded(walk.cursor(a.grad_residual).at(spot), dz, spot.lanes);
             if (a.grad_input && !a.training) {
-                each_lane<V>([&](int i) { dz[i] *= channel[i % LANES].scale; });
-                store_rounded(a.grad_input + at, dz, lanes);
+                unrolled<V>([&](int i) { dz[i] *= channel[i % LANES].scale; });
+                store_rounded(walk.cursor(a.grad_input).at(spot), dz, spot.lanes);
             }
         });
         if (a.stage == FROZEN) return;
@@ -137,12 +150,12 @@ KERNEL batch_norm_backward(const Backward<T> a) {
 
     if (walk.leads()) table[a.tiling.fold.slot()] = layer.coefficients(c, means);
     walk.distribute(table, channel);
-    each_gradient(a, walk, channel, [&](Long at, unsigned lanes, A(&dz)[V], A(&centred)[V]) {
-        each_lane<V>([&](int i) {
+    each_gradient(a, walk, channel, [&](const Spot& spot, A(&dz)[V], A(&centred)[V]) {
+        unrolled<V>([&](int i) {
             const Coefficients<A>& lane = channel[i % LANES];
             dz[i] = (dz[i] - lane.offset - centred[i] * lane.tilt) * lane.scale;
         });
-        store_rounded(a.grad_input + at, dz, lanes);
+        store_rounded(walk.cursor(a.grad_input).at(spot), dz, spot.lanes);
     });
 }
 
@@ -154,7 +167,7 @@ struct Totals {
 
 // A block owns a few channels, and reads each of their partials once.
 template <class T>
-KERNEL batch_norm_sums(const Totals<T> a) {
+KERNEL(4) batch_norm_sums(const Totals<T> a) {
     using A = Acc<T>;
     const Layer<T>& layer = a.layer;
     a.merging.template run<Sums<A>, A>(

@@ -15,12 +15,12 @@ enum Stage { REDUCE, APPLY, WHOLE, FROZEN };
 
 // The block's threads as `rows` rows of `slots` slots of `width` totals each.
 struct Fold {
-    Long slots, rows, team;
+    INT slots, rows, team;
     Divisor width;
 
     // Teams of neighbouring threads take one slot each, and the first of a team leads it.
-    INLINE int slot() const { return threadIdx.x >> (31 - __clz(int(team))); }
-    INLINE int member() const { return threadIdx.x & (int(team) - 1); }
+    INLINE int slot() const { return threadIdx.x >> log2_of(team); }
+    INLINE int member() const { return threadIdx.x & (team - 1); }
 
     // Merges in a fixed order. The leader of each slot gets that slot's total.
     template <class Total, int LANES>
@@ -30,12 +30,12 @@ struct Fold {
         for (int i = 0; i < LANES; ++i) scratch[i * PITCH + threadIdx.x] = totals[i];
         __syncthreads();
         Total total = {};
-        const int count = slot() < slots ? int(rows * width.value) : 0;
+        const int count = slot() < slots ? rows * int(width.value) : 0;
 #pragma unroll 1
-        for (int k = member(); k < count; k += int(team)) {
+        for (int k = member(); k < count; k += team) {
             int row = k;
             const int within = width.split(row);
-            const unsigned entry = (row * int(slots) + slot()) * int(width.value) + within;
+            const unsigned entry = (row * slots + slot()) * int(width.value) + within;
             total.merge(scratch[entry % LANES * PITCH + entry / LANES]);
         }
 #pragma unroll 1
@@ -46,12 +46,13 @@ struct Fold {
 
 struct Tiling {
     Divisor channels;
-    Long row_slots, images, pixels;
-    Long block_images, block_pixels;
+    INT row_slots;
+    Long images, pixels;
+    INT block_images, block_pixels;
     Divisor tiles, pieces;  // blocks across a row's slots, and along a plane
     Divisor image_steps;    // packs that a block takes from one image
     Divisor row_threads;
-    Long reversed;  // start from the end, which the pass before has left in L2
+    INT reversed;  // start from the end, which the pass before has left in L2
     Fold fold;
     Strides dense;
 };
@@ -62,29 +63,62 @@ struct Spot {
     unsigned lanes;
 };
 
+// A tensor as one thread sees it. The plan keeps a tile's extent within 32 bits.
+template <class T, int V>
+struct Cursor {
+    const Strides& strides;
+    T* origin;
+    int room;  // elements from there to the tensor's end
+
+    INLINE int offset(const Spot& spot) const {
+        return spot.image * unsigned(strides.image) + spot.pixel * (V > 1 ? 1 : unsigned(strides.pixel));
+    }
+    INLINE T* at(const Spot& spot) const { return advance(origin, offset(spot)); }
+
+    template <class Element>
+    INLINE void load(Pack<Element, V>& pack, const Spot& spot) const {
+        pack.load(at(spot), spot.lanes, offset(spot) <= room - V);
+    }
+};
+
 template <class T, int V, bool COLUMNS>
 struct Walk {
     static constexpr int LANES = COLUMNS ? V : 1;  // channels that a thread can meet
 
     const Tiling& tiling;
-    Long first_image, first_pixel, column;
-    int part, first_slot, slots, row, thread_column, steps, length;
+    Long first_image, first_pixel, column, origin;
+    int part, first_slot, slots, row, thread_column, steps, length, room;
     bool active;
 
     INLINE Walk(const Tiling& t) : tiling(t) {
         part = t.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-        first_slot = t.tiles.split(part) * int(t.fold.slots);
-        slots = least(int(t.fold.slots), int(t.row_slots) - first_slot);
+        first_slot = t.tiles.split(part) * t.fold.slots;
+        slots = least(t.fold.slots, t.row_slots - first_slot);
         int group = part;
-        first_pixel = t.pieces.split(group) * t.block_pixels;
-        first_image = group * t.block_images;
-        length = least(t.block_pixels, t.pixels - first_pixel);
-        steps = int(least(t.block_images, t.images - first_image)) * int(t.image_steps.value);
+        first_pixel = Long(t.pieces.split(group)) * t.block_pixels;
+        first_image = Long(group) * t.block_images;
+        length = least<Long>(t.block_pixels, t.pixels - first_pixel);
+        steps = int(least<Long>(t.block_images, t.images - first_image)) * int(t.image_steps.value);
         row = threadIdx.x;
         thread_column = COLUMNS ? t.row_threads.split(row) * V : 0;
-        column = first_slot * t.fold.width.value + thread_column;
-        active = row < t.fold.rows && thread_column < slots * int(t.fold.width.value);
+        column = Long(first_slot) * int(t.fold.width.value) + thread_column;
+        active = !COLUMNS || (row < t.fold.rows && thread_column < slots * int(t.fold.width.value));
+        origin = t.dense.at(first_image, column, first_pixel);
+        room = t.dense.room(origin);
     }
+
+    template <class Element>
+    INLINE Cursor<Element, V> cursor(Element* tensor) const {
+        return {tiling.dense, tensor + origin, room};
+    }
+    INLINE Cursor<const T, V> cursor(const T* tensor, const Strides& strides) const {
+        const Long first = strides.at(first_image, column, first_pixel);
+        return {strides, tensor + first, strides.room(first)};
+    }
+
+    // The place of a pack's first lane in the ReLU mask, in bits from `mask + origin / 8`.
+    INLINE int mask_bit(const Spot& spot) const { return dense_offset(spot) + (int(origin) & 7); }
+    INLINE int dense_offset(const Spot& spot) const { return Cursor<T, V>{tiling.dense}.offset(spot); }
 
     // Whether this thread speaks for a slot, and for which.
     INLINE bool leads() const { return tiling.fold.member() == 0 && tiling.fold.slot() < slots; }
@@ -93,42 +127,31 @@ struct Walk {
         int slot = led_slot();
         return tiling.channels.split(slot);
     }
-    INLINE Long partial_index() const { return part * tiling.row_slots + led_slot(); }
+    INLINE Long partial_index() const { return Long(part) * tiling.row_slots + led_slot(); }
 
     // Hands each lane the table entry of its slot.
     template <class Entry>
     INLINE void distribute(const Entry* table, Entry (&entries)[LANES]) const {
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < LANES; ++i) entries[i] = table[active ? tiling.fold.width.quotient(thread_column + i) : 0];
-    }
-
-    INLINE Long offset(const Strides& strides, const Spot& spot) const {
-        const Long origin = strides.at(first_image, column, first_pixel);
-        return origin + spot.image * strides.image + spot.pixel * (V > 1 ? 1 : strides.pixel);
-    }
-
-    INLINE Pack<T, V> load(const T* tensor, const Strides& strides, const Spot& spot) const {
-        const Long at = offset(strides, spot);
-        Pack<T, V> pack;
-        pack.load(tensor + at, tensor ? spot.lanes : 0, at <= strides.span - V);
-        return pack;
+        for (int i = 0; i < LANES; ++i)
+            entries[i] = table[active ? tiling.fold.width.quotient(thread_column + i) : 0];
     }
 
     INLINE Spot spot(int step) const {
+        const int own_steps = active ? steps : 0;
         Spot spot = {step, 0, 0};
         if constexpr (V == 1) {
             spot.pixel = tiling.image_steps.split(spot.image);
             spot.lanes = spot.pixel < length;
         } else if constexpr (COLUMNS) {
-            const Long left = tiling.dense.span - offset(tiling.dense, spot);
-            spot.lanes = left >= V ? ALL_LANES<V> : (1u << greatest<Long>(left, 0)) - 1;
+            spot.lanes = lanes_within<V>(0, room - dense_offset(spot));
         } else {
             const int pack = tiling.image_steps.split(spot.image);
-            spot.pixel = pack * V - (int(offset(tiling.dense, spot)) & 7);
+            spot.pixel = pack * V - (mask_bit(spot) & 7);
             spot.lanes = lanes_within<V>(spot.pixel, length);
         }
-        if (!active || step >= steps) spot.lanes = 0;
+        spot.lanes &= step < own_steps ? ~0u : 0;
         return spot;
     }
 
@@ -136,7 +159,7 @@ struct Walk {
     // `settle`. All threads make the same number of calls, with no lanes where they have no work.
     template <int BATCH, class Load, class Use, class Settle>
     INLINE void sweep(Load load, Use use, Settle settle) const {
-        const int rows = COLUMNS ? int(tiling.fold.rows) : THREADS;
+        const int rows = COLUMNS ? tiling.fold.rows : THREADS;
 #pragma unroll 1
         for (int first = 0; first < steps; first += BATCH * rows) {
             Spot spots[BATCH];
@@ -172,7 +195,7 @@ struct Merging {
     // Calls `conclude(channel, total)` once for each of the block's channels.
     template <class Total, class A, class Read, class Conclude>
     INLINE void run(Read read, Conclude conclude) const {
-        const Long first = blockIdx.x * fold.slots;
+        const Long first = Long(blockIdx.x) * fold.slots;
         int row = threadIdx.x;
         const Long channel = first + slots.split(row);
         Total totals[1] = {};

@@ -4,6 +4,7 @@
 //     WEIGHS: input (i, j) is divided by weight(rows, i) * weight(columns, j)
 //     COPIES: every range is one position, which is copied bit for bit
 //     AVERAGES: the sum is divided by the rectangle's area
+//     BATCH: channels that share the cost of walking a rectangle
 
 #include "tile.cuh"
 
@@ -21,11 +22,7 @@ struct Range {
 
 struct PlainSum {
     static constexpr bool COPIES = false, WEIGHS = false, AVERAGES = false;
-
-    template <class Index>
-    INLINE static Index weight(const Axis&, Index) {
-        return 1;
-    }
+    static constexpr int BATCH = 8;
 };
 
 template <class T>
@@ -33,57 +30,78 @@ struct Gather {
     const T* input;
     T* output;
     Axis rows, columns;
-    Long channels, block_channels, block_rows;
-    Divisor block_columns;
+    Long channels;
+    INT block_channels, block_rows, block_columns;
     Divisor channel_tiles, column_tiles, row_tiles;
-    Long team;      // neighbouring threads that share a pixel, and take turns along the channels
-    Long capacity;  // input pixels that fit in shared memory
+    INT team;               // neighbouring threads that take turns along the channels
+    INT band_rows, strips;  // A strip is what one thread fills at a time.
+    Divisor lanes, bands;   // strips across a tile, and down it
+    INT capacity;           // input pixels that fit in shared memory
     Staging source, target;
 };
 
-// `input` starts at pixel `skipped` of its plane.
-template <class Rule, class T, class Source, class Index>
-INLINE void gather_pixel(const Gather<T>& a, const View<Source, Index>& input, Index skipped, Index row,
-                         Index column, const View<T, int>& output, int rank, int channels) {
+// BATCH channels of a rectangle, combined by the rule. `source` is at the rectangle's first column.
+template <class Rule, int BATCH, class T, class Source, class Index>
+INLINE void combine(const Gather<T>& a, Range<Index> rows, Range<Index> columns, View<Source, Index> source,
+                    const Index (&offsets)[BATCH], T (&values)[BATCH]) {
     using A = Acc<T>;
-    constexpr int BATCH = 8;  // channels that share the cost of walking a rectangle
-    const Range<Index> rows = Rule::range(a.rows, row), columns = Rule::range(a.columns, column);
     const Index width = a.columns.input.value;
-    const int team = a.team;
-    const auto factor = [&](Index i, Index j) {
-        return A(Rule::weight(a.rows, i)) * A(Rule::weight(a.columns, j));
-    };
-
-    if (Rule::COPIES || (rows.size() == 1 && columns.size() == 1)) {
-        const auto source = input.from(rows.begin * width + columns.begin - skipped);
-        const A share = Rule::WEIGHS ? fast_reciprocal(factor(rows.begin, columns.begin)) : 1;
-#pragma unroll 4
-        for (int c = rank; c < channels; c += team) {
-            if constexpr (Rule::WEIGHS) {
-                assign(output(c), widen(source(c)) * share);
-            } else {
-                output(c) = source(c);
-            }
-        }
-        return;
-    }
-    const A mean = Rule::AVERAGES ? fast_reciprocal(A(rows.size()) * A(columns.size())) : 1;
-#pragma unroll 1
-    for (int c = rank; c < channels; c += BATCH * team) {
+    if constexpr (Rule::COPIES) {
+        unrolled<BATCH>([&](int b) { values[b] = source.from(rows.begin * width).at_byte(offsets[b]); });
+    } else {
         A sums[BATCH] = {};
 #pragma unroll 1
         for (Index i = rows.begin; i < rows.end; ++i) {
+            View<Source, Index> pixel = source.from(i * width);
 #pragma unroll 1
-            for (Index j = columns.begin; j < columns.end; ++j) {
-                const auto source = input.from(i * width + j - skipped);
-                const A share = Rule::WEIGHS ? fast_reciprocal(factor(i, j)) : 1;
-#pragma unroll
-                for (int b = 0; b < BATCH; ++b) sums[b] += widen(source(least(c + b * team, channels - 1))) * share;
+            for (Index j = columns.begin; j < columns.end; ++j, pixel = pixel.from(1)) {
+                A share = 1;
+                if constexpr (Rule::WEIGHS)
+                    share = fast_reciprocal(A(Rule::weight(a.rows, i)) * A(Rule::weight(a.columns, j)));
+                unrolled<BATCH>([&](int b) { sums[b] += widen(pixel.at_byte(offsets[b])) * share; });
             }
         }
-#pragma unroll
-        for (int b = 0; b < BATCH; ++b)
-            if (c + b * team < channels) assign(output(c + b * team), sums[b] * mean);
+        const A mean = Rule::AVERAGES ? fast_reciprocal(A(rows.size()) * A(columns.size())) : 1;
+        unrolled<BATCH>([&](int b) { assign(values[b], sums[b] * mean); });
+    }
+}
+
+// Where a block's tile lies in the output.
+struct Place {
+    Long row, column;
+    int rows, columns, channels;
+};
+
+// Fills BATCH channels, `team` apart, of a band of rows in every `lanes`-th column. `input` starts at
+// pixel `skipped` of its plane.
+template <class Rule, int BATCH, class T, class Source, class Index>
+INLINE void fill(const Gather<T>& a, const Place& tile, int first, int top, int lane,
+                 const View<Source, Index>& input, Index skipped, const View<T, int>& output) {
+    const int bottom = least(top + a.band_rows, tile.rows);
+    const int last = first + ((tile.channels - 1 - first) & -a.team);  // repeated to fill the batch
+    Index sources[BATCH];
+    int targets[BATCH];
+    unrolled<BATCH>([&](int b) {
+        const int c = least(first + b * a.team, last);
+        sources[b] = c * input.channel, targets[b] = c * output.channel;
+    });
+
+#pragma unroll 1
+    for (int j = lane; j < tile.columns; j += int(a.lanes.value)) {
+        const Range<Index> columns = Rule::range(a.columns, Index(tile.column) + j);
+        const View<Source, Index> source = input.from(columns.begin - skipped);
+        Range<Index> previous = {-1, -1};
+        T values[BATCH] = {};
+#pragma unroll 1
+        for (int i = top; i < bottom; ++i) {
+            const Range<Index> rows = Rule::range(a.rows, Index(tile.row) + i);
+            // Pooling's gradient repeats down each window.
+            if (!Rule::WEIGHS || rows.begin != previous.begin || rows.end != previous.end)
+                combine<Rule>(a, rows, columns, source, sources, values);
+            previous = rows;
+            unrolled<BATCH>(
+                [&](int b) { output.from(i * tile.columns + j).at_byte(targets[b]) = values[b]; });
+        }
     }
 }
 
@@ -92,23 +110,27 @@ INLINE void gather_pixel(const Gather<T>& a, const View<Source, Index>& input, I
 template <class Rule, class T>
 INLINE void gather(const Gather<T>& a) {
     int image = blockIdx.x;
-    const Long channel = a.channel_tiles.split(image) * a.block_channels;
-    const Long column = a.column_tiles.split(image) * a.block_columns.value;
-    const Long row = a.row_tiles.split(image) * a.block_rows;
-    const int channels = least(a.block_channels, a.channels - channel);
-    const int columns = least(a.block_columns.value, a.columns.output.value - column);
-    const int rows = least(a.block_rows, a.rows.output.value - row);
+    const Long channel = Long(a.channel_tiles.split(image)) * a.block_channels;
+    const Long column = Long(a.column_tiles.split(image)) * a.block_columns;
+    const Long row = Long(a.row_tiles.split(image)) * a.block_rows;
+    const int channels = least<Long>(a.block_channels, a.channels - channel);
+    const int columns = least<Long>(a.block_columns, a.columns.output.value - column);
+    const int rows = least<Long>(a.block_rows, a.rows.output.value - row);
     const Tile<T> target(a.output, a.target, image, channel, row * a.columns.output.value + column, channels,
                          rows * columns);
 
     const auto run = [&](auto input, auto skipped) {
-        using Index = decltype(skipped);
-        const int shift = 31 - __clz(int(a.team)), rank = threadIdx.x & (int(a.team) - 1);
+        // 64-bit offsets take twice the registers, so the rare unstaged tile goes in smaller batches.
+        constexpr int BATCH = decltype(input)::STAGED ? Rule::BATCH : 2;
 #pragma unroll 1
-        for (int p = threadIdx.x >> shift; p < rows * columns; p += THREADS >> shift) {
-            int i = p;
-            const int j = a.block_columns.split(i);
-            gather_pixel<Rule>(a, input, skipped, Index(row) + i, Index(column) + j, target.view().from(p), rank, channels);
+        for (int strip = threadIdx.x; strip < a.strips; strip += blockDim.x) {
+            int group = strip >> log2_of(a.team);
+            const int lane = a.lanes.split(group), top = a.bands.split(group) * a.band_rows;
+            const int first = group * Rule::BATCH * a.team + (strip & (a.team - 1));
+#pragma unroll 1
+            for (int b = 0; b < Rule::BATCH && first + b * a.team < channels; b += BATCH)
+                fill<Rule, BATCH>(a, {row, column, rows, columns, channels}, first + b * a.team, top, lane,
+                                  input, skipped, target.view());
         }
     };
 

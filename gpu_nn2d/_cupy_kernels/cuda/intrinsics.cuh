@@ -26,6 +26,16 @@ INLINE void store_16(void* global, uint4 bits) {
                  : "l"(__cvta_generic_to_global(global)), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
 }
 
+// `global + count` in one instruction. The compiler would add up 64-bit offsets first, which takes four.
+template <class T>
+INLINE T* advance(T* global, int count) {
+    unsigned long long address;
+    asm("mad.wide.s32 %0, %1, %2, %3;"
+        : "=l"(address)
+        : "r"(count), "n"(int(sizeof(T))), "l"(__cvta_generic_to_global(global)));
+    return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
 INLINE float half_to_float(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -91,7 +101,9 @@ INLINE unsigned round_to_bfloat(float value) {
     return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
 }
 
-INLINE unsigned two_bfloats(float low, float high) { return round_to_bfloat(low) | round_to_bfloat(high) << 16; }
+INLINE unsigned two_bfloats(float low, float high) {
+    return round_to_bfloat(low) | round_to_bfloat(high) << 16;
+}
 
 INLINE void start_copy(void* shared, const void* global) { *static_cast<uint4*>(shared) = load_16(global); }
 

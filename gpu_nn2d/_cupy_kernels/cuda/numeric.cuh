@@ -7,11 +7,17 @@
 
 using Long = long long;
 
-constexpr int THREADS = 256;  // of every block, as in plan.py
+// The low half of an 8-byte field.
+#define INT alignas(8) int
+
+constexpr int THREADS = 256;  // the most in a block, as in plan.py
 constexpr int WARP = 32;
 constexpr double LOG2_E = 1.4426950408889634;
 
-#define KERNEL __global__ __launch_bounds__(THREADS) void
+// Promises room for this many full blocks on a processor: 2 allow 128 registers a thread, 3 allow 80 and
+// 4 allow 64. With no such figure the assembler picks a limit itself, and sometimes spills to meet it.
+// Kernels on doubles get twice the registers.
+#define KERNEL(BLOCKS) __global__ __launch_bounds__(THREADS, sizeof(T) == 8 ? (BLOCKS) / 2 : (BLOCKS)) void
 
 struct Half {
     unsigned short bits;
@@ -32,6 +38,14 @@ INLINE void assign(Half& target, float value) { target = Half{float_to_half(valu
 INLINE void assign(BFloat& target, float value) { target = BFloat{(unsigned short)two_bfloats(value, 0)}; }
 INLINE void assign(float& target, float value) { target = value; }
 INLINE void assign(double& target, double value) { target = value; }
+
+// Rounds in any case, so that only the store is conditional and needs no branch.
+template <class T>
+INLINE void assign_if(bool condition, T& target, Acc<T> value) {
+    T rounded;
+    assign(rounded, value);
+    if (condition) target = rounded;
+}
 
 INLINE double fast_exp2(double x) { return exp2(x); }
 INLINE double fast_log2(double x) { return log2(x); }
@@ -56,10 +70,13 @@ __device__ __noinline__ Long long_quotient(Long a, Long b) { return (unsigned lo
 
 // Division of a non-negative number by a multiplication and a shift.
 struct Divisor {
-    Long value, multiplier, shift;
+    Long value;
+    INT multiplier, shift;
 
-    INLINE int quotient(int n) const { return (__umulhi(n, unsigned(multiplier)) + unsigned(n)) >> int(shift); }
-    INLINE Long quotient(Long n) const { return (n | value) >> 31 ? long_quotient(n, value) : quotient(int(n)); }
+    INLINE int quotient(int n) const { return (__umulhi(n, multiplier) + unsigned(n)) >> shift; }
+    INLINE Long quotient(Long n) const {
+        return (n | value) >> 31 ? long_quotient(n, value) : quotient(int(n));
+    }
 
     // Divides `n` in place, and returns the remainder.
     template <class Index>
@@ -75,7 +92,17 @@ struct Strides {
     Long image, channel, pixel, span;
 
     INLINE Long at(Long n, Long c, Long p) const { return n * image + c * channel + p * pixel; }
+    INLINE int room(Long offset) const { return clamp<Long>(span - offset, 0, 1 << 30); }
 };
+
+// Calls `function(0)` to `function(COUNT - 1)` with constant indices, which keeps arrays in registers.
+template <int COUNT, class F>
+INLINE void unrolled(F function) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) function(i);
+}
+
+INLINE int log2_of(int power_of_two) { return 31 - __clz(power_of_two); }
 
 template <class A>
 INLINE A from_lane(A value, int distance) {

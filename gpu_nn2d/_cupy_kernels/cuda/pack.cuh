@@ -10,10 +10,9 @@ template <int V>
 constexpr unsigned ALL_LANES = (1u << V) - 1;
 
 // The lanes of a pack that starts at `start` which fall in [0, length).
-template <int V, class Index>
-INLINE unsigned lanes_within(Index start, Index length) {
-    const int low = clamp<Index>(-start, 0, V), high = clamp<Index>(length - start, 0, V);
-    return ((1u << high) - 1) & ~((1u << low) - 1);
+template <int V>
+INLINE unsigned lanes_within(int start, int length) {
+    return ((1u << clamp(length - start, 0, V)) - 1) & ~0u << clamp(-start, 0, V);
 }
 
 // How many elements `address` lies past a multiple of 16 bytes.
@@ -31,13 +30,13 @@ INLINE void widen_pair(BFloat, unsigned word, float* values) {
 INLINE unsigned round_pair(Half, const float* values) { return two_halves(values[0], values[1]); }
 INLINE unsigned round_pair(BFloat, const float* values) { return two_bfloats(values[0], values[1]); }
 
-// Out of line, since only a tensor's first and last pack come here.
+// Out of line, since only a tensor's ends and unusual strides come here.
 template <class T>
-__device__ __noinline__ uint4 load_lanes(const T* address, unsigned lanes) {
+__device__ __noinline__ uint4 load_lanes(const T* address, unsigned lanes, Long step = 1) {
     T elements[WIDE<T>] = {};
 #pragma unroll
     for (int i = 0; i < WIDE<T>; ++i)
-        if (lanes >> i & 1) elements[i] = address[i];
+        if (lanes >> i & 1) elements[i] = address[i * step];
     uint4 bits;
     memcpy(&bits, elements, 16);
     return bits;
@@ -49,20 +48,20 @@ struct Pack {
 
     // Reads at least `lanes`. `inside` says that the other lanes, too, lie within the tensor.
     INLINE void load(const T* address, unsigned lanes = ALL_LANES<V>, bool inside = true) {
-        if (lanes && inside) bits = load_16(address);
-        if (lanes && !inside) bits = load_lanes(address, lanes);
+        if (lanes) bits = inside ? load_16(address) : load_lanes(address, lanes);
     }
 
-    INLINE void store(T* address, unsigned lanes = ALL_LANES<V>) const {
-        if (lanes == ALL_LANES<V>) {
-            store_16(address, bits);
-        } else if (lanes) {
-            T elements[V];
-            memcpy(elements, &bits, 16);
-#pragma unroll
-            for (int i = 0; i < V; ++i)
-                if (lanes >> i & 1) address[i] = elements[i];
-        }
+    INLINE void store(T* address, unsigned lanes) const {
+        if (lanes == ALL_LANES<V>) return store_16(address, bits);
+        if (lanes) store_lanes(address, lanes);
+    }
+
+    INLINE void store_lanes(T* address, unsigned lanes) const {
+        T elements[V];
+        memcpy(elements, &bits, 16);
+        unrolled<V>([&](int i) {
+            if (lanes >> i & 1) address[i] = elements[i];
+        });
     }
 
     INLINE void get(Acc<T> (&values)[V]) const {
@@ -92,7 +91,7 @@ struct Pack<T, 1> {
     INLINE void load(const T* address, unsigned lanes = 1, bool = true) {
         if (lanes) element = *address;
     }
-    INLINE void store(T* address, unsigned lanes = 1) const {
+    INLINE void store(T* address, unsigned lanes) const {
         if (lanes) *address = element;
     }
     INLINE void get(Acc<T> (&values)[1]) const { values[0] = widen(element); }

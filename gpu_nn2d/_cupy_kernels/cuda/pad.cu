@@ -24,12 +24,12 @@ struct Collect : PlainSum {
 
 // A block owns a tile of the output (see gather.cuh).
 template <class T>
-KERNEL pad_forward(const Gather<T> a) {
+KERNEL(3) pad_forward(const Gather<T> a) {
     gather<Replicate>(a);
 }
 
 // A block owns a tile of the input's gradient (see gather.cuh).
 template <class T>
-KERNEL pad_backward(const Gather<T> a) {
+KERNEL(3) pad_backward(const Gather<T> a) {
     gather<Collect>(a);
 }

@@ -3,10 +3,11 @@
 #include "tile.cuh"
 
 struct PixelTiling {
-    Long channels, pixels, block_pixels;
+    Long pixels;
+    INT channels, block_pixels;
     Divisor pieces;  // blocks along an image
-    Long team;       // neighbouring threads that share a pixel
-    Long staged;     // whether tiles pass through shared memory
+    INT team;        // neighbouring threads that share a pixel
+    INT staged;      // whether tiles pass through shared memory
     Staging first, second, output;
 };
 
@@ -19,15 +20,16 @@ struct Member {
 // with views of one pixel, in whole warps. Staged, it reads and writes each element once; otherwise
 // `op` works on the tensors themselves, and reads again from cache.
 template <int INPUTS, class First, class Second, class Output, class Op>
-INLINE void each_pixel(const First* first, const Second* second, Output* output, const PixelTiling& t, Op op) {
+INLINE void each_pixel(const First* first, const Second* second, Output* output, const PixelTiling& t,
+                       Op op) {
     int image = blockIdx.x;
-    const Long start = t.pieces.split(image) * t.block_pixels;
-    const int pixels = least(t.block_pixels, t.pixels - start), channels = t.channels, team = t.team;
+    const Long start = Long(t.pieces.split(image)) * t.block_pixels;
+    const int pixels = least<Long>(t.block_pixels, t.pixels - start), channels = t.channels, team = t.team;
 
     const auto run = [&](auto first_view, auto second_view, auto output_view) {
-        const int shift = 31 - __clz(team), rank = threadIdx.x & (team - 1);
+        const int shift = log2_of(team), rank = threadIdx.x & (team - 1);
 #pragma unroll 1
-        for (int thread = threadIdx.x; (thread & -WARP) >> shift < pixels; thread += THREADS) {
+        for (int thread = threadIdx.x; (thread & -WARP) >> shift < pixels; thread += blockDim.x) {
             const int p = thread >> shift;
             op(Member{rank, team, p < pixels ? channels : 0}, first_view.from(p), second_view.from(p),
                output_view.from(p));

@@ -18,6 +18,7 @@ struct Overlap : PlainSum {
 
 struct Average : Overlap {
     static constexpr bool AVERAGES = true;
+    static constexpr int BATCH = 4;  // Its tiles have few outputs, which must keep the threads busy.
 };
 
 struct Share : Overlap {
@@ -31,13 +32,13 @@ struct Share : Overlap {
 
 // For small windows. A block owns a tile of the output (see gather.cuh).
 template <class T>
-KERNEL pool_forward(const Gather<T> a) {
+KERNEL(3) pool_forward(const Gather<T> a) {
     gather<Average>(a);
 }
 
 // A block owns a tile of the input's gradient (see gather.cuh).
 template <class T>
-KERNEL pool_backward(const Gather<T> a) {
+KERNEL(3) pool_backward(const Gather<T> a) {
     gather<Share>(a);
 }
 
@@ -48,79 +49,101 @@ struct Reduction {
     Acc<T>* partials;  // [parts, y's elements], or null where a window is one part
     Axis rows, columns;
     Divisor channel_units, images;
-    Divisor run_steps;  // accesses that cover a row of a window
-    Long joined;        // whether windows span the width, so that their rows are one run
-    Long parts, part_steps;
-    Long team, spread;  // lanes that share a window, and how far apart they are
+    Divisor pieces;     // parts along a run, which is a row of a window
+    Divisor run_steps;  // accesses that cover a part's share of a run
+    Long parts;
+    INT band_runs, piece_length;
+    INT joined;        // whether windows span the width, so that their rows are one run
+    INT fits;          // whether 32 bits are enough to find a part
+    INT team, spread;  // lanes that share a part, and how far apart they are
     Strides x_strides, y_strides;
 };
+
+// The part of a window that one team sums.
+template <class A>
+struct Part {
+    Long source, target, index;
+    int runs, length;
+    A area;  // of the whole window
+};
+
+template <class Index, int V, bool ACROSS, class T>
+INLINE Part<Acc<T>> find_part(const Reduction<T>& a, int spread) {
+    const Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
+    Index index = (thread >> log2_of(a.team) & -spread) + (threadIdx.x & (spread - 1)), channel = 0;
+    if (ACROSS) channel = a.channel_units.split(index) * V;
+    const Index column = a.columns.output.split(index), row = a.rows.output.split(index);
+    if (!ACROSS) channel = a.channel_units.split(index);
+    const Index image = a.images.split(index);
+    Index band = index;
+    const Long start = Long(a.pieces.split(band)) * a.piece_length, first_run = Long(band) * a.band_runs;
+
+    const Range<Index> rows = Overlap::range(a.rows, row), columns = Overlap::range(a.columns, column);
+    const Long area = Long(rows.size()) * columns.size();
+    const Long pixel = (rows.begin + first_run) * a.columns.input.value + columns.begin + start;
+    return {a.x_strides.at(image, channel, pixel),
+            a.y_strides.at(image, channel, row * a.columns.output.value + column),
+            index,
+            int(clamp<Long>((a.joined ? 1 : rows.size()) - first_run, 0, a.band_runs)),
+            int(clamp<Long>((a.joined ? area : columns.size()) - start, 0, a.piece_length)),
+            Acc<T>(rows.size()) * Acc<T>(columns.size())};
+}
 
 // For large windows. A team of lanes owns one window, or one part of it, and reads it once. Packs lie
 // ACROSS channels, or else along the window's rows, which are rounded outward to whole packs.
 template <class T, int V, bool ACROSS>
-KERNEL pool_reduce(const Reduction<T> a) {
+KERNEL(4) pool_reduce(const Reduction<T> a) {
     using A = Acc<T>;
     constexpr int LANES = ACROSS ? V : 1, BATCH = 4;
-    const int team = a.team, spread = ACROSS ? int(a.spread) : 1, team_shift = 31 - __clz(team);
-    const int rank = (threadIdx.x >> (31 - __clz(spread))) & (team - 1);
-    const Long thread = Long(blockIdx.x) * THREADS + threadIdx.x;
-    Long part = (thread >> team_shift & -Long(spread)) + (threadIdx.x & (spread - 1)), channel = 0;
-    if (ACROSS) channel = a.channel_units.split(part) * V;
-    const Long column = a.columns.output.split(part), row = a.rows.output.split(part);
-    if (!ACROSS) channel = a.channel_units.split(part);
-    const Long image = a.images.split(part);
-    const bool live = part < a.parts;
-
-    const Range<Long> rows = Overlap::range(a.rows, row), columns = Overlap::range(a.columns, column);
-    const Long width = a.columns.input.value, area = rows.size() * columns.size();
-    const Long origin = a.x_strides.at(image, channel, rows.begin * width + columns.begin);
-    const Long length = a.joined ? area : columns.size();
-    const Long steps = (a.joined ? 1 : rows.size()) * a.run_steps.value;
-    const Long end = live ? least(steps, (part + 1) * a.part_steps) : 0;
+    const int team = a.team, spread = ACROSS ? a.spread : 1,
+              rank = (threadIdx.x >> log2_of(spread)) & (team - 1);
+    const Part<A> part =
+        a.fits ? find_part<int, V, ACROSS>(a, spread) : find_part<Long, V, ACROSS>(a, spread);
+    const bool live = part.index < a.parts;
+    const int steps = live ? part.runs * int(a.run_steps.value) : 0;
+    const Long run_stride = a.columns.input.value * a.x_strides.pixel;
+    const T* source = a.x + part.source;
+    const Long end = part.source + (part.runs - 1) * run_stride + part.length;
+    const bool inside = part.source >= V && end + V <= a.x_strides.span;  // even when rounded outward
 
     A sums[LANES] = {};
 #pragma unroll 1
-    for (Long step = part * a.part_steps + rank; step < end; step += BATCH * team) {
+    for (int step = rank; step < steps; step += BATCH * team) {
         Pack<T, V> packs[BATCH];
         unsigned lanes[BATCH];
-#pragma unroll
-        for (int b = 0; b < BATCH; ++b) {
-            Long run = step + b * team, at;
-            const bool wanted = run < end;
-            const Long within = a.run_steps.split(run);
+        unrolled<BATCH>([&](int b) {
+            int run = step + b * team;
+            const int within = a.run_steps.split(run), length = run < part.runs ? part.length : -V;
+            const T* first = source + run * run_stride;
             if constexpr (ACROSS) {
-                at = origin + (run * width + within) * a.x_strides.pixel;
-                lanes[b] = wanted && within < length ? ALL_LANES<V> : 0;
+                packs[b].load(first + within * a.x_strides.pixel, within < length);
             } else {
-                const Long first = origin + run * width, start = within * V - misalignment(a.x + first);
-                at = first + start;
-                lanes[b] = wanted ? lanes_within<V>(start, length) : 0;
+                const int start = within * V - misalignment(first);
+                lanes[b] = lanes_within<V>(start, length);
+                packs[b].load(first + start, lanes[b], inside || lanes[b] == ALL_LANES<V>);
             }
-            packs[b].load(a.x + at, lanes[b], ACROSS || (at >= 0 && at <= a.x_strides.span - V));
-        }
+        });
         A batch[LANES] = {};  // Summing in two levels keeps long windows accurate.
-#pragma unroll
-        for (int b = 0; b < BATCH; ++b) {
+        unrolled<BATCH>([&](int b) {
             A values[V];
             packs[b].get(values);
-#pragma unroll
-            for (int i = 0; i < V; ++i)
+            unrolled<V>([&](int i) {
                 if (ACROSS || lanes[b] >> i & 1) batch[i % LANES] += values[i];
-        }
-#pragma unroll
-        for (int i = 0; i < LANES; ++i) sums[i] += batch[i];
+            });
+        });
+        unrolled<LANES>([&](int i) { sums[i] += batch[i]; });
     }
 
-    const A share = fast_reciprocal(A(area));
-#pragma unroll
-    for (int i = 0; i < LANES; ++i) sums[i] = team_sum(sums[i], team, spread) * share;
+#pragma unroll 1
+    for (int distance = spread; distance < spread * team; distance *= 2)
+        unrolled<LANES>([&](int i) { sums[i] += from_lane(sums[i], distance); });
     if (!live || rank) return;
-    const Long at = a.y_strides.at(image, channel, row * a.columns.output.value + column);
+    unrolled<LANES>([&](int i) { sums[i] *= fast_reciprocal(part.area); });
     if (a.partials) {
-#pragma unroll
-        for (int i = 0; i < LANES; ++i) a.partials[part * a.y_strides.span + at + i] = sums[i];
+        unrolled<LANES>(
+            [&](int i) { a.partials[part.index * a.y_strides.span + part.target + i] = sums[i]; });
     } else {
-        store_rounded(a.y + at, sums);
+        store_rounded(a.y + part.target, sums);
     }
 }
 
@@ -133,13 +156,19 @@ struct Parts {
 
 // A team of lanes owns one output, and reads each of its partials once.
 template <class T>
-KERNEL pool_merge(const Parts<T> a) {
+KERNEL(4) pool_merge(const Parts<T> a) {
+    constexpr int BATCH = 12;  // loads in flight: this launch is a few round trips to L2 and little else
     const int team = a.team, spread = WARP / team, lane = threadIdx.x % WARP;
     const Long output = (Long(blockIdx.x) * THREADS + threadIdx.x) / WARP * spread + lane % spread;
     Acc<T> sum = 0;
-    if (output < a.outputs) {
-#pragma unroll 4
-        for (Long part = lane / spread; part < a.parts; part += team) sum += a.partials[part * a.outputs + output];
+#pragma unroll 1
+    for (Long first = lane / spread; output < a.outputs && first < a.parts; first += BATCH * team) {
+        Acc<T> values[BATCH];
+        unrolled<BATCH>([&](int b) {
+            const Long part = first + b * team;
+            values[b] = part < a.parts ? a.partials[part * a.outputs + output] : 0;
+        });
+        unrolled<BATCH>([&](int b) { sum += values[b]; });
     }
     sum = team_sum(sum, team, spread);
     if (output < a.outputs && lane < spread) assign(a.y[output], sum);
@@ -149,14 +178,14 @@ template <class T>
 struct Broadcast {
     const T* grad_output;  // dense
     T* grad_input;         // of fewer than 2^31 elements
-    Long size, steps, channels_last;
+    INT size, steps, channels_last;
     Divisor pixels, channel_packs;
 };
 
 // Global pooling's backward pass. A block owns `steps` packs per thread of the gradient, in memory
 // order, and writes them once. A pack holds channels of one pixel, or pixels of at most two planes.
 template <class T>
-KERNEL pool_broadcast(const Broadcast<T> a) {
+KERNEL(4) pool_broadcast(const Broadcast<T> a) {
     using A = Acc<T>;
     constexpr int V = WIDE<T>;
     const int size = a.size, steps = a.steps, packs = (size - 1) / V + 1;

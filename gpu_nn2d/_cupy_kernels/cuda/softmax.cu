@@ -2,12 +2,45 @@
 
 #include "pixels.cuh"
 
-// Members take turns along the channels.
-template <class Visit>
-INLINE void each_channel(const Member& member, Visit visit) {
-#pragma unroll 4
-    for (int c = member.rank; c < member.channels; c += member.team) visit(c);
-}
+constexpr int BATCH = 4;  // channels between two tests for the end of a share
+constexpr int HELD = 40;  // channels that a thread can keep in registers
+
+// One member's channels. Members take turns along them.
+struct Share {
+    int rank, team, count;
+
+    INLINE Share(const Member& m)
+        : rank(m.rank), team(m.team), count((m.channels - rank + team - 1) >> log2_of(team)) {}
+
+    template <class Line>
+    INLINE Line of(const Line& line) const {
+        return line.channels(rank, team);
+    }
+
+    // Calls `use(i, read(i))` for each channel, with a batch of reads in flight.
+    template <class Read, class Use>
+    INLINE void each(Read read, Use use) const {
+        int i = 0;
+#pragma unroll 1
+        for (; i + BATCH <= count; i += BATCH) {
+            decltype(read(0)) values[BATCH];
+            unrolled<BATCH>([&](int b) { values[b] = read(i + b); });
+            unrolled<BATCH>([&](int b) { use(i + b, values[b]); });
+        }
+#pragma unroll 1
+        for (; i < count; ++i) use(i, read(i));
+    }
+
+    // Calls `visit(i)` with constant `i`, for whole batches: so also for a few past the count.
+    template <class Visit>
+    INLINE void each_held(Visit visit) const {
+#pragma unroll
+        for (int i = 0; i < HELD; i += BATCH) {
+            if (i >= count) break;
+            unrolled<BATCH>([&](int b) { visit(i + b); });
+        }
+    }
+};
 
 template <class T, class Y>
 struct SoftmaxForward {
@@ -16,20 +49,35 @@ struct SoftmaxForward {
     PixelTiling tiling;
 };
 
-// A block owns some pixels (see pixels.cuh), and passes over them three times: maximum, sum, output.
-// An infinite maximum or a NaN makes the sum NaN, and with it the whole pixel.
+// A block owns some pixels (see pixels.cuh). It reads a staged tile once, into registers, and otherwise
+// three times. An infinite maximum or a NaN makes the sum NaN, and with it the whole pixel.
 template <class T, class Y>
-KERNEL softmax_forward(const SoftmaxForward<T, Y> a) {
+KERNEL(3) softmax_forward(const SoftmaxForward<T, Y> a) {
     using A = Acc<T>;
-    each_pixel<1>(a.x, a.x, a.y, a.tiling, [](const Member& member, auto x, auto, auto y) {
-        A top = -__uint_as_float(0x7f800000u), sum = 0;
-        each_channel(member, [&](int c) { top = fmax(top, widen(x(c))); });
+    each_pixel<1>(a.x, a.x, a.y, a.tiling, [](const Member& member, auto input, auto, auto output) {
+        constexpr bool HOLDS = decltype(input)::STAGED;
+        const Share share(member);
+        const auto x = share.of(input);
+        const auto y = share.of(output);
+        const A lowest = -__uint_as_float(0x7f800000u);
+        A top = lowest, sum = 0, held[HOLDS ? HELD : 1];
+        const auto read = [&](int i) { return widen(x(i)); };
+        const auto exponential = [&](A value) { return fast_exp2((value - top) * A(LOG2_E)); };
+
+        if constexpr (HOLDS)
+            share.each_held([&](int i) { top = fmax(top, held[i] = i < share.count ? read(i) : lowest); });
+        else share.each(read, [&](int, A value) { top = fmax(top, value); });
 #pragma unroll 1
-        for (int distance = 1; distance < member.team; distance *= 2) top = fmax(top, from_lane(top, distance));
-        const auto exponential = [&](int c) { return fast_exp2((widen(x(c)) - top) * A(LOG2_E)); };
-        each_channel(member, [&](int c) { sum += exponential(c); });
+        for (int distance = 1; distance < member.team; distance *= 2)
+            top = fmax(top, from_lane(top, distance));
+
+        if constexpr (HOLDS) share.each_held([&](int i) { sum += held[i] = exponential(held[i]); });
+        else share.each(read, [&](int, A value) { sum += exponential(value); });
         const A scale = fast_reciprocal(team_sum(sum, member.team));
-        each_channel(member, [&](int c) { assign(y(c), exponential(c) * scale); });
+
+        if constexpr (HOLDS)
+            share.each_held([&](int i) { assign_if(i < share.count, y(i), held[i] * scale); });
+        else share.each(read, [&](int i, A value) { assign(y(i), exponential(value) * scale); });
     });
 }
 
@@ -42,11 +90,21 @@ struct SoftmaxBackward {
 
 // A block owns some pixels (see pixels.cuh), and passes over them twice: dot product, output.
 template <class T, class Y>
-KERNEL softmax_backward(const SoftmaxBackward<T, Y> a) {
-    each_pixel<2>(a.grad_output, a.y, a.grad_input, a.tiling, [](const Member& member, auto grad, auto y, auto out) {
-        Acc<T> dot = 0;
-        each_channel(member, [&](int c) { dot += widen(grad(c)) * widen(y(c)); });
-        dot = team_sum(dot, member.team);
-        each_channel(member, [&](int c) { assign(out(c), widen(y(c)) * (widen(grad(c)) - dot)); });
-    });
+KERNEL(3) softmax_backward(const SoftmaxBackward<T, Y> a) {
+    using A = Acc<T>;
+    each_pixel<2>(a.grad_output, a.y, a.grad_input, a.tiling,
+                  [](const Member& member, auto first, auto second, auto output) {
+                      const Share share(member);
+                      const auto grad = share.of(first), y = share.of(second);
+                      const auto out = share.of(output);
+                      struct Pair {
+                          A grad, y;
+                      };
+                      const auto read = [&](int i) { return Pair{widen(grad(i)), widen(y(i))}; };
+                      A dot = 0;
+                      share.each(read, [&](int, Pair value) { dot += value.grad * value.y; });
+                      dot = team_sum(dot, member.team);
+                      share.each(read,
+                                 [&](int i, Pair value) { assign(out(i), value.y * (value.grad - dot)); });
+                  });
 }

@@ -9,26 +9,35 @@
 
 struct Staging {
     Strides strides;
-    Long by_pixel;  // whether each pixel is a run, rather than each channel
-    Long joined;    // whether the runs follow each other with no gap, and move as one
-    Long pitch;     // elements between runs in shared memory
-    Long offset;    // bytes before this tile in shared memory
-    Divisor steps;  // accesses that cover a run
+    Long gap;                        // the distance between runs in the tensor, less `pitch`
+    Long step;                       // the distance between a run's elements in the tensor
+    INT by_pixel;                    // whether each pixel is a run, rather than each channel
+    INT joined;                      // whether the runs follow each other directly, and move as one
+    INT pitch;                       // the distance between runs in shared memory
+    INT offset;                      // bytes before this tile in shared memory
+    INT channel_bytes, pixel_bytes;  // the strides there
+    Divisor packs;                   // that cover a run
 };
 
-// A [channels, pixels] array in either kind of memory.
+// A [channels, pixels] array in either kind of memory. Strides are in bytes, which saves a shift.
 template <class T, class Index>
 struct View {
+    static constexpr bool STAGED = sizeof(Index) == sizeof(int);
+
     T* data;
     Index channel, pixel;
 
-    INLINE T& operator()(int c, Index p = 0) const { return data[c * channel + p * pixel]; }
-    INLINE View from(Index p) const { return {data + p * pixel, channel, pixel}; }
+    INLINE T& at_byte(Index offset) const { return *(T*)((const char*)data + offset); }
+    INLINE T& operator()(int c) const { return at_byte(c * channel); }
+    INLINE View channels(int first, int step) const {
+        return {&at_byte(first * channel), step * channel, pixel};
+    }
+    INLINE View from(Index p) const { return {&at_byte(p * pixel), channel, pixel}; }
 };
 
 template <class T>
 INLINE View<T, Long> global_view(T* tensor, const Strides& strides, Long n, Long c, Long p) {
-    return {tensor + strides.at(n, c, p), strides.channel, strides.pixel};
+    return {tensor + strides.at(n, c, p), strides.channel * Long(sizeof(T)), strides.pixel * Long(sizeof(T))};
 }
 
 template <class T>
@@ -36,67 +45,68 @@ struct Tile {
     static constexpr int V = WIDE<T>;
 
     const Staging& staging;
-    Long origin, run_stride, step;
+    Long origin;  // of the pack that holds the tile's first element
     T* shared;
     int lead, runs, length;
 
-    INLINE Tile(const T* tensor, const Staging& s, Long n, Long c, Long p, int channels, int pixels) : staging(s) {
+    INLINE Tile(const T* tensor, const Staging& s, Long n, Long c, Long p, int channels, int pixels)
+        : staging(s) {
         origin = s.strides.at(n, c, p);
-        run_stride = s.by_pixel ? s.strides.pixel : s.strides.channel;
-        step = s.by_pixel ? s.strides.channel : s.strides.pixel;
+        lead = s.step == 1 ? misalignment(tensor + origin) : 0;
+        origin -= lead;
+        shared = reinterpret_cast<T*>(shared_memory() + s.offset);
         runs = s.by_pixel ? pixels : channels;
         length = s.by_pixel ? channels : pixels;
-        if (s.joined) length += (runs - 1) * int(s.pitch), runs = 1;
-        lead = misalignment(tensor + origin);
-        shared = reinterpret_cast<T*>(shared_memory() + int(s.offset)) + lead;
+        if (s.joined) length += (runs - 1) * s.pitch, runs = 1;
     }
 
-    INLINE View<T, int> view() const {
-        const int pitch = staging.pitch;
-        return {shared, staging.by_pixel ? 1 : pitch, staging.by_pixel ? pitch : 1};
-    }
+    INLINE View<T, int> view() const { return {shared + lead, staging.channel_bytes, staging.pixel_bytes}; }
 
-    // Calls `move(offset in the tensor, address in shared memory, start within the run)` for each pack.
+    // Calls `move(run, offset in shared memory, start within the run)` for each pack.
     template <class Move>
     INLINE void each_pack(Move move) const {
-#pragma unroll 2
-        for (int t = threadIdx.x; t < runs * int(staging.steps.value); t += THREADS) {
+        const int count = runs * int(staging.packs.value);
+#pragma unroll 1
+        for (int t = threadIdx.x; t < count; t += blockDim.x) {
             int run = t;
-            const int pack = staging.steps.split(run), first = run * int(staging.pitch);
-            const int start = pack * V - ((lead + first) & (V - 1));
-            if (start < length) move(origin + run * run_stride + start, shared + first + start, start);
+            const int pack = staging.packs.split(run), first = lead + run * staging.pitch;
+            const int at = (first & -V) + pack * V;
+            if (at - first < length) move(run, at, at - first);
         }
     }
+
+    template <class Element>
+    INLINE Element* address(Element* base, unsigned run, int at) const {
+        return advance((Element*)((const char*)base + run * (staging.gap * sizeof(T))), at);
+    }
+
+    INLINE bool is_whole(int start) const { return start >= 0 && start <= length - V; }
 
     // The copy is complete after `finish_copies` and a barrier.
     INLINE void fetch(const T* tensor) const {
-        if (step != 1) {
-#pragma unroll 1
-            for (int t = threadIdx.x; t < runs * int(staging.steps.value); t += THREADS) {
-                int run = t;
-                const int i = staging.steps.split(run);
-                if (i < length) shared[run * int(staging.pitch) + i] = tensor[origin + run * run_stride + i * step];
-            }
+        const T* base = tensor + origin;
+        // Packs at the ends of runs take in neighbouring elements, unless that could leave the tensor.
+        const Long end = origin + lead + (runs - 1) * (staging.gap + staging.pitch) + length;
+        if (staging.step == 1 && origin >= 0 && end + V <= staging.strides.span) {
+            each_pack([&](int run, int at, int) { start_copy(shared + at, address(base, run, at)); });
             return;
         }
-        each_pack([&](Long at, T* copy, int start) {
-            if (at >= 0 && at <= staging.strides.span - V) {
-                start_copy(copy, tensor + at);
-            } else {
-                *reinterpret_cast<uint4*>(copy) = load_lanes(tensor + at, lanes_within<V>(start, length));
-            }
+        each_pack([&](int run, int at, int start) {
+            const T* source = base + run * staging.gap + (at - start) + start * staging.step;
+            if (staging.step == 1 && is_whole(start)) return start_copy(shared + at, source);
+            const unsigned lanes = lanes_within<V>(start, length);
+            *reinterpret_cast<uint4*>(shared + at) = load_lanes(source, lanes, staging.step);
         });
     }
 
     // Call after a barrier. Only the ends of a run are written element by element.
     INLINE void flush(T* tensor) const {
-        each_pack([&](Long at, const T* copy, int start) {
-            const Pack<T> pack = {*reinterpret_cast<const uint4*>(copy)};
-            if (start >= 0 && start <= length - V) {
-                pack.store(tensor + at);
-            } else {
-                pack.store(tensor + at, lanes_within<V>(start, length));
-            }
+        T* base = tensor + origin;
+        each_pack([&](int run, int at, int start) {
+            const Pack<T> pack = {*reinterpret_cast<const uint4*>(shared + at)};
+            T* target = address(base, run, at);
+            if (is_whole(start)) return store_16(target, pack.bits);
+            pack.store_lanes(target, lanes_within<V>(start, length));
         });
     }
 };

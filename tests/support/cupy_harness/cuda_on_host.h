@@ -15,6 +15,7 @@ struct alignas(16) uint4 {
 extern "C" {
 unsigned thread_index() __attribute__((const));
 unsigned block_index() __attribute__((const));
+unsigned block_size() __attribute__((const));
 unsigned grid_size() __attribute__((const));
 char* shared_memory() __attribute__((const));
 void __syncthreads();
@@ -34,6 +35,7 @@ struct Dimension {
 };
 #define threadIdx (Dimension{thread_index()})
 #define blockIdx (Dimension{block_index()})
+#define blockDim (Dimension{block_size()})
 #define gridDim (Dimension{grid_size()})
 #define memcpy __builtin_memcpy
 #define fabsf __builtin_fabsf
@@ -48,6 +50,10 @@ inline T __shfl_xor_sync(unsigned, T value, int distance) {
     return value;
 }
 
+template <class T>
+inline T* advance(T* global, int count) {
+    return global + count;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
@@ -62,19 +68,29 @@ inline float fast_exp2(float x) { return roughen(__builtin_exp2f(x)); }
 inline float fast_log2(float x) { return roughen(__builtin_log2f(x)); }
 inline float fast_reciprocal(float x) { return roughen(1 / x); }
 
-#define OVERLOAD(name)                                                             \
-    template <class... Rest>                                                       \
-    inline float name(float x, Rest... rest) { return __builtin_##name##f(x, rest...); } \
-    template <class... Rest>                                                       \
-    inline double name(double x, Rest... rest) { return __builtin_##name(x, rest...); }
-OVERLOAD(sqrt) OVERLOAD(exp2) OVERLOAD(log2) OVERLOAD(erf) OVERLOAD(pow) OVERLOAD(fmin) OVERLOAD(fmax)
+#define OVERLOAD(name)                           \
+    template <class... Rest>                     \
+    inline float name(float x, Rest... rest) {   \
+        return __builtin_##name##f(x, rest...);  \
+    }                                            \
+    template <class... Rest>                     \
+    inline double name(double x, Rest... rest) { \
+        return __builtin_##name(x, rest...);     \
+    }
+OVERLOAD(sqrt)
+OVERLOAD(exp2)
+OVERLOAD(log2)
+OVERLOAD(erf)
+OVERLOAD(pow)
+OVERLOAD(fmin)
+OVERLOAD(fmax)
 
 template <class Argument>
 Argument argument_of(void (*)(Argument));
 
-#define EXPORT_KERNEL(...)                                                          \
-    using Argument = decltype(argument_of(__VA_ARGS__));                            \
-    extern "C" int argument_bytes() { return sizeof(Argument); }                    \
+#define EXPORT_KERNEL(...)                                       \
+    using Argument = decltype(argument_of(__VA_ARGS__));         \
+    extern "C" int argument_bytes() { return sizeof(Argument); } \
     extern "C" void entry(const Argument* argument) { __VA_ARGS__(*argument); }
 
 #endif

@@ -132,8 +132,7 @@ void claim(int64_t index, char* address, int bytes, Access access) {
 inline void touch(const void* pointer, size_t bytes, Access access, bool wide = false) {
     char* address = (char*)pointer;
     if (size_t(address - (char*)&local) < sizeof local) return;
-    if (bytes <= 16 && !(bytes & (bytes - 1)) && uintptr_t(address) % bytes)
-        fail("misaligned access");
+    if (bytes <= 16 && !(bytes & (bytes - 1)) && uintptr_t(address) % bytes) fail("misaligned access");
     if (address >= shared && address + bytes <= shared + job.shared_bytes) return;
     for (int64_t index = 0; index < job.buffer_count; ++index) {
         Buffer& buffer = job.buffers[index];
@@ -171,7 +170,8 @@ void run_block(bool reversed) {
         for (int i = 0; i < warps; ++i) run_warp((reversed ? warps - 1 - i : i) * WARP, reversed);
         waiting = 0;
         for (int index = 0; index < job.threads; ++index) waiting += fibers[index].state == AT_BARRIER;
-        if (waiting && waiting < job.threads && !*fault) strcpy(fault, "a barrier that only part of a block reaches");
+        if (waiting && waiting < job.threads && !*fault)
+            strcpy(fault, "a barrier that only part of a block reaches");
     }
 }
 
@@ -187,7 +187,8 @@ void run_grid(bool reversed) {
         block = job.blocks[reversed ? job.block_count - 1 - i : i];
         run_block(reversed);
     }
-    for (int64_t index = 0; index < job.buffer_count; ++index) munmap(owners[index], shadow_bytes(job.buffers[index]));
+    for (int64_t index = 0; index < job.buffer_count; ++index)
+        munmap(owners[index], shadow_bytes(job.buffers[index]));
 }
 
 }  // namespace
@@ -217,6 +218,7 @@ const char* run(const Job* request) {
 
 unsigned thread_index() { return thread; }
 unsigned block_index() { return block; }
+unsigned block_size() { return job.threads; }
 unsigned grid_size() { return job.grid; }
 char* shared_memory() { return shared; }
 void __syncthreads() { yield(AT_BARRIER); }
@@ -235,10 +237,14 @@ void atomicOr(unsigned* word, unsigned bits) { touch(word, 4, ATOMIC), *word |= 
 float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 unsigned short float_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 
-#define HOOKS(bytes)                                                          \
-    void __tsan_read##bytes(void* address) { touch(address, bytes, READ); }   \
+#define HOOKS(bytes)                                                        \
+    void __tsan_read##bytes(void* address) { touch(address, bytes, READ); } \
     void __tsan_write##bytes(void* address) { touch(address, bytes, WRITE); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
 void __tsan_read_range(void* address, size_t bytes) { touch(address, bytes, READ); }
 void __tsan_write_range(void* address, size_t bytes) { touch(address, bytes, WRITE); }
 void __tsan_init() {}

@@ -1,0 +1,107 @@
+"""Offsets past 2^31, by running one block of a huge launch over memory that is otherwise untouched."""
+
+import mmap
+
+import pytest
+import torch
+
+from gpu_nn2d import _cupy_kernels as kernels
+from gpu_nn2d import reference
+from tests.support.cupy_harness import host, running
+from tests.support.tensors import array, assert_matches, random
+
+pytestmark = pytest.mark.offline
+
+SHAPES = {
+    "many images": (2**25 + 3, 8, 3, 3),
+    "huge planes": (1, 8, 2**15, 2**14 + 1),
+    "a long row": (1, 1, 1, 2**31 + 9),
+}
+EVERYWHERE = pytest.mark.parametrize(
+    ("name", "channels_last"),
+    [(name, last) for name in SHAPES for last in (False, True) if SHAPES[name][1] > 1 or not last],
+)
+
+
+def untouched(shape, channels_last):
+    """A tensor of zeros that takes no memory until it is written."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    like = torch.empty(shape, dtype=torch.bfloat16, device="meta", memory_format=layout)
+    memory = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
+    return torch.frombuffer(memory, dtype=like.dtype).as_strided(shape, like.stride())
+
+
+def corner(tensor):
+    """The last pixel's channels."""
+    return tensor[-1:, :, -1:, -1:]
+
+
+def with_random_corner(shape, channels_last):
+    tensor = untouched(shape, channels_last)
+    corner(tensor).copy_(random(corner(tensor).shape))
+    return tensor
+
+
+def last_blocks():
+    """The last 8 blocks hold the last pixel, however its channels are cut."""
+    return running(on_host=lambda plan, *rest: host.run(plan, *rest, range(max(plan.grid - 8, 0), plan.grid)))
+
+
+@EVERYWHERE
+def test_batch_norm(name, channels_last):
+    shape = SHAPES[name]
+    x, y, grad_input = (
+        with_random_corner(shape, channels_last),
+        *(untouched(shape, channels_last) for _ in "ab"),
+    )
+    mean, variance, stats = torch.full([shape[1]], 0.5), torch.full([shape[1]], 4.0), torch.empty(3, shape[1])
+    with last_blocks():
+        kernels.batch_norm_forward(
+            x, x, y, None, None, None, mean, variance, None, False, 0.0, 0.0, None, 0.0, False, None
+        )
+        stats[1] = 0.25
+        kernels.batch_norm_backward(
+            x, None, None, None, stats, None, None, grad_input, None, None, None, False, None, 0.0, None
+        )
+    assert_matches(corner(y), (array(corner(x)) - 0.5) / 2 + array(corner(x)))
+    assert_matches(corner(grad_input), array(corner(x)) / 4)
+
+
+@EVERYWHERE
+def test_softmax_and_lrn(name, channels_last):
+    x, y = with_random_corner(SHAPES[name], channels_last), untouched(SHAPES[name], False)
+    reach = min(2, x.shape[1] - 1)
+    with last_blocks():
+        kernels.softmax_forward(x, y)
+        assert_matches(corner(y), reference.softmax2d(array(corner(x))))
+        kernels.lrn_forward(x, y, reach, reach, False, 0.2, 0.75, 1.0)
+        assert_matches(corner(y), reference.local_response_norm(array(corner(x)), 5, 1.0))
+
+
+@EVERYWHERE
+def test_padding(name, channels_last):
+    images, channels, height, width = SHAPES[name]
+    x, y = (
+        with_random_corner(SHAPES[name], channels_last),
+        untouched((images, channels, height, width + 1), False),
+    )
+    grad_input = untouched(x.shape, channels_last)
+    with last_blocks():
+        kernels.pad_forward(x, y, 0, 0)
+        kernels.pad_backward(y, grad_input, 0, 0)
+    assert torch.equal(corner(y), corner(x))
+    assert torch.equal(corner(grad_input), 2 * corner(x))
+
+
+@EVERYWHERE
+def test_pooling(name, channels_last):
+    images, channels, height, width = SHAPES[name]
+    x = with_random_corner(SHAPES[name], channels_last)
+    size = max(height // 64, 1), max(width // 64, 1)
+    area = -(-height // size[0]) * -(-width // size[1])
+    y, grad_input = untouched((images, channels, *size), channels_last), untouched(x.shape, channels_last)
+    with last_blocks():
+        kernels.pool_forward(x, y)
+        kernels.pool_backward(y, grad_input)
+    assert_matches(corner(y)[:, -1], array(corner(x)[:, -1]) / area)
+    assert_matches(corner(grad_input)[:, -1], array(corner(y)[:, -1]) / area)

@@ -1,0 +1,123 @@
+"""The launches of full-size calls, counted on meta tensors."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import gpu_nn2d
+from gpu_nn2d import functional
+from gpu_nn2d._cupy_kernels.plan import H100, Device, divisor
+from tests.cupy_kernels import meta, variants
+from tests.support import targets
+from tests.support.checks import BatchNormCase, LayerCase
+from tests.support.tensors import DTYPES, name_of
+
+pytestmark = pytest.mark.offline
+
+LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
+T4 = Device.of(40, 64 * 1024)
+LARGE_BYTES = 8 * 2**20
+MERGES = ("batch_norm_statistics", "batch_norm_sums", "pool_merge")
+
+
+def floors(workload, output_share):
+    """The fewest bytes, in units of the input's, and the most launches; forward, then backward."""
+    if workload["layer"] == "BatchNorm2d":
+        training, residual, activation = workload["training"], workload["residual"], workload["activation"]
+        forward, backward = 2 + training + residual, 3 + 2 * training + (residual and activation is not None)
+        return (forward, 3 if training else 1), (backward, 3 if training else 2)
+    if workload["layer"] == "AdaptiveAvgPool2d":
+        return (1 + output_share, 2), (1 + output_share, 1)
+    return (1 + output_share, 1), (1 + output_share if "Pad" in workload["layer"] else 3, 1)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("workload", meta.WORKLOADS, ids=lambda workload: workload["id"])
+def test_workloads_meet_their_floors(workload, layout):
+    for dtype in (torch.bfloat16, torch.float32):
+        input_bytes = math.prod(workload["shape"]) * dtype.itemsize
+        passes = meta.walk_workload(workload, dtype, layout)
+        output_share = passes[1][0].tensors[0].nbytes / input_bytes
+        for launches, (floor, most_launches) in zip(passes, floors(workload, output_share), strict=True):
+            assert 1 <= len(launches) <= most_launches
+            if input_bytes >= LARGE_BYTES:
+                assert sum(launch.bytes for launch in launches) <= 1.1 * floor * input_bytes
+                for plan in (launch.plan for launch in launches):
+                    assert plan.grid >= H100.processors or plan.kernel.name.startswith(MERGES)
+                    assert ", 1, " not in plan.kernel.name
+            elif input_bytes <= 2**20:
+                assert len(launches) == 1 or not workload.get("training", True)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        BatchNormCase((64, 16, 7, 7)),
+        BatchNormCase((64, 13, 7, 7)),
+        BatchNormCase((32, 4, 14, 14)),
+        BatchNormCase((2, 3, 65, 65)),
+        BatchNormCase((8, 24, 14, 14), layout="nhwc"),
+        BatchNormCase((8, 27, 14, 14), layout="nhwc"),
+        LayerCase("local_response_norm", (2, 32, 55, 55), (5,)),
+        LayerCase("softmax2d", (2, 19, 65, 65), layout="nhwc"),
+        LayerCase("replication_pad2d", (2, 16, 64, 64), (1,)),
+        LayerCase("adaptive_avg_pool2d", (8, 100, 7, 7), (1,)),
+        LayerCase("adaptive_avg_pool2d", (2, 8, 65, 65), (6,)),
+    ],
+    ids=str,
+)
+def test_odd_sizes_move_in_16_byte_accesses(case):
+    with targets.activate("cupy", small_device=isinstance(case, BatchNormCase)) as target:
+        case._replace(dtype=torch.bfloat16).run(target.device)
+    image_bytes = 2 * math.prod(case.shape)
+    traffic = [t for launch in target.launches for t in launch.traffic if t.read + t.written >= image_bytes]
+    assert traffic
+    assert all(t.wide >= 0.85 * (t.wide + t.narrow) for t in traffic)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("name", ["resnet50", "densenet121"])
+def test_a_model_compiles_few_kernels_at_any_image_size(name, layout):
+    models = pytest.importorskip("torchvision.models")
+    with torch.device("meta"):
+        model = gpu_nn2d.convert(getattr(models, name)()).to(torch.bfloat16, memory_format=layout)
+    kernels = set()
+    for size in (224, 97):
+        passes = meta.walk(lambda: model(meta.image((32, 3, size, size), torch.bfloat16, layout)))  # noqa: B023
+        kernels |= {launch.plan.kernel for launches in passes for launch in launches}
+    assert 4 <= len(kernels) <= 12
+
+
+@pytest.mark.parametrize("device", [H100, T4], ids=["h100", "t4"])
+def test_any_shape_gets_a_launch_that_the_device_accepts(device):
+    rng = random.Random(0)
+    sizes = (1, 1, 2, 3, 7, 8, 24, 27, 64, 65, 224, 1000, 4096, 70_001, 2**31 + 5)
+    for _ in range(300):
+        shape = tuple(rng.choice(sizes) for _ in range(4))
+        if not math.prod(shape) // shape[1] > 1 or math.prod(shape) > 2**34 or shape[1] > 2**20:
+            continue
+        x = meta.image(shape, rng.choice(DTYPES), rng.choice([torch.contiguous_format, torch.channels_last]))
+        for function, arguments in [
+            (functional.batch_norm, (None, None, None, None, True)),
+            (functional.local_response_norm, (5,)),
+            (functional.softmax2d, ()),
+            (functional.replication_pad2d, ((rng.choice([0, 1, 3]),) * 4,)),
+            (functional.adaptive_avg_pool2d, ((rng.choice([1, 6, None]), rng.choice([1, 2, None])),)),
+        ]:
+            for launches in meta.walk(lambda: function(x, *arguments), device):  # noqa: B023
+                for plan in (launch.plan for launch in launches):
+                    assert plan.kernel in variants.ALL
+                    assert 0 < plan.grid < 2**31, (function, shape)
+                    assert plan.block in range(32, 257, 32), (function, shape)
+                    assert plan.shared_bytes <= max(device.tile_bytes, 48 * 1024), (function, shape)
+
+
+def test_division_by_multiplication_is_exact():
+    for value in (*range(1, 300), 4225, 65_535, 65_537, 2**30 + 1, 2**31 - 1, 2**31):
+        _, multiplier, shift = divisor(value)
+        assert multiplier < 2**32
+        top = 2**31 - 1
+        for n in (0, value - 1, min(value, top), top // value * value - 1, top // value * value, top):
+            assert n < 0 or (((n * multiplier >> 32) + n) % 2**32) >> shift == n // value

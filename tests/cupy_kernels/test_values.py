@@ -1,0 +1,120 @@
+"""The plans and branches that the shared suite's small tensors do not reach."""
+
+import pytest
+import torch
+
+from gpu_nn2d import functional, reference
+from tests.cupy_kernels import variants
+from tests.support import targets
+from tests.support.checks import BatchNormCase, LayerCase
+from tests.support.tensors import DTYPES, array, assert_matches, name_of, random
+
+HALF, BFLOAT, _, DOUBLE = DTYPES
+DEVICES = pytest.mark.parametrize("small_device", [False, True], ids=["h100", "small"])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("op", variants.CASES)
+def test_every_instantiation_runs(op, dtype):
+    with targets.activate("cupy", small_device=True) as target:
+        for case in variants.CASES[op]:
+            case._replace(dtype=dtype).check(target)
+            if op in ("lrn", "softmax") and dtype.itemsize == 2:
+                with target.autocast():
+                    x, y, grad_output, grad_input = case._replace(dtype=dtype).run(target.device)
+                assert_matches(y, getattr(reference, case.function)(array(x), *case.args))
+                backward = getattr(reference, f"{case.function}_backward")
+                assert_matches(grad_input, backward(array(grad_output), array(x), *case.args))
+    assert {launch.plan.kernel for launch in target.launches} == variants.instantiations(op, dtype)
+
+
+def tail(shape, dtype, layout, **options):
+    return BatchNormCase(shape, dtype, layout, activation="relu", residual=layout, **options)
+
+
+BATCH_NORM = [
+    tail((40, 24, 7, 7), BFLOAT, "nhwc"),
+    tail((9, 27, 14, 15), HALF, "nhwc"),  # the last row of 8 pixels is partial
+    tail((3, 300, 5, 5), torch.float32, "nhwc"),  # the last tile is partial
+    tail((70, 16, 7, 7), BFLOAT, "nchw"),
+    tail((67, 13, 7, 7), BFLOAT, "nchw"),  # 8 images to a row
+    tail((40, 6, 14, 14), HALF, "nchw"),
+    tail((2, 3, 65, 65), BFLOAT, "nchw"),  # planes share mask bytes
+    tail((1, 2, 151, 153), BFLOAT, "nchw"),  # pieces of a plane
+    tail((30, 2, 24, 24), DOUBLE, "nchw"),
+    tail((2, 3, 65, 65), HALF, "nchw", training=False),
+    tail((9, 27, 14, 15), HALF, "nhwc", training=False, frozen="weight bias"),
+    tail((9, 8, 20, 20), BFLOAT, "nhwc", grad_layout="nhwc_slice"),
+    tail((9, 8, 21, 21), BFLOAT, "nchw", grad_layout="nchw_slice"),
+    tail((9, 8, 7, 7), BFLOAT, "nchw", grad_layout="nchw_slice"),
+    tail((2, 5, 50, 50), torch.float32, "nchw", grad_layout="nhwc"),
+    tail((2, 5, 50, 50), torch.float32, "nhwc", grad_layout="nchw"),
+    BatchNormCase((9, 16, 20, 20), BFLOAT, "nhwc", activation="gelu_tanh", residual="nhwc"),
+    BatchNormCase((9, 16, 20, 20), HALF, activation="hardswish", half_parameters=True, frozen="input"),
+    BatchNormCase((2100, 3, 1, 1), activation="leaky_relu"),
+]
+PIXELS = [
+    LayerCase(function, shape, args, dtype, layout, grad_layout)
+    for function, args in [
+        ("softmax2d", ()),
+        ("local_response_norm", (4, 0.9)),
+        ("cross_map_lrn2d", (5, 0.9)),
+        ("cross_map_lrn2d", (7, 0.9, -0.5)),
+    ]
+    for shape, dtype, layout, grad_layout in [
+        ((2, 96, 9, 11), BFLOAT, "nchw", None),
+        ((2, 96, 9, 11), BFLOAT, "nhwc", "nhwc_slice"),
+        ((1, 3, 41, 43), HALF, "nhwc_unaligned", "nchw_unaligned"),
+        ((1, 1300, 3, 11), torch.float32, "nchw", "nhwc"),  # too many channels for a tile
+    ]
+]
+WINDOWS = [
+    LayerCase("replication_pad2d", (2, 70, 6, 100), (1,), BFLOAT, "nhwc"),
+    LayerCase("replication_pad2d", (2, 70, 6, 100), (1,), BFLOAT, "nhwc", keep_layout=True),
+    LayerCase("replication_pad2d", (3, 7, 40, 33), ((3, 2, -4, 3),), HALF),
+    LayerCase("replication_pad2d", (1, 2, 3, 3000), ((70, -5, 9, 0),)),
+    LayerCase("replication_pad2d", (1, 1, 3000, 1), ((0, 1, 5, 5),)),
+    LayerCase("adaptive_avg_pool2d", (2, 9, 65, 65), (6,), BFLOAT),
+    LayerCase("adaptive_avg_pool2d", (1, 72, 33, 33), (3,), BFLOAT, "nhwc"),
+    LayerCase("adaptive_avg_pool2d", (1, 3, 64, 256), ((16, 64),), HALF, "nhwc"),
+    LayerCase("adaptive_avg_pool2d", (1, 1, 200, 301), (2,)),  # bands of rows
+    LayerCase("adaptive_avg_pool2d", (1, 1, 3, 30_001), ((2, 2),), HALF, "nchw_unaligned"),  # pieces of rows
+    LayerCase("adaptive_avg_pool2d", (1, 16, 60, 60), (1,), BFLOAT, "nhwc"),
+    LayerCase("adaptive_avg_pool2d", (5, 67, 7, 7), (1,), BFLOAT),
+    LayerCase("adaptive_avg_pool2d", (2, 3, 90, 50), ((1, None),)),
+    LayerCase("adaptive_avg_pool2d", (1, 2, 5, 7), ((60, 90),), DOUBLE),
+]
+
+
+@DEVICES
+@pytest.mark.parametrize("case", BATCH_NORM + PIXELS + WINDOWS, ids=str)
+def test_matches_the_reference(case, small_device):
+    with targets.activate("cupy", small_device) as target:
+        case.check(target)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_split_statistics_are_accurate(layout):
+    with targets.activate("cupy", small_device=True) as target:
+        x = random((40, 8, 17, 17), device=target.device, layout=layout, mean=1000, std=0.1)
+        x[:, 1] = 100.1
+        x[:, 2] -= 1000
+        x[0, 2, 0, 0] = 3000
+        mean, variance = torch.zeros(2, 8, device=target.device)
+        y = functional.batch_norm(x, mean, variance, training=True, momentum=1.0)
+    assert len(target.launches) == 3
+    assert not y[:, 1].any()
+    exact = x.cpu().double()
+    torch.testing.assert_close(mean.cpu().double(), exact.mean((0, 2, 3)), rtol=1e-6, atol=0)
+    torch.testing.assert_close(variance.cpu().double(), exact.var((0, 2, 3)), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=name_of)
+def test_half_types_round_as_torch_does(dtype):
+    """Every bit pattern, scaled so that ties, overflow and NaN all occur."""
+    x = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 1, 256, 256)
+    x = x.masked_fill(x.float().abs() < 1e-30, 0)  # CuPy compiles with float32 subnormals flushed to zero.
+    with targets.activate("cupy") as target:
+        zero, variance, weight = torch.tensor([[0.0], [0.75], [1.5]], device=target.device)
+        y = functional.batch_norm(x.to(target.device), zero, variance, weight, eps=0.25)
+    torch.testing.assert_close(y.cpu(), (x.float() * 1.5).to(dtype), rtol=0, atol=0, equal_nan=True)
