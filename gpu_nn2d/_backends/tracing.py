@@ -55,7 +55,8 @@ def is_compiled(tensor: Tensor) -> bool:
     """Whether `torch.compile` is tracing a call that may become one of our registered ops."""
     return (
         torch.compiler.is_dynamo_compiling()
-        and not torch.compiler.is_exporting()
+        # Under torch 2.11, `torch.compile` takes `is_exporting()` for True, so read its flag.
+        and not torch.compiler._is_exporting_flag
         and not is_transformed()
         and type(tensor) in ORDINARY_TYPES
     )

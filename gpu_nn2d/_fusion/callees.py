@@ -10,9 +10,9 @@ from torch import nn
 
 from .deferred import ACTIVATIONS, ADDS
 
-# What a callable does. Anything else that `role_of` returns says why it cannot be looked past.
-ACTIVATES = "activates"
-ADDS_TWO = "adds"
+# What a callable does. Anything else that `role_of` returns is a name, which these must never equal.
+ACTIVATES = "is an activation"
+ADDS_TWO = "is an add"
 PASSES = "returns its argument"
 
 MODULE_CALL = nn.Module._wrapped_call_impl  # `__call__`, unless that was overridden or patched

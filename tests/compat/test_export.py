@@ -23,7 +23,7 @@ from tests.support import layers
 
 OTHER_SHAPE = (5, CHANNELS, 7, 9)
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:`torch\.jit\.:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(r"ignore:`torch\.jit\.")
 
 
 @pytest.mark.parametrize(("strict", "training"), [(False, True), (True, False)])

@@ -111,7 +111,7 @@ def test_replicas_use_their_own_tensors_on_their_own_threads():
 @pytest.mark.gpu
 def test_torchs_own_replicas():
     stock, fused = twins(network())
-    replica, x = nn.parallel.replicate(fused, [0, 0])[1], batch()
+    replica, x = nn.parallel.replicate(fused, [0])[0], batch()
     assert fusions(replica, x) == NETWORK_FUSES
     torch.testing.assert_close(replica(x), stock(x))
 

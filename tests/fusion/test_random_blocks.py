@@ -3,6 +3,7 @@
 import copy
 import random
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -102,6 +103,7 @@ def check(seed):
     return fusions(fused, *inputs)
 
 
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")  # `return` in `finally`
 def test_random_blocks():
     with gpu_nn2d.use_backend("torch"), torch.no_grad():
         fused = [steps for seed in range(300) for steps in check(seed)]
