@@ -1,0 +1,128 @@
+"""The command line. Each command imports only what it needs: the GPU machine may lack the rest."""
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import comparison, gpu_check, results
+from .bench import run as benchmark
+from .bench.clock import Gpu, Rehearsal
+from .errors import UsageError
+from .workloads import BACKENDS, DTYPES, LAYOUTS
+
+_ROOT = Path(__file__).parent.parent
+_REHEARSE = "run on the CPU with tiny tensors, and time nothing"
+
+
+def _bench(options: argparse.Namespace) -> bool:
+    if options.rehearse:
+        os.environ["TRITON_INTERPRET"] = "1"
+    clock = Rehearsal() if options.rehearse else Gpu()
+    selection = benchmark.Selection(
+        options.workloads, options.layout, options.dtype, options.contender, options.quick, options.sweep
+    )
+    folder = options.results or (Path(tempfile.mkdtemp()) if options.rehearse else results.FOLDER)
+    rows = benchmark.run(selection, clock, folder, options.again)
+    print(*comparison.failure_lines(rows), comparison.summary(rows), sep="\n")
+    return not any(row.contender in comparison.OURS for row in comparison.failures(rows))
+
+
+def _audit(options: argparse.Namespace) -> bool:
+    os.environ.pop("TRITON_INTERPRET", None)
+    from .audit import run
+
+    selection = run.Selection(options.workloads, options.layout, options.dtype, options.backend)
+    return run.command(selection, options.results or results.FOLDER, options.check, options.update)
+
+
+def _report(options: argparse.Namespace) -> bool:
+    try:
+        from .report import page
+    except ModuleNotFoundError as error:
+        raise UsageError(f"the report needs {error.name}: pip install 'gpu_nn2d[perf]'") from error
+    print(f"Wrote {page.write(options.results or results.FOLDER, options.output)}")
+    return True
+
+
+def _gpu_check(options: argparse.Namespace) -> bool:
+    if not options.rehearse:
+        Gpu.require()
+    return gpu_check.run(options.output, options.tests, options.rehearse)
+
+
+def _add_list(parser: argparse.ArgumentParser, flag: str, choices: Sequence[str], default: str) -> None:
+    parser.add_argument(
+        flag, nargs="+", action="extend", default=[], choices=choices, help=f"default: {default}"
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m perf", description="See docs/performance.md.")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    bench, audit, report, check = (
+        commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in {
+            "bench": "Time the layers and whole training steps on a GPU.",
+            "audit": "Count launches, bytes and instructions, with no GPU.",
+            "report": "Write Markdown and plots from the stored results.",
+            "gpu-check": "Run the timings, self-check and tests on a GPU, in under six minutes.",
+        }.items()
+    )
+    for command, handler in (bench, _bench), (audit, _audit), (report, _report), (check, _gpu_check):
+        command.set_defaults(handler=handler)
+    for command in bench, audit:
+        command.add_argument("workloads", nargs="*", help="names, or patterns such as 'bn_*'; default: all")
+        _add_list(command, "--layout", tuple(LAYOUTS), "both")
+        _add_list(command, "--dtype", tuple(DTYPES), "all" if command is bench else "bfloat16")
+    for command in bench, audit, report:
+        command.add_argument("--results", type=Path, metavar="DIR", help="default: perf/results")
+
+    _add_list(bench, "--contender", benchmark.CONTENDERS, "all")
+    bench.add_argument(
+        "--quick", action="store_true", help="one workload per layer and ResNet-50, in 6 minutes"
+    )
+    bench.add_argument("--again", action="store_true", help="also measure the cases that already have rows")
+    bench.add_argument(
+        "--sweep",
+        nargs="*",
+        metavar="SETTING",
+        help="time Triton under other tiles and warps, or under settings such as 'planning.TILE_ELEMENTS*4'",
+    )
+    bench.add_argument("--rehearse", action="store_true", help=_REHEARSE)
+
+    _add_list(audit, "--backend", BACKENDS, "both")
+    mode = audit.add_mutually_exclusive_group()
+    mode.add_argument("--check", action="store_true", help="fail if a figure is worse than the stored one")
+    mode.add_argument("--update", action="store_true", help="store the figures")
+
+    report.add_argument("--output", type=Path, default=_ROOT / "docs", metavar="DIR", help="default: docs")
+
+    check.add_argument("tests", nargs="*", help="paths for pytest; default: the whole suite")
+    check.add_argument(
+        "--output",
+        type=Path,
+        default=_ROOT / "build/gpu-check",
+        metavar="DIR",
+        help="default: build/gpu-check",
+    )
+    check.add_argument("--rehearse", action="store_true", help=_REHEARSE)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return 0 if options.handler(options) else 1
+    except UsageError as error:
+        print(f"perf: {error}.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("perf: interrupted. Rows written so far are kept.", file=sys.stderr)
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

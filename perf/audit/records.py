@@ -1,0 +1,122 @@
+"""The audit's figures, and the JSON file that stores them. The rules on `FORMAT` in `perf.results` apply."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+
+FORMAT = 1
+FILE_NAME = "audit.json"
+
+# A finding's verdicts. The last is for a model that cannot tell which run-time branches are taken.
+MISSED, UNALIGNED, UNCERTAIN = "missed", "prevented by alignment", "uncertain"
+
+
+@dataclass
+class Launch:
+    kernel: str
+    programs: int
+    bytes: int
+    # Bytes per access. None where the launch reads, or writes, no image-sized tensor.
+    load_width: int | None
+    store_width: int | None
+    registers: int
+    spill_bytes: int
+    instructions: int  # in the code
+    per_element: float | None  # executed for each four bytes moved; None where the model does not apply
+
+
+@dataclass
+class Finding:
+    """A tuning point that does not hold."""
+
+    rule: str
+    kernel: str
+    figure: str
+    reason: str
+    verdict: str = MISSED
+
+
+@dataclass
+class Pass:
+    """One direction of one workload on one backend."""
+
+    workload: str
+    group: str
+    layout: str
+    dtype: str
+    backend: str
+    direction: str
+    compiler: str
+    input_bytes: int
+    floor_bytes: int
+    eager_bytes: int
+    eager_ops: int
+    host_us: float
+    torch_ops: list[str]  # that we run besides our own launches
+    launches: list[Launch]
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return f"{self.workload} {self.layout} {self.dtype} {self.backend} {self.direction}"
+
+    @property
+    def bytes(self) -> int:
+        return sum(launch.bytes for launch in self.launches)
+
+
+@dataclass
+class Audit:
+    passes: list[Pass] = field(default_factory=list)
+    # By scenario, and then by backend.
+    variants: dict[str, dict[str, int]] = field(default_factory=dict)
+    # Host time over stock batch norm's: by layer, and then by backend.
+    host_ratios: dict[str, dict[str, float]] = field(default_factory=dict)
+    # Modelled bytes, the interpreter's count, and by how much they may differ: by small workload.
+    byte_checks: dict[str, list[int]] = field(default_factory=dict)
+
+    def updated(self, newer: "Audit") -> "Audit":
+        """Return this audit with whatever `newer` covers replaced."""
+        passes = {each.label: each for each in (*self.passes, *newer.passes)}
+        return Audit(
+            list(passes.values()),
+            _merged(self.variants, newer.variants),
+            _merged(self.host_ratios, newer.host_ratios),
+            self.byte_checks | newer.byte_checks,
+        )
+
+
+def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {name: old.get(name, {}) | new.get(name, {}) for name in old | new}
+
+
+def _known(kind: Any, record: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: record[each.name] for each in fields(kind) if each.name in record}
+
+
+def read(path: Path) -> Audit:
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        if stored["format"] > FORMAT:
+            raise UsageError(f"{path} has format {stored['format']}, which needs a newer gpu_nn2d")
+        for each in stored["passes"]:
+            each["launches"] = [Launch(**_known(Launch, launch)) for launch in each["launches"]]
+            each["findings"] = [Finding(**_known(Finding, finding)) for finding in each["findings"]]
+        stored["passes"] = [Pass(**_known(Pass, each)) for each in stored["passes"]]
+        return Audit(**_known(Audit, stored))
+    except FileNotFoundError as error:
+        raise UsageError(f"{path} does not exist; `python -m perf audit --update` writes it") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is damaged: {error!r}") from error
+
+
+def write(path: Path, audit: Audit) -> None:
+    """Write a pass to a line, so that a diff shows which ones changed."""
+    stored = {"format": FORMAT, **asdict(audit)}
+    passes = ",\n".join(json.dumps(each, separators=(",", ":")) for each in stored.pop("passes"))
+    head = "".join(f"{json.dumps(name)}: {json.dumps(value)},\n" for name, value in stored.items())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'{{\n{head}"passes": [\n{passes}\n]}}\n', encoding="utf-8")

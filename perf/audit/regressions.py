@@ -1,0 +1,39 @@
+"""Compares an audit with the stored one."""
+
+from collections.abc import Iterator
+
+from .findings import PROCESSORS
+from .records import Audit, Pass
+
+
+def _costs(audited: Pass, compiled: bool) -> dict[str, int]:
+    """Return the figures that must not rise. With `compiled`, also those that depend on the compiler."""
+    costs = {"launches": len(audited.launches), "torch ops": len(audited.torch_ops), "bytes": audited.bytes}
+    data = [launch for launch in audited.launches if launch.load_width or launch.store_width]
+    costs["idle processors"] = max((max(PROCESSORS - launch.programs, 0) for launch in data), default=0)
+    if compiled:
+        for name in ("registers", "spill_bytes", "instructions"):
+            costs[name] = sum(getattr(launch, name) for launch in audited.launches)
+        for name in ("load_width", "store_width"):
+            widths = filter(None, (getattr(launch, name) for launch in data))
+            costs[f"{name.removesuffix('_width')}s per 16 bytes"] = sum(16 // width for width in widths)
+    return costs
+
+
+def find(audit: Audit, stored: Audit) -> Iterator[str]:
+    """Yield a line for each figure that is worse than the stored one, or has none to be held against."""
+    earlier = {each.label: each for each in stored.passes}
+    for now in audit.passes:
+        before = earlier.get(now.label)
+        if before is None:
+            yield f"{now.label}: no stored figures"
+            continue
+        compiled = now.compiler == before.compiler
+        old = _costs(before, compiled)
+        for name, cost in _costs(now, compiled).items():
+            if cost > old[name]:
+                yield f"{now.label}: {name} rose from {old[name]:,} to {cost:,}"
+    for scenario, counts in audit.variants.items():
+        for backend, count in counts.items():
+            if count > (most := stored.variants.get(scenario, {}).get(backend, 0)):
+                yield f"{scenario}, {backend}: variants rose from {most} to {count}"

@@ -1,0 +1,1 @@
+"""`python -m perf bench`: times the layers, and whole training steps, against their peers on a GPU."""

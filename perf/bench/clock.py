@@ -1,0 +1,117 @@
+"""All that the benchmark asks of a GPU, and the stand-in with which it is rehearsed on the CPU."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from ..errors import UsageError
+
+Work = Callable[[], object]
+
+
+class Rehearsal:
+    """Runs everything on the CPU, and measures nothing."""
+
+    name = "none"
+    device = torch.device("cpu")
+    compiler = "aot_eager"
+    cache_bytes = 0
+    is_gpu = False
+    left_out: tuple[str, ...] = ("cupy",)  # contenders that cannot run here
+    wall_rounds = device_rounds = 1
+
+    def running(self) -> AbstractContextManager[Any]:
+        """The context of all the other calls."""
+        return nullcontext()
+
+    def synchronize(self) -> None:
+        pass
+
+    def is_usable(self) -> bool:
+        """Whether work can go on after an error."""
+        return True
+
+    def watch_memory(self) -> Callable[[], int]:
+        """Return a function that gives the peak so far, above what is allocated now."""
+        return lambda: 0
+
+    def capture(self, passes: list[Work]) -> list[Work]:
+        """Return a replay of each pass. They share memory, so they must be replayed in this order."""
+        return passes
+
+    def time(self, replay: Work) -> Callable[[], float]:
+        """Queue a replay. Return a function that gives its microseconds after `synchronize`."""
+        replay()
+        return lambda: 0.0
+
+
+class Gpu(Rehearsal):
+    device = torch.device("cuda")
+    compiler = "inductor"
+    is_gpu = True
+    left_out = ()
+    wall_rounds, device_rounds = 7, 21
+
+    @staticmethod
+    def require() -> None:
+        if not torch.cuda.is_available():
+            raise UsageError(
+                "this needs a CUDA GPU, and torch sees none. Without one, `python -m perf audit` counts "
+                "what the kernels would do, and --rehearse runs this command's logic and times nothing"
+            )
+        if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+            raise UsageError("TRITON_INTERPRET is set, so the interpreter would be timed. Unset it")
+
+    def __init__(self) -> None:
+        self.require()
+        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        self.name, self.cache_bytes = properties.name, properties.L2_cache_size
+        self._stream = torch.cuda.Stream()
+        self._evictor = torch.zeros(self.cache_bytes, dtype=torch.float32, device=self.device)
+        # Autograd's first call imports modules and starts a thread. No contender should pay for that.
+        x = torch.ones(1, device=self.device, requires_grad=True)
+        torch.autograd.grad(2 * x, x, torch.ones_like(x))
+        torch.cuda.synchronize()
+
+    def running(self) -> AbstractContextManager[Any]:
+        # Autograd ties each node to a stream, and the default stream cannot be captured.
+        return torch.cuda.stream(self._stream)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def is_usable(self) -> bool:
+        try:
+            torch.rand(1, device=self.device)  # A broken capture leaves the generator unusable.
+            torch.cuda.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
+    def watch_memory(self) -> Callable[[], int]:
+        # Requested bytes, since allocated bytes depend on which cached blocks happen to be free.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        return lambda: torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+    def capture(self, passes: list[Work]) -> list[Work]:
+        pool = torch.cuda.graph_pool_handle()
+        replays: list[Work] = []
+        for work in passes:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool, stream=self._stream):
+                work()
+            replays.append(graph.replay)
+        return replays
+
+    def time(self, replay: Work) -> Callable[[], float]:
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # Reading four times the L2 cache empties it and, unlike a write, leaves nothing to write back.
+        self._evictor.sum()
+        start.record()
+        replay()
+        stop.record()
+        return lambda: 1000 * start.elapsed_time(stop)

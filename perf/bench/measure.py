@@ -1,0 +1,160 @@
+"""Checks and times contenders side by side."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import gpu_nn2d
+
+from ..results import FAILED, OK, WRONG
+from ..workloads import DIRECTIONS
+from .clock import Rehearsal, Work
+
+
+class WrongResult(Exception):
+    """A contender's result differs from the reference."""
+
+
+@dataclass
+class Contender:
+    name: str
+    function: Callable[..., Tensor]
+    # Takes the first sample's output and then its gradients, and raises WrongResult.
+    verify: Callable[[list[Tensor]], None]
+    parameters: tuple[Tensor, ...] = ()
+    directions: tuple[str, ...] = DIRECTIONS
+    backend: str = "auto"
+    tuning: Callable[[], AbstractContextManager[Any]] = nullcontext
+    note: str = ""
+
+
+@dataclass
+class Samples:
+    """Distinct inputs, used in turn, so that no call finds its data in cache."""
+
+    inputs: list[tuple[Tensor, ...]]
+    grad_outputs: list[Tensor] = field(default_factory=list)
+    _by_strides: dict[tuple[int, ...], list[Tensor]] = field(default_factory=dict)
+
+    def grads_like(self, output: Tensor) -> list[Tensor]:
+        """Return the output gradients in this output's layout, as the next layer would send them."""
+        strides = output.stride()
+        if strides not in self._by_strides:
+            self._by_strides[strides] = [
+                grad if grad.stride() == strides else torch.empty_like(output).copy_(grad)
+                for grad in self.grad_outputs
+            ]
+        return self._by_strides[strides]
+
+
+class Entry:
+    """One contender's progress and figures."""
+
+    def __init__(self, contender: Contender, samples: Samples, clock: Rehearsal) -> None:
+        self.contender, self.samples, self.clock = contender, samples, clock
+        self.status, self.note = OK, contender.note
+        self.readings: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self._replays: list[Work] = []
+        self._timers: list[tuple[str, Callable[[], float]]] = []
+
+    def _passes(self, count: int, results: list[Tensor]) -> dict[str, Work]:
+        """Return each direction's work on `count` samples. It puts outputs, then gradients, in `results`."""
+        contender, inputs = self.contender, self.samples.inputs[:count]
+
+        def forward() -> None:
+            results.clear()
+            with gpu_nn2d.use_backend(contender.backend) if contender.backend != "auto" else nullcontext():
+                results.extend([contender.function(*each) for each in inputs])
+
+        def backward() -> None:
+            grads = self.samples.grads_like(results[0])
+            for each, output, grad in zip(inputs, results[:count], grads, strict=False):
+                results.extend(torch.autograd.grad(output, (*each, *contender.parameters), grad))
+
+        return dict(zip(contender.directions, (forward, backward), strict=False))
+
+    def _time_on_host(self, name: str, count: int) -> list[Tensor]:
+        results: list[Tensor] = []
+        for direction, work in self._passes(count, results).items():
+            self.clock.synchronize()
+            start = time.perf_counter()
+            work()
+            self.clock.synchronize()
+            self.readings[direction, name].append((time.perf_counter() - start) * 1e6 / count)
+        return results
+
+    def first_call(self) -> None:
+        self.contender.verify(self._time_on_host("first_call_us", 1))
+
+    def peak_memory(self) -> None:
+        peak = self.clock.watch_memory()
+        for direction, work in self._passes(1, []).items():
+            work()
+            self.readings[direction, "peak_bytes"].append(peak())
+
+    def wall_time(self) -> None:
+        self._time_on_host("wall_us", len(self.samples.inputs))
+
+    def capture(self) -> None:
+        self._replays = self.clock.capture(list(self._passes(len(self.samples.inputs), []).values()))
+        for replay in self._replays:  # The first replay uploads the graph.
+            replay()
+        self.clock.synchronize()
+
+    def replay(self) -> None:
+        self._timers += zip(self.contender.directions, map(self.clock.time, self._replays), strict=True)
+
+    def read_timers(self) -> None:
+        self.clock.synchronize()
+        for direction, timer in self._timers:
+            self.readings[direction, "device_us"].append(timer() / len(self.samples.inputs))
+
+    def figures(self, direction: str) -> dict[str, Any]:
+        """Return the measured columns of a row."""
+        if self.status != OK or not self.clock.is_gpu:
+            return {}
+        low, middle, high = np.percentile(self.readings[direction, "device_us"], (10, 50, 90))
+        times = {"device_p10_us": low, "device_us": middle, "device_p90_us": high}
+        if self.contender.tuning is nullcontext:  # A patched planner distorts the host's times.
+            times |= {
+                name: np.median(self.readings[direction, name]) for name in ("wall_us", "first_call_us")
+            }
+        rounded = {name: round(float(value), 3) for name, value in times.items()}
+        return {**rounded, "peak_bytes": int(self.readings[direction, "peak_bytes"][0])}
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.status = WRONG if isinstance(error, WrongResult) else FAILED
+            self.note = describe(error)
+
+
+def describe(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+
+
+def measure(contenders: Sequence[Contender], samples: Samples, clock: Rehearsal) -> list[Entry]:
+    """Return an entry for each contender or, if an error has left the GPU unusable, for those that failed.
+
+    Each step goes round all contenders, so that drift in clock speed and temperature hits them alike.
+    """
+    entries = [Entry(contender, samples, clock) for contender in contenders]
+    eager_steps = [Entry.first_call, Entry.peak_memory, *[Entry.wall_time] * clock.wall_rounds, Entry.capture]
+    for step in (*eager_steps, *[Entry.replay] * clock.device_rounds, Entry.read_timers):
+        for entry in entries:
+            if entry.status != OK:
+                continue
+            with entry.catching(), entry.contender.tuning() if step in eager_steps else nullcontext():
+                step(entry)
+            if entry.status != OK and not clock.is_usable():
+                return [entry for entry in entries if entry.status != OK]
+    return entries

@@ -1,0 +1,152 @@
+"""Chooses the cases, skips those already measured, and writes each one's rows as it ends."""
+
+import gc
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import results, workloads
+from ..errors import UsageError
+from ..results import FAILED, OK, REHEARSED, Row
+from ..text import progress
+from . import cases, environment, models
+from .cases import LayerCase
+from .clock import Rehearsal
+from .measure import describe, measure
+from .models import ModelCase
+
+Case = LayerCase | ModelCase
+CONTENDERS = tuple(dict.fromkeys((*cases.CONTENDERS, *models.CONTENDERS)))
+
+# A large workload for each layer.
+QUICK_LAYERS = (
+    "bn_r50_l1_tail",
+    "lrn_alexnet1",
+    "cmlrn_googlenet2",
+    "softmax_c21",
+    "pad_video_vae",
+    "pool_psp_6_overlap",
+)
+# A quick run starts no case after this, which leaves the last one over a minute of the six.
+_QUICK_SECONDS = 280
+
+
+@dataclass
+class Selection:
+    """What to run. An empty field means everything."""
+
+    patterns: Sequence[str] = ()
+    layouts: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    contenders: Sequence[str] = ()
+    quick: bool = False
+    sweep: Sequence[str] | None = None
+
+    def cases(self, full_size: bool) -> list[Case]:
+        known = {each.id: each if full_size else each.shrunk() for each in workloads.load()}
+        patterns = self.patterns or ((*QUICK_LAYERS, models.MODELS[0]) if self.quick else ())
+        names = workloads.matching(patterns, (*known, *models.MODELS))
+        layouts = self.layouts or tuple(workloads.LAYOUTS)
+        dtypes = self.dtypes or tuple(workloads.DTYPES)[: 1 if self.quick or self.sweep is not None else None]
+        # Workloads vary fastest, so that a run which is cut short has seen every layer.
+        grid = [(known[n], layout, d) for d in dtypes for layout in layouts for n in names if n in known]
+        if self.sweep is not None:
+            from . import sweep
+
+            for setting in self.sweep:
+                sweep.parse(setting)
+            return [sweep.SweepCase(*each, self.sweep or sweep.DEFAULT_SETTINGS) for each in grid]
+        chosen: list[Case] = [LayerCase(*each) for each in grid]
+        if ModelCase.layout in layouts:
+            shape = models.BATCH if full_size else models.REHEARSAL_BATCH
+            chosen += [ModelCase(name, dtypes[0], shape) for name in names if name not in known]
+        return chosen
+
+    def names(self, case: Case, clock: Rehearsal) -> list[str]:
+        names = [name for name in case.names() if name not in clock.left_out]
+        if self.contenders and case.kind != "sweep":
+            return [name for name in names if name in self.contenders]
+        if self.quick and case.kind == "model":
+            names.remove("compile")  # It takes minutes on a whole model.
+        return names
+
+
+def run(selection: Selection, clock: Rehearsal, folder: Path, again: bool = False) -> list[Row]:
+    """Return the selection's rows: those measured now, and those of an earlier run of the same setup."""
+    deadline = time.monotonic() + (_QUICK_SECONDS if selection.quick else math.inf)
+    chosen = [case for case in selection.cases(clock.is_gpu) if selection.names(case, clock)]
+    if not chosen:
+        raise UsageError("the filters leave nothing to run; whole models run in nhwc only, and are not swept")
+    common = environment.describe(clock.name)
+    path = results.path_for(folder, clock.name)
+    setup = common["gpu"], common["versions"], common["source"]
+    earlier = [row for row in results.read(path) if row.setup == setup and not again]
+
+    rows: list[Row] = []
+    for case in progress(chosen, _label):
+        key = case.kind, case.columns()["workload"], case.layout, case.dtype
+        done = [row for row in earlier if row.case == key]
+        rows += done
+        names = _pending(case, selection.names(case, clock), done)
+        if not names:
+            continue
+        if time.monotonic() > deadline:
+            print(f"Out of time before {_label(case)}. Run the command again to go on.")
+            break
+        with clock.running():
+            fresh = _measure(case, names, clock, common)
+            results.append(path, fresh)
+        rows += fresh
+        if not clock.is_usable():
+            raise UsageError(
+                f"an error in {_label(case)} left CUDA unusable in this process. It is recorded in {path}; "
+                "run the command again to go on without that contender"
+            )
+    print(f"Rows are in {path}")
+    return rows
+
+
+def _label(case: Case) -> str:
+    return f"{case.columns()['workload']} {case.layout} {case.dtype}"
+
+
+def _pending(case: Case, names: list[str], done: list[Row]) -> list[str]:
+    """If any contender is missing, all that have not failed run again, so that they stay side by side."""
+    status = {(row.contender, row.direction): row.status for row in done}
+    if all((name, direction) in status for name in names for direction in case.floors(name)):
+        return []
+    failed = {name for (name, _), each in status.items() if each not in (OK, REHEARSED)}
+    return [name for name in names if name not in failed]
+
+
+def _measure(case: Case, names: list[str], clock: Rehearsal, common: dict[str, str]) -> list[Row]:
+    date = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    columns: dict[str, Any] = {**common, **case.columns(), "date": date}
+    columns.update(kind=case.kind, layout=case.layout, dtype=case.dtype)
+
+    def rows(name: str, status: str, note: str, figures: Callable[[str], dict[str, Any]]) -> list[Row]:
+        outcome = {**columns, "contender": name, "status": status, "note": note}
+        return [
+            Row(**outcome, direction=direction, floor_bytes=floor, **figures(direction))
+            for direction, floor in case.floors(name).items()
+        ]
+
+    if "compile" in names:
+        torch.compiler.reset()  # Dynamo stops compiling a function that it has seen with many shapes.
+    gc.collect()  # An earlier case's graphs must not be destroyed during a capture.
+    try:
+        contenders, samples = case.build(names, clock)
+    except Exception as error:
+        note = f"in set-up: {describe(error)}"
+        return [row for name in names for row in rows(name, FAILED, note, lambda _: {})]
+    measured = []
+    for entry in measure(contenders, samples, clock):
+        status = REHEARSED if entry.status == OK and not clock.is_gpu else entry.status
+        measured += rows(entry.contender.name, status, entry.note, entry.figures)
+    return measured

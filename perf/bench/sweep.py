@@ -1,0 +1,97 @@
+"""Times the Triton kernels under other tuning constants than their own."""
+
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from gpu_nn2d import triton_kernels
+from gpu_nn2d.triton_kernels import device
+
+from ..errors import UsageError
+from .cases import LayerCase
+from .clock import Rehearsal
+from .measure import Contender, Samples
+
+_WARPS = "warps"  # not a constant, but a field of every launch
+DEFAULT_SETTINGS = tuple(
+    f"{name}*{factor}"
+    for name in ("planning.TILE_ELEMENTS", "planning.PROGRAMS_PER_PROCESSOR", _WARPS)
+    for factor in (0.5, 2)
+)
+
+
+def _modules() -> dict[str, ModuleType]:
+    prefix = f"{triton_kernels.__name__}."
+    return {
+        name.removeprefix(prefix): module for name, module in sys.modules.items() if name.startswith(prefix)
+    }
+
+
+def parse(setting: str) -> tuple[ModuleType | None, str, float]:
+    """Split `module.CONSTANT*factor` or `warps*factor`."""
+    target, _, number = setting.partition("*")
+    try:
+        factor = float(number)
+    except ValueError:
+        factor = 0
+    if not 0 < factor < float("inf"):
+        raise UsageError(
+            f"a sweep setting is a name times a positive number, like 'warps*2', not {setting!r}"
+        )
+    home, _, name = target.rpartition(".")
+    module = _modules().get(home)
+    if target != _WARPS and type(getattr(module, name, None)) is not int:
+        raise UsageError(f"{target!r} is neither 'warps' nor an integer constant in triton_kernels")
+    return module, name, factor
+
+
+def _forget_plans() -> None:
+    for module in _modules().values():
+        for value in vars(module).values():
+            if isinstance(value, functools._lru_cache_wrapper) and module is not device:
+                value.cache_clear()
+
+
+@contextmanager
+def tuned(setting: str) -> Iterator[None]:
+    """Plan and launch under one setting."""
+    home, name, factor = parse(setting)
+    launch = device.launch
+
+    def with_other_warps(plan: device.Launch, *arguments: Any) -> None:
+        launch(plan._replace(warps=min(max(int(plan.warps * factor), 1), 32)), *arguments)
+
+    with ExitStack() as stack:
+        stack.callback(_forget_plans)
+        if home is None:
+            stack.enter_context(mock.patch.object(device, "launch", with_other_warps))
+        else:
+            value = getattr(home, name)
+            for module in _modules().values():  # A public constant may have been imported by name.
+                if module is home or (not name.startswith("_") and vars(module).get(name) == value):
+                    stack.enter_context(mock.patch.object(module, name, max(int(value * factor), 1)))
+        _forget_plans()
+        yield
+
+
+@dataclass
+class SweepCase(LayerCase):
+    settings: Sequence[str] = DEFAULT_SETTINGS
+    kind = "sweep"
+
+    def names(self) -> list[str]:
+        return ["triton", *self.settings]
+
+    def build(self, names: Sequence[str], clock: Rehearsal) -> tuple[list[Contender], Samples]:
+        (default,), samples = super().build(["triton"], clock)
+        return [
+            default
+            if name == "triton"
+            else replace(default, name=name, tuning=functools.partial(tuned, name))
+            for name in names
+        ], samples

@@ -1,0 +1,117 @@
+"""`python -m perf gpu-check`: all that needs a real GPU, in under six minutes, whatever fails or hangs.
+
+Each stage is a process of its own, so that a broken CUDA context ends that stage alone.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from . import comparison, results
+from .bench.run import QUICK_LAYERS
+from .text import table
+from .workloads import BACKENDS
+
+_ROOT = Path(__file__).parent.parent
+# With the grace and this process's own start, that stays under 360.
+_TOTAL_SECONDS = 330
+_TIMING_SECONDS = 120
+_GRACE_SECONDS = 8  # for pytest to list the failures that it has seen
+_LOG_LINES = 30
+_SELF_CHECK = ("-m", "gpu_nn2d")
+
+
+class Outcome(NamedTuple):
+    stage: str
+    result: str
+    seconds: int
+    log: list[str]
+
+
+class Stage:
+    """A running Python command, with its output in a file."""
+
+    def __init__(self, name: str, arguments: Sequence[str], folder: Path) -> None:
+        print(f"Starting the {name}", flush=True)
+        self.name, self.path, self.start = name, folder / f"{name}.log", time.monotonic()
+        with self.path.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", *arguments],
+                cwd=_ROOT,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def finish(self, deadline: float) -> Outcome:
+        """Wait until `deadline` on the monotonic clock, then end the command and its children."""
+        try:
+            code = self.process.wait(max(deadline - time.monotonic(), 0))
+            result = f"FAILED (exit {code})" if code else "passed"
+        except subprocess.TimeoutExpired:
+            result = "TIMED OUT"
+            self._signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_GRACE_SECONDS)
+        finally:
+            self.kill()
+        lines = [line for line in self.path.read_text(errors="replace").splitlines() if line.strip()]
+        return Outcome(self.name, result, round(time.monotonic() - self.start), lines)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+        self.process.poll()
+
+
+def _cores() -> int:
+    # Each worker holds a CUDA context, so a host with hundreds of cores must not start one for each.
+    return min(len(os.sched_getaffinity(0)), 16)
+
+
+def run(folder: Path, tests: Sequence[str] = (), rehearse: bool = False) -> bool:
+    """Run every stage, print the summary, and return whether all passed. Logs and rows go to `folder`."""
+    start = time.monotonic()
+    folder = folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    earlier = set(results.read_folder(folder))
+
+    # The timing comes first and alone, as it needs a quiet GPU. The rest share the time that it leaves.
+    bench = ["-m", "perf", "bench", *QUICK_LAYERS, "--again", "--results", str(folder)]
+    bench += ["--contender", *BACKENDS, "eager", "functional", "copy"]
+    # Stock LRN has no half precision on the CPU.
+    bench += ["--rehearse", "--dtype", "float32"] if rehearse else ["--dtype", "bfloat16"]
+    outcomes = [Stage("timing", bench, folder).finish(start + _TIMING_SECONDS)]
+
+    pytest = ["-m", "pytest", "-n", str(_cores()), "-m", "not offline", "-q", "--tb=short", "-rfE"]
+    suite = Stage("tests", [*pytest, "--continue-on-collection-errors", *tests], folder)
+    try:
+        outcomes.append(
+            Stage("self-check", _SELF_CHECK, folder).finish(start + _TOTAL_SECONDS - _GRACE_SECONDS)
+        )
+        outcomes.append(suite.finish(start + _TOTAL_SECONDS))
+    finally:
+        suite.kill()
+
+    for outcome in outcomes:
+        if outcome.result != "passed":
+            print(f"\nThe end of {outcome.stage}.log:")
+            print("\n".join(line[:200] for line in outcome.log[-_LOG_LINES:]))
+    rows = [row for row in results.read_folder(folder) if row not in earlier]
+    lines = [
+        (*each[:3], each.log[-1][:80] if each.log and each.stage != "timing" else None) for each in outcomes
+    ]
+    print(f"\nLogs and rows are in {folder}", *comparison.failure_lines(rows), sep="\n")
+    print(f"\n{comparison.summary(rows) or 'No layer was timed.'}\n")
+    print(table(("Stage", "Result", "Ended after (s)", "Last line"), lines, aligned=True))
+    return all(outcome.result == "passed" for outcome in outcomes)

@@ -1,0 +1,1 @@
+"""`python -m perf report`: Markdown and plots, made from the stored results alone."""

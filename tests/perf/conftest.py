@@ -1,0 +1,17 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from perf import workloads
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A copy of the synthetic results in format 1. Every later release must open them: never edit them."""
+    return shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "results")
+
+
+@pytest.fixture(scope="session")
+def known():
+    return {each.id: each for each in workloads.load()}

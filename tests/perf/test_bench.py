@@ -1,0 +1,182 @@
+import math
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from perf import comparison, layers, results
+from perf.__main__ import main
+from perf.bench import clock, environment, models, run
+from perf.errors import UsageError
+
+offline = pytest.mark.offline
+
+
+def rehearse(folder, *patterns, contenders=("eager", "copy"), device=None, **options):
+    selection = run.Selection(patterns, ["nhwc"], ["float32"], contenders, **options)
+    run.run(selection, device or clock.Rehearsal(), folder)
+    return results.read_folder(folder)
+
+
+def statuses(rows):
+    return {row.contender: row.status for row in rows}
+
+
+@offline
+def test_without_a_gpu_it_says_so(capsys):
+    assert main(["bench"]) == main(["gpu-check"]) == 2
+    assert capsys.readouterr().err.count("needs a CUDA GPU") == 2
+
+
+@offline
+def test_a_rehearsal_checks_every_contender_and_writes_no_time(tmp_path, capsys):
+    arguments = ["bench", "cmlrn_googlenet1", "--rehearse", "--dtype", "float32", "--layout", "nhwc"]
+    assert main([*arguments, "--results", str(tmp_path)]) == 0
+    rows = results.read_folder(tmp_path)
+    assert statuses(rows) == dict.fromkeys(["triton", "eager", "functional", "compile", "copy"], "rehearsed")
+    assert {(row.gpu, row.device_us, row.wall_us, row.first_call_us, row.peak_bytes) for row in rows} == {
+        ("none", None, None, None, None)
+    }
+    assert "nothing was timed" in capsys.readouterr().out
+
+
+def test_a_run_resumes_until_the_code_changes(tmp_path, monkeypatch):
+    first = rehearse(tmp_path, "softmax_c2")
+    both = rehearse(tmp_path, "softmax_c2", "pad_3")
+    assert [row.workload for row in both[len(first) :]] == ["pad_3"] * 3
+    assert rehearse(tmp_path, "softmax_c2", "pad_3") == both
+    monkeypatch.setattr(environment, "_source_digest", lambda: "edited")
+    assert len(rehearse(tmp_path, "pad_3")) == len(both) + 3
+
+
+def test_a_new_contender_is_measured_beside_the_others(tmp_path):
+    rehearse(tmp_path, "pad_3", contenders=["eager"])
+    assert [row.contender for row in rehearse(tmp_path, "pad_3")] == ["eager"] * 4 + ["copy"]
+
+
+def break_ours(monkeypatch, change):
+    def ours(workload, device):
+        function, parameters = layers.stock(workload, device)
+        return lambda *inputs: change(function(*inputs)), parameters
+
+    monkeypatch.setattr(layers, "ours", ours)
+
+
+def one_nan(y):
+    return y.index_put((torch.tensor(1),) * 4, torch.tensor(math.nan))
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "note"),
+    [
+        (lambda y: y * 1.01, "wrong", "the output is off"),
+        (one_nan, "wrong", "the output is off by nan"),
+        (lambda y: 2 * y - y.detach(), "wrong", "gradient 1 is off"),
+        (lambda y: y.no_such_method(), "failed", "AttributeError"),
+    ],
+)
+def test_a_wrong_or_failing_contender_is_a_row(tmp_path, monkeypatch, change, status, note):
+    break_ours(monkeypatch, change)
+    rows = rehearse(tmp_path, "bn_r50_l1_tail", contenders=["triton", "eager"])
+    assert statuses(rows) == {"triton": status, "eager": "rehearsed"}
+    assert note in comparison.failure_lines(rows)[0]
+
+
+def test_an_error_that_breaks_cuda_stops_the_run_and_is_not_repeated(tmp_path, monkeypatch):
+    break_ours(monkeypatch, lambda y: y.no_such_method())
+    broken = clock.Rehearsal()
+    broken.is_usable = lambda: False
+    with pytest.raises(UsageError, match="left CUDA unusable"):
+        rehearse(tmp_path, "pad_3", contenders=["triton", "eager"], device=broken)
+    assert statuses(results.read_folder(tmp_path)) == {"triton": "failed"}
+    rows = rehearse(tmp_path, "pad_3", contenders=["triton", "eager"])
+    assert [row.contender for row in rows] == ["triton"] * 2 + ["eager"] * 2
+
+
+def test_quick_covers_every_layer_and_stops_at_its_deadline(tmp_path, monkeypatch, capsys):
+    *chosen, model = run.Selection(quick=True).cases(full_size=True)
+    assert len({case.workload.layer for case in chosen}) == 6
+    assert run.Selection(quick=True).names(model, clock.Rehearsal()) == ["eager", "converted", "fused"]
+    monkeypatch.setattr(run, "_QUICK_SECONDS", -1)
+    assert rehearse(tmp_path, quick=True) == []
+    assert "Out of time" in capsys.readouterr().out
+
+
+def test_training_steps_run_in_each_form(tmp_path, monkeypatch):
+    def tiny(name):
+        stem = nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), nn.ReLU()
+        return nn.Sequential(*stem, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    monkeypatch.setattr(models, "build_model", tiny)
+    run.run(run.Selection(["resnet50"]), clock.Rehearsal(), tmp_path)
+    rows = results.read_folder(tmp_path)
+    assert statuses(rows) == dict.fromkeys(models.CONTENDERS, "rehearsed")
+    assert {(row.direction, row.dtype, row.layout) for row in rows} == {("step", "bfloat16", "nhwc")}
+
+
+@offline
+def test_a_sweep_checks_each_setting(tmp_path):
+    rows = rehearse(tmp_path, "pool_vgg_7", sweep=["warps*2", "planning.TILE_ELEMENTS*0.5"])
+    assert statuses(rows) == dict.fromkeys(["triton", "warps*2", "planning.TILE_ELEMENTS*0.5"], "rehearsed")
+
+
+@offline
+def test_each_default_setting_changes_the_plans_and_puts_them_back(known):
+    from perf.audit.backends import stubbed
+    from perf.bench import sweep
+
+    function, _ = layers.ours(known["bn_r50_stem"], "meta")
+    (x,) = layers.empty_inputs(known["bn_r50_stem"], "nhwc", "bfloat16", "meta")
+
+    def plans(context):
+        seen = []
+        with stubbed("triton", lambda plan, *_: seen.append(plan)), context:
+            function(x)
+        return seen
+
+    usual = plans(mock.MagicMock())
+    assert all(plans(sweep.tuned(setting)) != usual for setting in sweep.DEFAULT_SETTINGS)
+    assert plans(mock.MagicMock()) == usual
+
+
+@pytest.mark.parametrize("setting", ["warps", "warps*-1", "planning.NO_SUCH*2", "nowhere.X*2"])
+def test_a_bad_sweep_setting_is_named(setting):
+    with pytest.raises(UsageError, match=setting.split("*")[0]):
+        run.Selection(sweep=[setting]).cases(full_size=True)
+
+
+@offline
+def test_the_gpu_clock_calls_torch_as_its_signatures_say(tmp_path, monkeypatch, known):
+    """Each event pair reports 1 ms, in a folder that is thrown away."""
+    names = ["is_available", "current_device", "get_device_properties", "Stream", "stream", "synchronize"]
+    names += ["reset_peak_memory_stats", "memory_stats", "graph_pool_handle", "CUDAGraph", "graph", "Event"]
+    cuda = mock.Mock(spec=names, **{name: mock.create_autospec(getattr(torch.cuda, name)) for name in names})
+    cuda.get_device_properties.return_value = mock.Mock(
+        L2_cache_size=known["pad_3"].shrunk().input_bytes("float32")
+    )
+    cuda.get_device_properties.return_value.name = "Synthetic (not a GPU)"
+    cuda.memory_stats.return_value = {"requested_bytes.all.current": 10, "requested_bytes.all.peak": 30}
+    cuda.Event.return_value.elapsed_time.return_value = 1.0
+    monkeypatch.setattr(clock, "torch", mock.Mock(wraps=torch, cuda=cuda, float32=torch.float32))
+    monkeypatch.setattr(clock.Gpu, "device", torch.device("cpu"))
+    monkeypatch.setattr(run.workloads, "load", lambda: [known["pad_3"].shrunk()])
+    with pytest.raises(UsageError, match="TRITON_INTERPRET"):
+        clock.Gpu()
+    with mock.patch.dict("os.environ", TRITON_INTERPRET="0"):
+        gpu = clock.Gpu()
+
+    rows = rehearse(tmp_path, "pad_3", device=gpu)
+    # Four samples make four times the cache, and a replay runs them all.
+    assert [(row.status, row.device_us, row.peak_bytes) for row in rows] == [("ok", 250.0, 20)] * 3
+    assert all(row.wall_us > 0 and row.first_call_us > 0 for row in rows)
+    assert cuda.CUDAGraph.return_value.replay.call_count == 3 * (1 + gpu.device_rounds)
+
+
+@pytest.mark.gpu
+def test_a_small_case_is_timed_on_the_gpu(tmp_path):
+    rows = rehearse(
+        tmp_path, "bn_deeplab_aspp_1x1", contenders=["triton", "eager", "copy"], device=clock.Gpu()
+    )
+    assert [(row.status, row.note) for row in rows] == [("ok", "")] * 5
+    assert all(0 < row.device_p10_us <= row.device_us <= row.device_p90_us and row.peak_bytes for row in rows)

@@ -1,0 +1,64 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from perf import comparison, results
+from perf.__main__ import main
+
+
+def report(folder, output):
+    pytest.importorskip("matplotlib")
+    assert main(["report", "--results", str(folder), "--output", str(output)]) == 0
+    page = (output / "performance-report.md").read_text()
+    pictures = re.findall(r"!\[.*\]\((.+)\)", page)
+    assert all((output / each).read_bytes().startswith(b"\x89PNG") for each in pictures)
+    return page, pictures
+
+
+def test_comparisons_use_the_faster_stock_form_and_the_floors_bytes(stored):
+    win, loss = comparison.compare(results.read_folder(stored), "layer")
+    assert (win.speedup("triton"), win.speedup("triton", "compile"), win.speedup("cupy")) == (4, None, None)
+    assert (win.copy_share("triton", "forward"), win.copy_share("triton", "backward")) == (1, 0.75)
+    assert (loss.stock, loss.speedup("triton")) == ("functional", 0.5)
+
+
+def test_rows_of_older_code_are_never_mixed_with_newer_ones(stored):
+    rows = results.read_folder(stored)[:4]
+    (case,) = comparison.compare([*rows, *(replace(row, source="new") for row in rows[:2])], "layer")
+    assert case.contenders == ["triton"]
+
+
+def test_wins_losses_and_failures_are_all_shown(stored, tmp_path):
+    page, pictures = report(stored, tmp_path)
+    assert len(pictures) == 5
+    for expected in (
+        "from 64 MB | **missed**: lowest 75% (2 timed) | unmeasured",
+        "for softmax, geometric mean | met: 4.00x",
+        "for LRN, geometric mean | **missed**: 0.50x",
+        "partial sums | **missed** in 1 (2 measured)",
+        "default backend | met: 1.50x",
+        "| made_up_loss nhwc float16 | triton | **0.50x** | - | 2.00x | **700** |",
+        "compile: Error: made up, with a comma",
+        "in 1 of 2 timed passes",
+        "| forward | warps*2 | 1.25x |",
+    ):
+        assert expected in page
+    assert "Nothing has been timed" not in page
+
+
+def test_without_gpu_rows_it_shows_the_audit_and_says_so(stored, tmp_path):
+    path = stored / "synthetic.csv"
+    rehearsed = [replace(row, gpu="none", status="rehearsed") for row in results.read(path)]
+    path.unlink()
+    results.append(path, rehearsed)
+    page, pictures = report(stored, tmp_path)
+    assert "Nothing has been timed on a GPU" in page and "made_up_win" not in page
+    assert "41 (missed)" in page and "a made-up reason" in page
+    assert len(pictures) == 2
+
+
+def test_an_empty_folder_is_an_error(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    assert main(["report", "--results", str(tmp_path), "--output", str(tmp_path)]) == 2
+    assert "no GPU rows and no audit" in capsys.readouterr().err

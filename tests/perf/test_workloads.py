@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+
+from perf import layers, workloads
+from perf.errors import UsageError
+
+
+@pytest.mark.parametrize(
+    ("training", "activation", "residual", "forward", "backward"),
+    [
+        (False, "relu", False, 2, 3),
+        (False, "relu", True, 3 + 1 / 16, 4 + 1 / 16),
+        (True, "silu", False, 3, 5),
+        (True, "relu", True, 4 + 1 / 16, 6 + 1 / 16),
+        (True, None, True, 4, 5),
+        (True, "gelu", True, 4, 7),
+    ],
+)
+def test_batch_norm_floors(known, training, activation, residual, forward, backward):
+    workload = replace(known["bn_r50_stem"], training=training, activation=activation, residual=residual)
+    floors = [workload.floor_bytes("float16", each) for each in workloads.DIRECTIONS]
+    assert floors == [each * workload.input_bytes("float16") for each in (forward, backward)]
+
+
+@pytest.mark.parametrize(
+    ("name", "multiples"),
+    [
+        ("lrn_alexnet1", [2, 3]),
+        ("softmax_c2", [2, 3]),
+        ("pad_siam_zero", [2, 2]),
+        ("pool_gan_256", [17 / 16] * 2),
+    ],
+)
+def test_other_floors(known, name, multiples):
+    size = known[name].input_bytes("float32")
+    assert [known[name].floor_bytes("float32", each) / size for each in workloads.DIRECTIONS] == multiples
+
+
+def test_every_workload_shrinks_to_a_layer_of_the_stated_output_shape(known):
+    assert len(known) == len(workloads.load())
+    for workload in known.values():
+        small = workload.shrunk()
+        function, _ = layers.stock(small, "cpu")
+        assert function(*layers.empty_inputs(small, "nhwc", "float32", "cpu")).shape == small.output_shape
+        assert small.group == workload.group
+
+
+def test_patterns_select_names_and_a_typo_is_named():
+    assert workloads.matching(["b*", "a"], ["a", "ab", "bc"]) == ["a", "bc"]
+    with pytest.raises(UsageError, match="no workload matches 'x'"):
+        workloads.matching(["a", "x"], ["a"])
