@@ -49,7 +49,7 @@ class Walk(NamedTuple):
 
     @property
     def most_images(self) -> int:
-        """How many images, and below how many pixels, a tile can span with 32-bit offsets."""
+        """How many images a tile can span with 32-bit offsets."""
         return _TILE_EXTENT // max(1, *(strides[0] for strides in self.strides)) + 1
 
     @property

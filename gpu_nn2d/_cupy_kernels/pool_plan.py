@@ -66,12 +66,8 @@ def forward(x_signature: Signature, y_signature: Signature, device: Device) -> P
         line = LINE_BYTES // (pack * x.dtype.itemsize)
         spread = min(WARP, line, ceil_power_of_two(units))
     else:
-        on_packs = (
-            x.aligned
-            and joined
-            and not math.gcd(x.image_stride, x.channel_stride, height * width, x.width * (y.height > 1))
-            % pack
-        )
+        row_starts = x.width if y.height > 1 else 0
+        on_packs = x.aligned and joined and not math.gcd(x.image_stride, x.channel_stride, row_starts) % pack
         units, slack, spread = x.channels, 0 if on_packs else pack - 1, 1
     along = 1 if across else pack
     steps, windows = runs * ceil_div(length + slack, along), x.images * units * y.pixels
