@@ -11,6 +11,7 @@ from .modules import (
     LocalResponseNorm,
     ReplicationPad2d,
     Softmax2d,
+    SyncBatchNorm,
 )
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "LocalResponseNorm",
     "ReplicationPad2d",
     "Softmax2d",
+    "SyncBatchNorm",
     "convert",
     "explain",
     "functional",

@@ -5,7 +5,7 @@ every reference to it.
 """
 
 import importlib
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -21,7 +21,7 @@ _OURS: dict[type[nn.Module], type[nn.Module]] = {
 # same names are, and those names. A library is imported only if the model already uses it.
 _ADAPTERS = {
     "torchvision.ops.misc": ("torchvision_layers", ("FrozenBatchNorm2d",)),
-    "timm.layers.norm_act": ("timm_layers", ("BatchNormAct2d", "FrozenBatchNormAct2d")),
+    "timm.layers.norm_act": ("timm_layers", ("BatchNormAct2d", "FrozenBatchNormAct2d", "SyncBatchNormAct")),
 }
 
 # Set on what `convert` changed. A layer built as ours may be called with `residual=`, so it must stay.
@@ -73,6 +73,30 @@ def revert(model: _Model) -> _Model:
                 state.pop("keep_layout", None)
             state.pop(_fx.LEAF_MARK, None)
             module.__class__ = type(module).__bases__[-1]  # Each of our classes names the stock one last.
+    return model
+
+
+def synchronize(model: nn.Module, process_group: Any) -> nn.Module:
+    """`SyncBatchNorm.convert_sync_batchnorm`: stock's, with each new layer marked as the old one was."""
+    check_model(model)
+    layers = model.named_modules(remove_duplicate=False)
+    old = {name: layer for name, layer in layers if isinstance(layer, nn.modules.batchnorm._BatchNorm)}
+    for name, layer in old.items():
+        if isinstance(getattr(layer, "act", None), nn.Module):
+            raise TypeError(
+                f"{name or 'the model'} is a {type(layer).__name__}, which would lose its activation; "
+                "call timm.layers.convert_sync_batchnorm, and then gpu_nn2d.fuse"
+            )
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model, process_group)
+    for name, layer in old.items():
+        new = model.get_submodule(name)
+        if type(new) is not nn.SyncBatchNorm:  # another name for a layer that is already handled
+            continue
+        convert(new)
+        if isinstance(layer, Fusable) and _CONVERTED not in vars(layer):
+            del vars(new)[_CONVERTED]
+        if FUSED in vars(layer):
+            vars(new)[FUSED] = True
     return model
 
 

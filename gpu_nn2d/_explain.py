@@ -16,7 +16,7 @@ from ._fusion.layer import Fusable, observers
 from ._snapshot import preserved
 
 _OURS = tuple(getattr(modules, name) for name in modules.__all__)
-_STOCK = (*(getattr(nn, name) for name in modules.__all__), nn.SyncBatchNorm)
+_STOCK = tuple(getattr(nn, name) for name in modules.__all__)
 
 
 class Row(NamedTuple):

@@ -26,6 +26,7 @@ __all__ = [
     "LocalResponseNorm",
     "ReplicationPad2d",
     "Softmax2d",
+    "SyncBatchNorm",
 ]
 
 if TYPE_CHECKING:
@@ -59,6 +60,30 @@ class BatchNorm2d(_fusion.FusableBatchNorm, nn.BatchNorm2d):
             _check_tensor(input, "input")
         if input.dim() != 4:
             raise ValueError(f"expected 4D input (got {input.dim()}D input)")
+
+
+class SyncBatchNorm(_fusion.FusableSyncBatchNorm, nn.SyncBatchNorm):
+    """`nn.SyncBatchNorm` with BatchNorm2d's `residual` and `activation`. It also takes CPU tensors.
+
+    Its collectives differ from stock's, so all the processes of a group must use this class.
+    """
+
+    if not TYPE_CHECKING:
+        __init__ = _leaf_init(nn.SyncBatchNorm)
+
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, activation: _Activation = None
+    ) -> Tensor:
+        """Return `activation(bn(input) + residual)`, with the statistics of the whole group's batch."""
+        _check_tensor(input, "input")
+        return _fusion.call(self, input, residual, activation)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """Replace every batch norm with this class, as stock's does. Fused layers stay fused."""
+        from ._convert import synchronize  # which imports this module
+
+        return synchronize(module, process_group)
 
 
 class _KeepsLayout(nn.Module):

@@ -56,7 +56,8 @@ class Kernels(Protocol):
 
         `all_gather` (training only) takes this process's `[3, C]` count, mean and sum of squared
         deviations, and returns those of all processes as `[processes, 3, C]`. They are merged in that
-        order; a process with no data sends zeros.
+        order and in float64, so that every backend rounds to the same statistics. A process with no data
+        sends zeros, and a joined batch of under two values leaves the running statistics as they were.
         """
 
     def batch_norm_backward(

@@ -12,7 +12,8 @@ from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._device import DeviceContext
 
 from .._backends.tracing import is_eager
-from .._ops import batch_norm
+from .._ops import batch_norm, sync_batch_norm
+from .._ops.peers import peers_of
 from . import bytecode
 from .deferred import Activation, Deferred, Unshared
 from .lookahead import LookAhead
@@ -58,6 +59,21 @@ class FusableBatchNorm(Fusable):
 
     def _normalize(self, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
         return batch_norm.run(input, *self._arguments(), residual, activation)
+
+
+class FusableSyncBatchNorm(FusableBatchNorm):
+    """For subclasses of torch's SyncBatchNorm."""
+
+    def _normalize(self: Any, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+        self._check_input_dim(input)
+        self._check_non_zero_input_channels(input)
+        peers = peers_of(self.process_group) if self.training else None
+        if peers is None:
+            return batch_norm.run(input, *self._arguments(), residual, activation)
+        run = sync_batch_norm.run
+        if torch.compiler.is_compiling():  # Compiled and eager processes must make the same collectives.
+            run = torch.compiler.disable(run)
+        return run(input, *self._arguments(), residual, activation, peers)
 
 
 def stock_forward(stock: type[nn.Module]) -> Any:

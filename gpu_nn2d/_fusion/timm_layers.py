@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._backends.tracing import is_eager
 from .frozen import Frozen, admit
-from .layer import Fusable, FusableBatchNorm, call, stock_forward
+from .layer import Fusable, FusableBatchNorm, FusableSyncBatchNorm, call, stock_forward
 
 
 def _norm(layer: Fusable, x: Tensor) -> Tensor:
@@ -29,6 +29,16 @@ class BatchNormAct2d(FusableBatchNorm, norm_act.BatchNormAct2d):
             if (torch.compiler.is_dynamo_compiling() or is_eager(x)) and x.dim() == 4:
                 return self.act(self.drop(_norm(self, x)))
         return self._stock_forward(x)
+
+
+class SyncBatchNormAct(FusableSyncBatchNorm, norm_act.SyncBatchNormAct):
+    drop: nn.Module
+    act: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, torch.fx.Proxy) or not (hasattr(self, "drop") and hasattr(self, "act")):
+            return super().forward(x)
+        return self.act(self.drop(_norm(self, x)))
 
 
 class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):

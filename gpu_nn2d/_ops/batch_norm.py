@@ -1,6 +1,5 @@
 """Batch norm, fused with an add and an activation."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +8,11 @@ from torch import Tensor, nn
 from .. import _activation
 from .._backends.choice import Backend, backward_kernels, choose, torch_backend
 from .._backends.torch_ops import batch_norm as torch_ops
-from .._backends.tracing import is_eager, is_ordinary
+from .._backends.tracing import is_eager
 from .arguments import check_tensor
-from .batch_norm_checks import check_residual, check_scalars, check_vectors
+from .batch_norm_checks import check_batch_size, check_counter, check_residual, check_scalars, check_vectors
 from .layout import as_image, empty, layout_of
+from .peers import Peers
 
 
 def batch_norm(
@@ -62,13 +62,15 @@ def run(
 
     if x.dim() < 2:
         raise RuntimeError(f"input must have a channel dimension, but has shape {tuple(x.shape)}")
-    check_scalars(x.shape, training, momentum, eps)
-    reason = check_vectors(x, (running_mean, running_var, weight, bias), training)
+    check_scalars(training, momentum, eps)
+    if training:
+        check_batch_size(x.shape)
+    reason = check_vectors(x, (running_mean, running_var, weight, bias), training) or check_counter(
+        x, counter
+    )
     fusable = residual is None or check_residual(x, residual)
     if x.dim() != 4:
         reason = f"no kernel for {x.dim()}D input"
-    elif counter is not None and not _is_counter(counter, x):
-        reason = "num_batches_tracked is not one int64 on the input's device"
 
     backend = torch_backend("batch_norm", reason) if reason else choose("batch_norm", x)
     if backend.kernels is None:
@@ -85,15 +87,6 @@ def run(
     return torch_ops.add_and_activate(z, residual, name, slope)
 
 
-def _is_counter(counter: Tensor, x: Tensor) -> bool:
-    return (
-        is_ordinary(counter)
-        and counter.dtype is torch.int64
-        and counter.numel() == 1
-        and counter.device == x.device
-    )
-
-
 class Call(NamedTuple):
     """All that a kernel call takes besides tensors. `Kernels.batch_norm_forward` explains the fields."""
 
@@ -103,12 +96,11 @@ class Call(NamedTuple):
     eps: float
     activation: str | None
     slope: float
-    all_gather: Callable[[Tensor], Tensor] | None = None
-    all_reduce: Callable[[Tensor], None] | None = None
+    peers: Peers | None = None
 
 
 # running_mean, running_var and the counter
-_Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]
+Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def apply(
@@ -116,7 +108,7 @@ def apply(
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    buffers: _Buffers,
+    buffers: Buffers,
     call: Call,
 ) -> Tensor:
     """Run checked arguments through the kernels, under autograd only if a gradient is needed."""
@@ -132,12 +124,12 @@ def _forward(
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    buffers: _Buffers,
+    buffers: Buffers,
     call: Call,
     want_stats: bool,
     want_mask: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    backend, training, momentum, eps, activation, slope, all_gather, _ = call
+    backend, training, momentum, eps, activation, slope, peers = call
     assert backend.kernels is not None
     x = x.contiguous(memory_format=layout_of(x))
     y = torch.empty_like(x)
@@ -158,7 +150,7 @@ def _forward(
         activation,
         slope,
         want_mask,
-        all_gather,
+        peers.all_gather if peers else None,
     )
     return y, stats, mask
 
@@ -171,7 +163,7 @@ class _BatchNorm(torch.autograd.Function):
         residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        buffers: _Buffers,
+        buffers: Buffers,
         call: Call,
     ) -> Tensor:
         # Backward recomputes the activation from x. ReLU keeps a bit per element instead where that
@@ -196,14 +188,25 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, residual, gate, stats, weight, bias = ctx.saved_tensors
         call, layout, bias_dtype = ctx.call
-        backend, training, _, eps, activation, slope, _, all_reduce = call
+        backend, training, _, eps, activation, slope, peers = call
         wants_input, wants_residual, wants_weight, wants_bias = ctx.needs_input_grad[:4]
 
         kernels = backward_kernels("batch_norm_backward", backend, grad_output)
         if kernels is None:
             passed = None if gate is None else _passed(gate, grad_output.shape, layout)
             grads = torch_ops.backward(
-                grad_output, x, residual, passed, stats, weight, bias, training, eps, activation, slope
+                grad_output,
+                x,
+                residual,
+                passed,
+                stats,
+                weight,
+                bias,
+                training,
+                eps,
+                activation,
+                slope,
+                peers.total if peers else None,
             )
             return (
                 *(g if wanted else None for g, wanted in zip(grads, ctx.needs_input_grad, strict=False)),
@@ -216,7 +219,7 @@ class _BatchNorm(torch.autograd.Function):
         grad_residual = empty(grad_output, shape, layout) if wants_residual and activation else None
         grad_weight = torch.empty_like(weight) if wants_weight else None
         grad_bias = stats.new_empty(shape[1], dtype=bias_dtype) if wants_bias else None
-        if wants_input or wants_weight or wants_bias or grad_residual is not None or all_reduce:
+        if wants_input or wants_weight or wants_bias or grad_residual is not None or peers:
             # Saved-tensor hooks, such as offloading, may hand tensors back in another layout.
             if gate is not None and gate.dim() == 4:
                 gate = gate.contiguous(memory_format=layout)
@@ -235,7 +238,7 @@ class _BatchNorm(torch.autograd.Function):
                 training,
                 activation,
                 slope,
-                all_reduce,
+                peers.all_reduce if peers else None,
             )
         if wants_residual and not activation:
             grad_residual = grad_output

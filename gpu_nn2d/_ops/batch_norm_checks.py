@@ -13,7 +13,7 @@ EVAL_ALLOWS_ZERO_EPS = torch.__version__ >= "2.12.0.dev0"  # compared as version
 _VECTOR_NAMES = ("running_mean", "running_var", "weight", "bias")
 
 
-def check_scalars(shape: torch.Size, training: bool, momentum: float | None, eps: float) -> None:
+def check_scalars(training: bool, momentum: float | None, eps: float) -> None:
     if not isinstance(eps, (float, numbers.Real, Tensor)):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if momentum is not None and not isinstance(momentum, (float, numbers.Real, Tensor)):
@@ -23,7 +23,10 @@ def check_scalars(shape: torch.Size, training: bool, momentum: float | None, eps
             raise ValueError(f"batch_norm eps must be positive, but got {eps}")
         if eps < 0:
             raise ValueError(f"batch_norm eps must be non-negative, but got {eps}")
-    if training and shape[0] == 1 and math.prod(shape[2:]) == 1:
+
+
+def check_batch_size(shape: torch.Size) -> None:
+    if shape[0] == 1 and math.prod(shape[2:]) == 1:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
 
 
@@ -61,6 +64,18 @@ def check_vectors(x: Tensor, vectors: tuple[Tensor | None, ...], training: bool)
         if running_mean.requires_grad or running_var.requires_grad:
             return "the running statistics require a gradient"
     return reason
+
+
+def check_counter(x: Tensor, counter: Tensor | None) -> str:
+    """Return why no kernel takes this `num_batches_tracked`, or ""."""
+    if counter is None or (
+        is_ordinary(counter)
+        and counter.dtype is torch.int64
+        and counter.numel() == 1
+        and counter.device == x.device
+    ):
+        return ""
+    return "num_batches_tracked is not one int64 on the input's device"
 
 
 def check_residual(x: Tensor, residual: Tensor) -> bool:

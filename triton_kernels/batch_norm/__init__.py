@@ -18,7 +18,7 @@ from ..planning import Shape, Tile, cached, cdiv, is_wide, opaque
 from .backward import fused_backward_kernel, gradient_kernel, sum_kernel
 from .forward import fused_forward_kernel, normalize_kernel
 from .plan import Walk, plan_walk
-from .statistics import merge_kernel, moments_kernel
+from .statistics import JOIN, PUBLISH, SEND, merge_kernel, moments_kernel
 
 # The tile that merges partial sums. A channel has a few of them, or (at small C) thousands.
 _FEW_SLOTS = 128
@@ -38,15 +38,15 @@ class _BackwardPlan(NamedTuple):
     sum: Launch | None = None
 
 
-def _merging(kernel: object, channels: int, slots: int, sizes: Shape, *flags: bool) -> Launch:
+def _merging(kernel: object, channels: int, slots: int, sizes: Shape, *flags: int) -> Launch:
     rows, columns = (8, _FEW_SLOTS // 2) if slots <= _FEW_SLOTS else (1, 1024)
     tile = Tile(rows, columns, 1, 1, 1, is_wide(3 * channels * slots))
     return Launch(kernel, cdiv(channels, rows), 4, (opaque(channels, slots, *sizes), tile, *flags))
 
 
 @cached
-def _plan_merge(channels: int, slots: int, strides: Shape, publish: bool) -> Launch:
-    return _merging(merge_kernel, channels, slots, strides, publish)
+def _plan_merge(channels: int, slots: int, strides: Shape, mode: int) -> Launch:
+    return _merging(merge_kernel, channels, slots, strides, mode)
 
 
 def _walking(kernel: object, walk: Walk, *leading: object) -> Launch:
@@ -76,7 +76,7 @@ def _plan_forward(
         (opaque(walk.slots), walk.arguments[0], walk.view),
         walk.registers,
     )
-    merge = _plan_merge(shape[1], walk.slots, (shape[1] * walk.slots, walk.slots, 1), True)
+    merge = _plan_merge(shape[1], walk.slots, (shape[1] * walk.slots, walk.slots, 1), PUBLISH.value)
     return _ForwardPlan(walk.slots, mask_bytes, _walking(normalize_kernel, walk), moments, merge)
 
 
@@ -137,12 +137,12 @@ def batch_norm_forward(
         device.launch(moments, index, x, partials, counter)
         if all_gather is not None:
             local = torch.empty_like(stats)
-            merge = _plan_merge(channels, slots, (channels * slots, slots, 1), False)
+            merge = _plan_merge(channels, slots, (channels * slots, slots, 1), SEND.value)
             device.launch(merge, index, partials, local, None, None, None, 0.0, 0.0)
             partials = all_gather(local)
             processes, *_ = partials.shape
             slot_stride, field_stride, channel_stride = partials.stride()
-            merge = _plan_merge(channels, processes, (field_stride, channel_stride, slot_stride), True)
+            merge = _plan_merge(channels, processes, (field_stride, channel_stride, slot_stride), JOIN.value)
         cumulative = counter if momentum is None else None
         device.launch(merge, index, partials, stats, *running, cumulative, momentum or 0.0, eps)
         device.launch(output, index, *tensors, None, None, eps, slope, activation)

@@ -7,6 +7,11 @@ from .. import tiles
 from ..tiles import Value
 from . import strips
 
+# What `merge_kernel` merges, and what becomes of the result.
+PUBLISH = tl.constexpr(0)  # this process's partial moments, into `stats` and the running averages
+SEND = tl.constexpr(1)  # the same, into one set of moments in `stats`, for the other processes
+JOIN = tl.constexpr(2)  # all processes' moments, in float64, published
+
 
 @triton.jit
 def strip_moments(x: Value, strip: Value, VIEW: tl.constexpr) -> Value:
@@ -56,8 +61,9 @@ def inverse_std(var: Value, eps: Value) -> Value:
 
 @triton.jit
 def _blend(running: Value, exists: Value, batch: Value, momentum: Value) -> None:
-    old = tl.load(running, exists, other=0.0).to(batch.dtype)
-    tl.store(running, ((1 - momentum) * old + momentum * batch).to(running.dtype.element_ty), exists)
+    old = tiles.widen(tl.load(running, exists, other=0.0))
+    new = ((1 - momentum) * old + momentum * batch).to(old.dtype)
+    tl.store(running, new.to(running.dtype.element_ty), exists)
 
 
 @triton.jit
@@ -80,6 +86,7 @@ def publish(
     tl.store(stats + channels + channels + channel, count, exists)
     if running_mean is not None:
         weight = tl.full((), momentum, mean.dtype)
+        exists &= count > 1  # No single process can check the size of a joined batch.
         _blend(running_mean + channel, exists, mean, weight)
         _blend(running_var + channel, exists, m2 / (count - 1), weight)
     return invstd
@@ -112,16 +119,17 @@ def merge_kernel(
     eps: tl.float64,
     sizes: Value,
     TILE: tl.constexpr,
-    PUBLISH: tl.constexpr,
+    MODE: tl.constexpr,
 ) -> None:
     """A program merges all the partial moments of a few channels, reading each once.
 
-    Without PUBLISH, `stats` receives the merged moments themselves, to be sent to other processes.
     With a `counter`, which an earlier launch has raised, the running averages are cumulative.
     """
     channels, slots, field_stride, channel_stride, slot_stride = tiles.reveal(sizes, TILE.wide)
     channel, exists = tiles.channels_at(tl.program_id(0).to(channels.dtype) * TILE.channels, channels, TILE)
     count = tiles.zeros(partials, TILE.channels, TILE.pixels)
+    if MODE == JOIN:
+        count = count.to(tl.float64)
     mean = count
     m2 = count
     for first in range(0, slots, TILE.pixels):
@@ -140,7 +148,7 @@ def merge_kernel(
     merged = centre + tl.sum(tl.where(count > 0, count * (mean - centre[:, None]), 0.0), 1) / total
     delta = tl.where(count > 0, mean - merged[:, None], 0.0)
     moments = total, merged, tl.sum(m2 + count * delta * delta, 1)
-    if not PUBLISH:
+    if MODE == SEND:
         for field in tl.static_range(3):
             tl.store(stats + field * channels + channel, moments[field], exists)
     elif counter is None:

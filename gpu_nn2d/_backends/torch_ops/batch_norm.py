@@ -1,5 +1,7 @@
 """Batch norm as torch ops."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -112,6 +114,27 @@ def add_and_activate(z: Tensor, residual: Tensor | None, activation: str | None,
     return activations.forward(z if residual is None else z + residual, activation, slope)
 
 
+def before_activation(
+    grad_output: Tensor,
+    xhat: Tensor | None,
+    residual: Tensor | None,
+    passed: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    activation: str | None,
+    slope: float,
+) -> Tensor:
+    """Return the gradient before the activation. `passed`, if given, is true where ReLU let its input by."""
+    grad = widen(grad_output)
+    if passed is not None:
+        return torch.where(passed, grad, 0)
+    if activation is None or xhat is None:
+        return grad
+    z = xhat if weight is None else xhat * weight[:, None, None]
+    z = z if bias is None else z + bias[:, None, None]
+    return activations.backward(grad, z if residual is None else z + residual, activation, slope)
+
+
 def backward(
     grad_output: Tensor,
     x: Tensor | None,
@@ -124,28 +147,29 @@ def backward(
     eps: float,
     activation: str | None,
     slope: float,
+    total: Callable[[Tensor], Tensor] | None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     """Return the gradients of input, residual, weight and bias, in ops that can be differentiated again.
 
-    `passed` is true where ReLU let its input through. Other arguments are as in `Kernels`.
+    `total` sums over the processes that share the batch. Other arguments are as in `Kernels`.
     """
     axes = (0, 2, 3)
-    mean, invstd = stats[0, :, None, None], stats[1, :, None, None]
-    gain = 1 if weight is None else weight[:, None, None]
-    grad = widen(grad_output) if passed is None else torch.where(passed, widen(grad_output), 0)
-    if x is None:
-        return grad * (gain * invstd), grad, None, grad.sum(axes)
+    mean, invstd, count = stats[:, :, None, None]
 
-    centred = widen(x) - mean
-    if training:  # The statistics depend on x, which the graph has to show.
-        centred = centred - centred.mean(axes, keepdim=True)
-        invstd = torch.rsqrt(centred.square().mean(axes, keepdim=True) + eps)
-    xhat = centred * invstd
-    if activation is not None and passed is None:
-        z = xhat * gain if bias is None else xhat * gain + bias[:, None, None]
-        grad = activations.backward(grad, z if residual is None else z + residual, activation, slope)
+    def average(values: Tensor) -> Tensor:
+        sums = values.sum(axes, keepdim=True)
+        return (sums if total is None else total(sums)) / count
 
-    grad_xhat = grad
-    if training:
-        grad_xhat = grad - grad.mean(axes, keepdim=True) - xhat * (grad * xhat).mean(axes, keepdim=True)
-    return grad_xhat * (gain * invstd), grad, (grad * xhat).sum(axes), grad.sum(axes)
+    xhat = None
+    if x is not None:
+        centred = widen(x) - mean
+        if training:  # The statistics depend on x, which the graph has to show.
+            centred = centred - average(centred)
+            invstd = torch.rsqrt(average(centred.square()) + eps)
+        xhat = centred * invstd
+    grad = before_activation(grad_output, xhat, residual, passed, weight, bias, activation, slope)
+    scale = invstd if weight is None else invstd * weight[:, None, None]
+    if xhat is None:
+        return grad * scale, grad, None, grad.sum(axes)
+    grad_xhat = grad - average(grad) - xhat * average(grad * xhat) if training else grad
+    return grad_xhat * scale, grad, (grad * xhat).sum(axes), grad.sum(axes)
