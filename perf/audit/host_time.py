@@ -51,7 +51,8 @@ def ratios(workloads: Sequence[Workload], backend: str) -> dict[str, float]:
         each.layer: norm if each.is_batch_norm else replace(each, shape=_TINY) for each in reversed(workloads)
     }
     (x,) = layers.empty_inputs(norm, "nchw", "float32", "cpu")
-    modules = [torch.nn.BatchNorm2d(_TINY[1]), *(layers.ours(each, "cpu")[0] for each in tiny.values())]
+    modules: list[Callable[..., object]] = [torch.nn.BatchNorm2d(_TINY[1])]
+    modules += [layers.ours(each, "cpu")[0] for each in tiny.values()]
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Waking more would slow stock down, and flatter the ratio.
     try:
