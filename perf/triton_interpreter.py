@@ -158,7 +158,7 @@ def watching() -> Iterator[list[Traffic]]:
                 watcher.write(addresses, builder.grid_idx[0])
             return store(pointers, value, mask, *rest)
 
-        hooks = {"create_masked_load": watched_load, "create_masked_store": watched_store}
+        hooks: dict[str, Any] = {"create_masked_load": watched_load, "create_masked_store": watched_store}
         with gpu_arithmetic(), mock.patch.multiple(builder, create_barrier=watcher.barrier, **hooks):
             launch(plan, index, *arguments)
         traffic = Traffic(plan, tuple(a.dtype if isinstance(a, Tensor) else a for a in arguments))

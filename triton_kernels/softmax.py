@@ -216,8 +216,6 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
     accesses: list[Access] = [image.access for image in images]
     rows = [image for image in images if image.access.unit == CHANNELS]
     per_thread = _PER_THREAD // 2 if itemsize == 8 else _PER_THREAD
-    if any(access.vector * itemsize < 8 for access in accesses):  # Each narrow access needs an address too.
-        per_thread = per_thread * 5 // 6
     large = channels * pixels * itemsize >= gpu.large_bytes
     most_pixels = max(1, _floor_power_of_two(pixels // gpu.processors)) if large else 2**30
 
@@ -228,8 +226,11 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
         return block, _floor_power_of_two(32 * warps * per_thread // block), warps, Chunks(1, channels)
 
     fewest_pixels = min(1 if len(rows) == len(images) else _MIN_PIXELS, most_pixels)
+    # Backward holds two tensors, and a narrow access takes a register and an address for every value.
+    narrow = any(unit != CHANNELS and vector * itemsize < 16 for unit, vector, _ in accesses)
+    held = per_thread // 2 if narrow and len(images) == 3 else per_thread
     for warps in (_WARPS, 2 * _WARPS):
-        block_pixels = min(_floor_power_of_two(32 * warps * per_thread // channels), most_pixels)
+        block_pixels = min(_floor_power_of_two(32 * warps * held // channels), most_pixels)
         if block_pixels >= (4 * fewest_pixels if warps == _WARPS else fewest_pixels):
             # A chunk smaller than one access by every thread would be held twice.
             vector = min(max(access.vector for access in accesses), 16 // itemsize)

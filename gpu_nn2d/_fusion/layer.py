@@ -21,6 +21,8 @@ from .lookahead import LookAhead
 # Set on each layer by `fuse`. Pickled models hold this name, and nothing else about fusion.
 FUSED = "_gpu_nn2d_fused"
 
+_BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
+
 # For `explain`. Each is told of every batch norm that ran: layer, input, residual, activation, reason.
 observers: list[Callable[[nn.Module, Tensor, Tensor | None, Activation, str], None]] = []
 
@@ -31,6 +33,21 @@ class Fusable(nn.Module):
     def _normalize(self, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
         """Return `activation(bn(input) + residual)`."""
         raise NotImplementedError
+
+
+def _tensors_of(layer: Any) -> tuple[Any, ...]:
+    """Return a batch norm's buffers and parameters. `Module.__getattr__` would take a fifth of the call."""
+    buffers, parameters = layer._buffers, layer._parameters
+    if "weight" in parameters and "bias" in parameters and tuple(buffers) == _BUFFER_NAMES:
+        return (
+            buffers["running_mean"],
+            buffers["running_var"],
+            buffers["num_batches_tracked"],
+            parameters["weight"],
+            parameters["bias"],
+        )
+    # Pruning, parametrisations and DataParallel keep them elsewhere.
+    return layer.running_mean, layer.running_var, layer.num_batches_tracked, layer.weight, layer.bias
 
 
 class FusableBatchNorm(Fusable):
@@ -44,14 +61,19 @@ class FusableBatchNorm(Fusable):
         """Return what `batch_norm.run` takes between the input and the residual."""
         training = self.training
         tracking = training and self.track_running_stats
-        running_mean = self.running_mean if tracking or not training else None
-        running_var = self.running_var if tracking or not training else None
+        if not torch.jit.is_scripting():
+            mean, var, counter, weight, bias = _tensors_of(self)
+        else:
+            mean, var, counter = self.running_mean, self.running_var, self.num_batches_tracked
+            weight, bias = self.weight, self.bias
+        running_mean = mean if tracking or not training else None
+        running_var = var if tracking or not training else None
         return (
             running_mean,
             running_var,
-            self.num_batches_tracked if tracking else None,
-            self.weight,
-            self.bias,
+            counter if tracking else None,
+            weight,
+            bias,
             training or (running_mean is None and running_var is None),
             self.momentum,
             self.eps,
@@ -69,8 +91,8 @@ class FusableSyncBatchNorm(FusableBatchNorm):
         self._check_non_zero_input_channels(input)
         peers = peers_of(self.process_group) if self.training else None
         if peers is None:
-            return batch_norm.run(input, *self._arguments(), residual, activation)
-        run = sync_batch_norm.run
+            return FusableBatchNorm._normalize(self, input, residual, activation)
+        run: Callable[..., Tensor] = sync_batch_norm.run
         if torch.compiler.is_compiling():  # Compiled and eager processes must make the same collectives.
             run = torch.compiler.disable(run)
         return run(input, *self._arguments(), residual, activation, peers)

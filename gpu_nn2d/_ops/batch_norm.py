@@ -116,6 +116,7 @@ def apply(
         for tensor in (x, weight, bias, residual):
             if tensor is not None and tensor.requires_grad:
                 return _BatchNorm.apply(x, residual, weight, bias, buffers, call)
+    x = x.contiguous(memory_format=layout_of(x))
     return _forward(x, residual, weight, bias, buffers, call, want_stats=call.training, want_mask=False)[0]
 
 
@@ -129,9 +130,9 @@ def _forward(
     want_stats: bool,
     want_mask: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`x` must be dense."""
     backend, training, momentum, eps, activation, slope, peers = call
     assert backend.kernels is not None
-    x = x.contiguous(memory_format=layout_of(x))
     y = torch.empty_like(x)
     stats = None
     if want_stats:
@@ -172,7 +173,10 @@ class _BatchNorm(torch.autograd.Function):
         gated = call.activation == "relu" and (residual is not None or not sums_x)
         recomputed = call.activation is not None and not gated
 
-        y, stats, mask = _forward(x, residual, weight, bias, buffers, call, True, gated)
+        layout = layout_of(x)
+        y, stats, mask = _forward(
+            x.contiguous(memory_format=layout), residual, weight, bias, buffers, call, True, gated
+        )
         ctx.save_for_backward(
             x if sums_x or recomputed else None,
             residual if recomputed else None,
@@ -181,7 +185,7 @@ class _BatchNorm(torch.autograd.Function):
             weight,
             bias if recomputed else None,
         )
-        ctx.call = call, layout_of(x), None if bias is None else bias.dtype
+        ctx.call = call, layout, None if bias is None else bias.dtype
         return y
 
     @staticmethod

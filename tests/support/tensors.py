@@ -54,7 +54,9 @@ def arrange(values, layout):
     offset = int(layout.endswith("unaligned"))
 
     sizes = [values.shape[dim] + 2 * padding[dim] for dim in order]
-    memory = values.new_full((offset + int(np.prod(sizes)),), float("nan") if values.is_floating_point() else 0)
+    memory = values.new_full(
+        (offset + int(np.prod(sizes)),), float("nan") if values.is_floating_point() else 0
+    )
     view = memory[offset:].view(sizes).permute(np.argsort(order).tolist())
     for dim, width in enumerate(padding):
         view = view.narrow(dim, width, values.shape[dim])

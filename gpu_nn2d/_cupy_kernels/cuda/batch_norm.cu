@@ -59,22 +59,46 @@ struct Layer {
         return {mean, inverse_std * weight.read(c, as_image, 1), bias.read(c, as_image)};
     }
 
-    INLINE Affine<A> normalise(Long c, A mean, A variance, A count, bool saves) const {
-        const A inverse_std = 1 / sqrt(variance + A(eps));
+    // These two compute in the type of their arguments, and round only what they store.
+    template <class N>
+    INLINE Affine<A> normalise(Long c, N mean, N variance, N count, bool saves) const {
+        const A inverse_std = 1 / sqrt(variance + N(eps));
         if (saves) stats[c] = mean, stats[channels + c] = inverse_std, stats[2 * channels + c] = count;
         return affine(c, mean, inverse_std);
     }
 
     // Saves a channel's batch statistics, and moves the running ones toward them.
-    INLINE Affine<A> conclude(Long c, const Moments<A>& total) const {
-        const A mean = total.mean(), deviations = total.squared_deviations();
-        if (running_mean.data) {
-            const A rate = cumulative ? 1 / A(*counter) : A(momentum);
-            const A unbiased = deviations / (total.count - 1);
+    template <class N>
+    INLINE Affine<A> conclude(Long c, N count, N mean, N deviations) const {
+        if (running_mean.data && count > 1) {  // No single process can check the size of a joined batch.
+            const N rate = cumulative ? 1 / N(*counter) : N(momentum);
+            const N unbiased = deviations / (count - 1);
             running_mean.write(c, as_image, (1 - rate) * running_mean.read(c, as_image) + rate * mean);
             running_var.write(c, as_image, (1 - rate) * running_var.read(c, as_image) + rate * unbiased);
         }
-        return normalise(c, mean, deviations / total.count, total.count, true);
+        return normalise(c, mean, deviations / count, count, true);
+    }
+
+    INLINE Affine<A> conclude(Long c, const Moments<A>& total) const {
+        return conclude(c, total.count, total.mean(), total.squared_deviations());
+    }
+
+    // Concludes from `gathered[processes, 3, C]`, in double so that every backend rounds alike.
+    INLINE void join(Long c, const A* gathered, Long processes) const {
+        const auto field = [&](Long process, int index) -> double {
+            return gathered[(3 * process + index) * channels + c];
+        };
+        double count = 0, centre = 0, excess = 0, deviations = 0;
+#pragma unroll 1
+        for (Long p = 0; p < processes; ++p) {
+            if (count == 0) centre = field(p, 1);
+            count += field(p, 0), excess += field(p, 0) * (field(p, 1) - centre);
+        }
+        const double mean = centre + excess / count;
+#pragma unroll 1
+        for (Long p = 0; p < processes; ++p)
+            deviations += field(p, 2) + field(p, 0) * (field(p, 1) - mean) * (field(p, 1) - mean);
+        conclude(c, count, mean, deviations);
     }
 };
 
@@ -166,7 +190,7 @@ KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const Forward<T> a) {
         table[a.tiling.fold.slot()] =
             a.stage == APPLY ? layer.affine(c, layer.stats[c], layer.stats[layer.channels + c])
                              : layer.normalise(c, layer.running_mean.read(c, layer.as_image),
-                                               layer.running_var.read(c, layer.as_image), 0, saves);
+                                               layer.running_var.read(c, layer.as_image), A(0), saves);
     }
 
     Affine<A> affine[LANES];
@@ -216,12 +240,13 @@ template <class T>
 KERNEL(4) batch_norm_statistics(const Statistics<T> a) {
     using A = Acc<T>;
     const Long channels = a.layer.channels;
+    if (a.gathered) {  // There are few, so a thread takes a channel.
+        const Long c = Long(blockIdx.x) * a.merging.fold.slots + threadIdx.x;
+        if (threadIdx.x < a.merging.fold.slots && c < channels) a.layer.join(c, a.gathered, a.merging.parts);
+        return;
+    }
     a.merging.template run<Moments<A>, A>(
-        [&](Long part, Long c) {
-            if (!a.gathered) return a.layer.partials[part * channels + c];
-            const A* process = a.gathered + part * 3 * channels + c;
-            return Moments<A>{process[0], process[channels], 0, process[2 * channels]};
-        },
+        [&](Long part, Long c) { return a.layer.partials[part * channels + c]; },
         [&](Long c, const Moments<A>& total) {
             if (a.local) {
                 a.local[c] = total.count, a.local[channels + c] = total.mean();
