@@ -114,9 +114,8 @@ def forward_and_backward(layer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def compare_layers(photograph: Tensor) -> bool:
     print("\nThe photograph through each layer. Differences from stock, relative to the largest value:\n")
-    print(
-        f"{'layer':<19}{'backend':<9}{'output':<9}{'gradient':<10}{'stock ms  our ms (batch of 64)' * HAS_GPU}"
-    )
+    times = "stock ms  our ms (batch of 64)" if HAS_GPU else ""
+    print(f"{'layer':<19}{'backend':<9}{'output':<9}{'gradient':<10}{times}")
     agree = True
     for stock in (
         nn.BatchNorm2d(3),

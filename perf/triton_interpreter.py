@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -23,14 +22,9 @@ class AccessError(AssertionError):
     """A kernel touched memory in a way that would be wrong, or undefined, on a GPU."""
 
 
-@dataclass
-class Traffic:
-    """One launch. Bytes are distinct addresses read plus distinct addresses written."""
-
+class Traffic(NamedTuple):
     plan: device.Launch
-    arguments: tuple[Any, ...]  # tensors are replaced by their dtypes
-    bytes: int = 0
-    written: dict[int, int] = field(default_factory=dict)  # elements, by the tensor's address
+    bytes: int
 
 
 class _Region:
@@ -87,11 +81,15 @@ class _Watcher:
     def barrier(self) -> None:
         self.barriers += 1
 
-    def finish(self, traffic: Traffic) -> None:
+    def finish(self) -> int:
+        """Return the distinct bytes read plus the distinct bytes written."""
+        total = 0
         for region in self.regions:
             written = int((region.writer != _NOBODY).sum())
-            traffic.bytes += (written + int((region.reader != _NOBODY).sum())) * region.itemsize
-            traffic.written[region.start] = written
+            if written not in (0, region.inside.sum()):
+                raise AccessError("an output is only partly written")
+            total += (written + int((region.reader != _NOBODY).sum())) * region.itemsize
+        return total
 
 
 def active_addresses(pointers: Any, mask: Any) -> NDArray[np.int64]:
@@ -161,13 +159,7 @@ def watching() -> Iterator[list[Traffic]]:
         hooks: dict[str, Any] = {"create_masked_load": watched_load, "create_masked_store": watched_store}
         with gpu_arithmetic(), mock.patch.multiple(builder, create_barrier=watcher.barrier, **hooks):
             launch(plan, index, *arguments)
-        traffic = Traffic(plan, tuple(a.dtype if isinstance(a, Tensor) else a for a in arguments))
-        watcher.finish(traffic)
-        for tensor in arguments:
-            if isinstance(tensor, Tensor) and traffic.written[tensor.data_ptr()] not in (0, tensor.numel()):
-                if tensor.shape[0] != 3 or traffic.written[tensor.data_ptr()] != 2 * tensor.shape[-1]:
-                    raise AccessError("an output is only partly written")  # Eval leaves out stats' last row.
-        launches.append(traffic)
+        launches.append(Traffic(plan, watcher.finish()))
 
     with mock.patch.object(device, "launch", watched_launch):
         yield launches

@@ -73,9 +73,9 @@ class Workload:
     def most_launches(self, dtype: str, direction: str) -> int:
         if not self.is_batch_norm:
             return 2 if "output_size" in self.args and direction == "forward" else 1  # a split reduction
-        if self.input_bytes(dtype) < LARGE_BYTES:
-            return 1
-        return 3 if self.training else 2 if direction == "backward" else 1
+        if not self.training:
+            return 2 if direction == "backward" else 1
+        return 1 if self.input_bytes(dtype) < LARGE_BYTES else 3
 
     def shrunk(self) -> "Workload":
         """Return one that is small enough for Triton's interpreter, with the same C and W modulo 8."""

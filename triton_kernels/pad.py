@@ -39,6 +39,7 @@ def forward_kernel(
     y: Value,
     geometry: Value,
     row_divisor: Value,
+    inner: Value,
     sizes: Value,
     divisors: Value,
     x_strides: Value,
@@ -60,15 +61,17 @@ def forward_kernel(
         all_rows, column = tiles.divide_runs(pixels[0], padded_width, V)
         row = all_rows - image * padded_height
     else:
+        within, lane, per_pixel = tiles.split_pixels(within, inner, TILE.wide)
         row, column = tiles.divide(within, padded_width)
-    row = tl.minimum(tl.maximum(row - top, 0), height - 1)
-    if V == 1:
-        column = tl.minimum(tl.maximum(column - left, 0), width - 1)
-    sources = (image * height + row) * (width // V * V) + column, image, exists
+    row = image * height + tl.minimum(tl.maximum(row - top, 0), height - 1)
+    if V > 1:
+        source = row * (width // V * V) + column
+    else:
+        source = (row * width + tl.minimum(tl.maximum(column - left, 0), width - 1)) * per_pixel + lane
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
-        tile = tiles.load_raw(x, x_strides, channels, sources, X)
+        tile = tiles.load_raw(x, x_strides, channels, (source, image, exists), X)
         tiles.store(y, y_strides, channels, pixels, tile, Y)
 
 

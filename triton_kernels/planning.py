@@ -105,6 +105,15 @@ class Image(NamedTuple):
             offsets + self.plane * self.pixel_stride,
         )
 
+    @property
+    def is_dense_by_pixel(self) -> bool:
+        """Whether it is channels_last with no gaps."""
+        return self.access.unit == CHANNELS and self.pixel_stride == self.channels and self.skip == 0
+
+    def as_one_plane(self) -> "Image":
+        size = self.plane * self.channels
+        return Image(self.images, 1, size, size, self.images * size, 1)
+
     def can_merge_planes(self) -> bool:
         """Whether the planes of all images and channels form one evenly spaced sequence."""
         if self.access.unit == CHANNELS and self.plane > 1:

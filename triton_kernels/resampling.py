@@ -15,6 +15,7 @@ from .planning import (
     best_block,
     cdiv,
     channel_block,
+    divisors,
     is_wide,
     make_tile,
     power_of_two,
@@ -41,11 +42,16 @@ def plan_resampling(
     gpu: Device,
     light: bool = True,
 ) -> Launch:
-    """Plan a kernel whose last arguments are `geometry`, the shares, both strides, the tile and both accesses.
+    """Plan a kernel whose last arguments are `geometry`, `inner`, the shares, strides, tile and accesses.
 
     `run` pixels at a time are adjacent in both tensors, and `reach` bounds the kernel's own arithmetic.
     A kernel that is not `light` holds several values per pixel, and gets half the tile.
     """
+    inner = 1
+    if source.is_dense_by_pixel and result.is_dense_by_pixel and result.channels < VECTOR:
+        # RGB pixels are never aligned. So each image is seen as one plane, of `inner` values per pixel.
+        inner, run = result.channels, 1
+        source, result = source.as_one_plane(), result.as_one_plane()
     if source.can_merge_planes() and result.can_merge_planes() and result.access.unit == PIXELS:
         # An odd plane never starts on 16 bytes, but a row of 8 planes does.
         wanted = max(VECTOR // math.gcd(VECTOR, result.plane), power_of_two(cdiv(_ROW_LENGTH, result.plane)))
@@ -72,5 +78,14 @@ def plan_resampling(
     accesses = (write, read._replace(linear=False))
     tile = make_tile(block, pixels, accesses, is_wide(source.reach, result.reach, reach))
     programs, *sizes = shares(result, tile, steps)
-    arguments = (*geometry, *sizes, source.strides, result.strides, tile, read, write)
+    arguments = (
+        *geometry,
+        divisors(inner) if inner > 1 else None,
+        *sizes,
+        source.strides,
+        result.strides,
+        tile,
+        read,
+        write,
+    )
     return Launch(kernel, programs, warps, arguments, registers(itemsize, tile.wide, light))

@@ -219,7 +219,7 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
     large = channels * pixels * itemsize >= gpu.large_bytes
     most_pixels = max(1, _floor_power_of_two(pixels // gpu.processors)) if large else 2**30
 
-    dense_rows = all(image.pixel_stride == channels and image.skip == 0 for image in rows)
+    dense_rows = all(image.is_dense_by_pixel for image in rows)
     if rows and dense_rows and channels % VECTOR and channels <= _MAX_PACKED:
         block = power_of_two(channels)
         warps = _WARPS if block <= 64 else 2 * _WARPS

@@ -162,3 +162,15 @@ def store_to_end(pointers: Value, tile: Value, vectors: Value, elements: Value, 
         tl.store(pointers, tile, vectors & elements, eviction_policy="evict_first")
     else:
         tl.store(pointers, tile, vectors)
+
+
+@triton.jit
+def split_pixels(within: Value, inner: Value, WIDE: tl.constexpr) -> Value:
+    """Split places in a plane of `inner` values per pixel into pixel and lane, and return `inner` too."""
+    if inner is None:
+        result = within, 0, 1
+    else:
+        (divisor,) = reveal_divisors(inner, WIDE)
+        pixel, lane = divide(within, divisor)
+        result = pixel, lane, divisor.size
+    return result

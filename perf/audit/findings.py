@@ -16,9 +16,20 @@ INSTRUCTION_BUDGET = 39
 BYTES_LIMIT = 1.1
 _FEW_BYTES = 128  # for a thread: eight wide accesses
 
+# Why a kernel is narrow although its tensor, seen as flat memory, would allow more.
+_WIDTH_CAUSES = {
+    "pad.forward": (
+        "it transposes, and output planes start off 16-byte bounds; a Triton tile cannot give each channel "
+        "a start of its own and still load channels as vectors"
+    ),
+    "pad.backward": (
+        "rows start off 16-byte bounds, and a program owns part of one row so that only borders loop"
+    ),
+}
+
 RULES = {
     "bytes": f"From 8 MB, bytes are within {BYTES_LIMIT - 1:.0%} of the floor",
-    "launches": "No more launches than the floor's; below 8 MB, batch norm takes one each way",
+    "launches": "No more launches than the floor's; below 8 MB, batch norm in training takes one each way",
     "torch ops": "No hidden copy, cast or zero-fill",
     "programs": f"From 8 MB, each pass over the data has at least {PROCESSORS} programs",
     "width": f"From 8 MB, image-sized tensors move {WIDE_BYTES} bytes at a time",
@@ -69,7 +80,7 @@ def _of_data_pass(
         if width is not None and width < WIDE_BYTES:
             narrow.append(f"{width}-byte {verb}")
             obstacle = _obstacle(workload, tensors, verb == "loads")
-            reason = obstacle or "alignment allows wider ones, so the kernel or its plan is the cause"
+            reason = obstacle or _WIDTH_CAUSES.get(launch.kernel, "alignment allows wider ones")
             yield Finding("width", launch.kernel, narrow[-1], reason, UNALIGNED if obstacle else MISSED)
 
     if launch.per_element and round(launch.per_element) > INSTRUCTION_BUDGET:

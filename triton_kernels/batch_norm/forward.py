@@ -89,6 +89,7 @@ def normalize_kernel(
         once = strip.exists & (strip.slot == 0)
         tl.store(stats + strip.channel, mean, once)
         tl.store(stats + strip.channels + strip.channel, invstd, once)
+        tl.store(stats + 2 * strip.channels + strip.channel, tl.zeros_like(mean), once)
 
 
 @triton.jit(do_not_specialize_on_alignment=[*_VECTORS, "counter"])

@@ -11,6 +11,7 @@ from .. import device
 from ..device import Device, Launch
 from ..planning import (
     CHANNELS,
+    VECTOR,
     Access,
     Image,
     Shape,
@@ -32,8 +33,8 @@ from .formulas import Window
 _WALK_REACH = 6
 _RUNS_REACH = 16
 # A walk over part of the channels reloads its window, so it covers this many windows where it can.
-_WALK_WINDOWS = 6
-# Where it has to be cut into segments, each still covers this many.
+_WALK_WINDOWS = 3
+# Where it has to be cut into segments, each covers this many.
 _SEGMENT_WINDOWS = 4
 _MAX_SEGMENTS = 16
 _WALK_THREADS = 128
@@ -48,10 +49,14 @@ class _Choice(NamedTuple):
     arguments: tuple[int, ...] = ()
 
 
-def _walk_tile(x: Image, vector: int, reach: int, all_channels: bool, itemsize: int, gpu: Device) -> _Choice:
+def _walk_tile(
+    x: Image, vector: int, reach: int, backward: bool, all_channels: bool, itemsize: int, gpu: Device
+) -> _Choice:
     """A thread has 32 to 64 bytes of each tensor in flight."""
     per_thread = max(min(vector, 16 // itemsize), 4 // itemsize, 1)
     turn = 8 if per_thread * itemsize < 16 else 4 if reach <= 4 else 2
+    if not backward and per_thread * itemsize <= 4:  # One tensor has to keep as much in flight as two.
+        turn *= 2
     segments = 1
     # Programs that own all channels can fill the GPU only by taking fewer pixels each.
     while (
@@ -66,20 +71,30 @@ def _walk_tile(x: Image, vector: int, reach: int, all_channels: bool, itemsize: 
 
 
 def _choose(
-    x: Image, accesses: list[Access], reach: int, all_channels: bool, itemsize: int, gpu: Device
+    x: Image,
+    accesses: list[Access],
+    reach: int,
+    backward: bool,
+    all_channels: bool,
+    itemsize: int,
+    gpu: Device,
 ) -> _Choice:
     large = x.channels * x.pixels * itemsize >= gpu.large_bytes
     most_pixels = max(1, x.pixels // gpu.processors) if all_channels and large else math.inf
     if reach <= _WALK_REACH and all(access.unit != CHANNELS for access in accesses):
-        choice = _walk_tile(x, max(access.vector for access in accesses), reach, all_channels, itemsize, gpu)
+        choice = _walk_tile(
+            x, max(access.vector for access in accesses), reach, backward, all_channels, itemsize, gpu
+        )
         if choice.pixels <= most_pixels:
             return choice
 
-    elements = 2048 if reach > _WALK_REACH or itemsize > 2 else 4096
+    # Narrow accesses take over 128 registers in backward, and then smaller programs pack a processor better.
+    warps = 4 if backward and any(access.vector < VECTOR for access in accesses) else 8
+    elements = 32 * warps * runs.RUN.value * (1 if reach > _WALK_REACH or itemsize > 2 else 2)
     block = max(channel_block(x.channels), runs.RUN.value)
     while elements // block > most_pixels and block < min(elements, power_of_two(x.channels)):
         block *= 2
-    return _Choice(runs if reach <= _RUNS_REACH else long_windows, block, elements // block, 8)
+    return _Choice(runs if reach <= _RUNS_REACH else long_windows, block, elements // block, warps)
 
 
 @cached
@@ -90,7 +105,9 @@ def _plan(
     accesses = [image.access for image in images]
     x, reach = images[-1], window.before + window.after
     all_channels = backward and (window.keep_first or reach > _RUNS_REACH)
-    kernels, block, pixels, warps, trailing = _choose(x, accesses, reach, all_channels, itemsize, gpu)
+    kernels, block, pixels, warps, trailing = _choose(
+        x, accesses, reach, backward, all_channels, itemsize, gpu
+    )
 
     pixel_blocks, channel_blocks = cdiv(x.pixels, pixels), cdiv(x.channels, block)
     fewest = cdiv(_WALK_WINDOWS * reach, block) if kernels is walk else 1

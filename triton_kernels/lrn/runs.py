@@ -49,12 +49,13 @@ def _load_around(
 ) -> Value:
     """Return the channels from BEFORE ahead of each run to AFTER behind it."""
     pointer, strides, channel_count, pixels = tensor
-    AHEAD: tl.constexpr = (BEFORE + RUN - 1) // RUN
+    # Loads along channels stay aligned. Others may start anywhere, which saves a tile.
+    AHEAD: tl.constexpr = (BEFORE + RUN - 1) // RUN * RUN if ACCESS.unit == tiles.CHANNELS else BEFORE
     values = ()
-    for shift in tl.static_range(-AHEAD, (AFTER + RUN - 1) // RUN + 1):
-        channels = tiles.channels_at(first + shift * RUN, channel_count, TILE)
+    for shift in tl.static_range(-AHEAD, RUN + AFTER, RUN):
+        channels = tiles.channels_at(first + shift, channel_count, TILE)
         values += _unzip(tiles.load_raw(pointer, strides, channels, pixels, ACCESS), TILE)
-    return [tiles.widen(value) for value in values[AHEAD * RUN - BEFORE : (AHEAD + 1) * RUN + AFTER]]
+    return [tiles.widen(value) for value in values[AHEAD - BEFORE : AHEAD + RUN + AFTER]]
 
 
 @triton.jit

@@ -36,6 +36,7 @@ def gather_kernel(
     BACKWARD: tl.constexpr,
     longest: Value,
     geometry: Value,
+    inner: Value,
     sizes: Value,
     divisors: Value,
     source_strides: Value,
@@ -55,10 +56,11 @@ def gather_kernel(
     result_strides = tiles.reveal(result_strides, TILE.wide)
     pixels, start, stop, channel_count, within = tiles.share_of(sizes, divisors, TILE)
     _, image, exists = pixels
+    within, lane, per_pixel = tiles.split_pixels(within, inner, TILE.wide)
     row, column = tiles.divide(within, width)
     top, bottom = window(row, height, source_height)
     left, right = window(column, width, source_width)
-    corner = (image * source_height.size + top) * source_width.size + left
+    corner = ((image * source_height.size + top) * source_width.size + left) * per_pixel + lane
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
@@ -66,7 +68,7 @@ def gather_kernel(
         for i in range(tallest):
             for j in range(widest):
                 terms = (
-                    corner + (i * source_width.size + j),
+                    corner + (i * source_width.size + j) * per_pixel,
                     image,
                     exists & (top + i < bottom) & (left + j < right),
                 )
@@ -110,6 +112,7 @@ def spread_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     geometry: Value,
+    inner: Value,
     sizes: Value,
     divisors: Value,
     grad_strides: Value,
@@ -127,6 +130,7 @@ def spread_kernel(
     grad_input_strides = tiles.reveal(grad_input_strides, TILE.wide)
     pixels, start, stop, channel_count, within = tiles.share_of(sizes, divisors, TILE)
     _, image, exists = pixels
+    within, lane, per_pixel = tiles.split_pixels(within, inner, TILE.wide)
     row, column = tiles.divide(within, width)
     rows = _feeds(row, height, pooled_height, ROWS)
     columns = _feeds(column, width, pooled_width, COLUMNS)
@@ -137,7 +141,7 @@ def spread_kernel(
         for j in tl.static_range(len(columns)):
             output = (image * pooled_height.size + rows[i][0]) * pooled_width.size + columns[j][0]
             weight = one / (one * rows[i][1] * columns[j][1])
-            taps += (((output, image, exists), weight),)
+            taps += (((output * per_pixel + lane, image, exists), weight),)
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
