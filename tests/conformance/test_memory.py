@@ -1,0 +1,74 @@
+"""A long-running process does not grow: neither with each new shape, nor with each step."""
+
+import gc
+import itertools
+import sys
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.conformance.plans import triton_launches
+from tests.cupy_kernels import meta
+from tests.support import layers, targets
+from tests.support.layers import NAMES, SHAPE
+from tests.support.tensors import random
+
+
+def package_caches():
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("gpu_nn2d.")]
+    return {value for module in modules for value in vars(module).values() if hasattr(value, "cache_info")}
+
+
+@pytest.mark.parametrize("plan", [triton_launches, meta.walk], ids=targets.KERNEL_NAMES)
+def test_only_bounded_caches_grow_with_a_thousand_shapes(plan):
+    modules = [layers.ours(name, "meta") for name in NAMES]
+
+    def run(heights):
+        for height, width in itertools.product(heights, range(21, 41)):
+            layout = torch.channels_last if width % 2 else torch.contiguous_format
+            x = meta.image((4, SHAPE[1], height, width), torch.float32, layout)
+            plan(lambda x=x: torch.nn.Sequential(*modules)(x))
+
+    run(range(10, 15))
+    before = {cache: cache.cache_info() for cache in package_caches()}
+    run(range(15, 60))
+    missed = [cache for cache, info in before.items() if cache.cache_info().misses > info.misses]
+    assert len(missed) >= len(NAMES)
+    assert [cache.__qualname__ for cache in missed if cache.cache_info().maxsize is None] == []
+
+
+class Allocations(TorchDispatchMode):
+    """Holds a weak reference to the memory of every tensor that an op returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.storages.append(StorageWeakRef(result.untyped_storage()))
+        return result
+
+    def alive(self):
+        return {storage.cdata for storage in self.storages if not storage.expired()}
+
+
+@pytest.mark.parametrize("name", [*NAMES, "fused"])
+@pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
+def test_backward_frees_all_but_the_output(backend, name):
+    layer = layers.ours("BatchNorm2d" if name == "fused" else name, targets.DEVICE)
+    leaf = random(SHAPE, device=targets.DEVICE).requires_grad_()
+    with targets.activate(backend, small_device=True) as target, Allocations() as allocations:
+        y = layer(leaf * 2, leaf * 3, "relu") if name == "fused" else layer(leaf * 2)
+        torch.autograd.grad(y, leaf, torch.ones_like(y))
+    assert {call.backend for call in target.calls} == {backend}
+    if backend == "triton" and not targets.HAS_GPU:
+        gc.collect()  # Triton's interpreter leaves its arguments in reference cycles.
+
+    own = {StorageWeakRef(t.untyped_storage()).cdata for t in (leaf, *layer.parameters(), *layer.buffers())}
+    assert allocations.alive() - own == {StorageWeakRef(y.untyped_storage()).cdata}
+    del y
+    assert allocations.alive() <= own
