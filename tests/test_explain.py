@@ -11,6 +11,7 @@ from torch import nn
 import gpu_nn2d
 from gpu_nn2d._fusion import bytecode
 from tests.fusion.models import CHANNELS, SHAPE, Residual, batch, description, every_layer, twins
+from tests.support import torchscript
 from tests.support.targets import activate
 
 
@@ -146,4 +147,4 @@ def test_models_that_it_cannot_explain():
     with pytest.raises(ValueError, match=r"0\.weight is not initialised yet"):
         gpu_nn2d.explain(nn.Sequential(nn.LazyBatchNorm2d()), batch())
     with pytest.raises(TypeError, match="TorchScript"):
-        gpu_nn2d.explain(torch.jit.script(nn.ReLU()), batch())
+        gpu_nn2d.explain(torchscript.script(nn.ReLU()), batch())

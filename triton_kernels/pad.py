@@ -194,7 +194,7 @@ def _plan_backward(
     counts = cdiv(width, columns), height, cdiv(grad.channels, block)
     sizes = opaque(grad.channels, height, width, *padded[2:], top, left), divisors(*counts)
     warps = min(max(block * max(columns, 4 * _STRIP.value) // 1024, 1), 4) * (2 if itemsize == 8 else 1)
-    plain = read.unit == PIXELS and write.vector == VECTOR
+    plain = read.unit == write.unit == PIXELS and write.vector == VECTOR
     arguments = (*sizes, grad.strides, grad_input.strides, tile, read, write, sides)
     return Launch(
         backward_kernel, grad.images * math.prod(counts), warps, arguments, registers(itemsize, wide, plain)

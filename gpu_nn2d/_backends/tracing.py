@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _TRACING_MODES = (
     torch._C._TorchDispatchModeKey.FAKE,
     torch._C._TorchDispatchModeKey.PROXY,
@@ -51,12 +52,16 @@ def is_plain_backward(grad_output: Tensor) -> bool:
     )
 
 
+def _is_exporting() -> bool:
+    # Under torch 2.11, `torch.compile` takes `is_exporting()` for True. The flag is right, but 2.16 lacks it.
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
 def is_compiled(tensor: Tensor) -> bool:
     """Whether `torch.compile` is tracing a call that may become one of our registered ops."""
     return (
         torch.compiler.is_dynamo_compiling()
-        # Under torch 2.11, `torch.compile` takes `is_exporting()` for True, so read its flag.
-        and not torch.compiler._is_exporting_flag
+        and not _is_exporting()
         and not is_transformed()
         and type(tensor) in ORDINARY_TYPES
     )

@@ -19,7 +19,7 @@ from tests.fusion.models import (
     step,
     twins,
 )
-from tests.support import layers
+from tests.support import layers, torchscript
 
 OTHER_SHAPE = (5, CHANNELS, 7, 9)
 
@@ -68,7 +68,7 @@ def test_script(make_pair, momentum):
     for module in ours.modules():
         module.__overloads__ = {}  # which scripting sets on any module
     before = description(ours), fusions(ours, batch())
-    scripted = reloaded(torch.jit.script(ours))
+    scripted = reloaded(torchscript.script(ours))
     assert (description(ours), fusions(ours, batch())) == before
     for training in (True, False):
         assert_same_step(stock.train(training), scripted.train(training), batch())
@@ -80,7 +80,7 @@ def test_trace_warns_of_nothing_and_serves_other_sizes(make_pair, training):
     x = batch()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", torch.jit.TracerWarning)
-        traced = reloaded(torch.jit.trace(ours, x, check_trace=False))
+        traced = reloaded(torchscript.trace(ours, x, check_trace=False))
     assert not [warning for warning in caught if warning.filename.startswith(gpu_nn2d.__path__[0])]
     stock(x)
     assert_same_step(stock, traced, batch(OTHER_SHAPE))
@@ -90,8 +90,8 @@ def test_trace_warns_of_nothing_and_serves_other_sizes(make_pair, training):
 @pytest.mark.parametrize(
     "capture",
     [
-        lambda model, x: torch.jit.script(model),
-        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torchscript.script(model),
+        lambda model, x: torchscript.trace(model, x),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.export.export(model, (x,)).module(),
     ],
@@ -153,5 +153,7 @@ def test_torchvisions_feature_extractor():
 def test_other_libraries_layers(capture):
     stock, fused = twins(foreign_layers().eval())
     x = batch()
-    captured = torch.jit.trace(fused, x) if capture == "trace" else torch.export.export(fused, (x,)).module()
+    captured = (
+        torchscript.trace(fused, x) if capture == "trace" else torch.export.export(fused, (x,)).module()
+    )
     assert_same_step(stock, captured, batch())

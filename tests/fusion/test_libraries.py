@@ -20,6 +20,7 @@ from tests.fusion.models import (
     step,
     twins,
 )
+from tests.support import torchscript
 from tests.support.targets import activate
 from tests.support.tensors import saved_by
 
@@ -119,7 +120,7 @@ def test_other_libraries_layers_pickle_script_and_revert():
     stock, fused = twins(foreign_layers())
     assert repr(fused) == repr(stock)
     assert_same_step(copy.deepcopy(stock), pickle.loads(pickle.dumps(fused)), batch())
-    assert_same_step(copy.deepcopy(stock), torch.jit.script(copy.deepcopy(fused)), batch())
+    assert_same_step(copy.deepcopy(stock), torchscript.script(copy.deepcopy(fused)), batch())
     gpu_nn2d.revert(fused)
     assert [(type(m), set(vars(m))) for m in fused] == [(type(m), set(vars(m))) for m in stock]
 

@@ -76,17 +76,20 @@ def test_empty_output_has_a_zero_gradient(target, batch, size):
 
 
 @pytest.mark.parametrize(
-    ("shape", "size", "error", "message"),
+    ("shape", "size", "message"),
     [
-        ((2, 3, 4, 4), -1, RuntimeError, "output_size"),
-        ((2, 3, 4, 4), (1, 2, 3), RuntimeError, "output_size"),
-        ((2, 3, 4, 4), (2.0, 2), TypeError, "output_size"),
-        ((2, 3, 0, 4), 2, RuntimeError, "non-zero"),
-        ((4, 4), 2, RuntimeError, "3D or 4D"),
+        ((2, 3, 4, 4), -1, "output_size"),
+        ((2, 3, 4, 4), (1, 2, 3), "output_size"),
+        ((2, 3, 4, 4), (2.0, 2), "output_size"),
+        ((2, 3, 0, 4), 2, "non-zero"),
+        ((4, 4), 2, "3D or 4D"),
     ],
     ids=name_of,
 )
-def test_bad_calls(target, shape, size, error, message):
-    with pytest.raises(error, match=message):
-        functional.adaptive_avg_pool2d(torch.ones(shape, device=target.device), size)
+def test_bad_calls_raise_what_stock_raises(target, shape, size, message):
+    x = torch.ones(shape, device=target.device)
+    with pytest.raises((RuntimeError, TypeError, ValueError)) as stock:  # The type depends on the version.
+        torch.nn.functional.adaptive_avg_pool2d(x, size)
+    with pytest.raises(stock.type, match=message):
+        functional.adaptive_avg_pool2d(x, size)
     assert not target.launches

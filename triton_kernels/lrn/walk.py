@@ -68,7 +68,11 @@ def forward_kernel(
         _line(x_pointer, x_strides, pixels, TILE.wide, X),
         _line(y_pointer, y_strides, pixels, TILE.wide, Y),
     )
-    first = _load(x, 0, channel_count) if WINDOW.keep_first else tiles.zeros(x_pointer, 1, TILE.pixels)
+    first = (
+        _load(x, tl.zeros((1, 1), tl.int32), channel_count)
+        if WINDOW.keep_first
+        else tiles.zeros(x_pointer, 1, TILE.pixels)
+    )
     first_squared = first * first
 
     held = ()
@@ -119,7 +123,7 @@ def backward_kernel(
     x = _line(x_pointer, x_strides, pixels, TILE.wide, X)
     grad_input = _line(grad_input_pointer, grad_input_strides, pixels, TILE.wide, GRAD_INPUT)
     zero = tiles.zeros(x_pointer, SEGMENTS, TILE.pixels)
-    first = _load(x, 0, channel_count) if WINDOW.keep_first else zero
+    first = _load(x, tl.zeros((1, 1), tl.int32), channel_count) if WINDOW.keep_first else zero
     first_squared = first * first
     first_result = zero
 
