@@ -14,6 +14,9 @@ ROOT = Path(__file__).parents[1]
 def without_kernels(monkeypatch):
     for name in choice.LOADERS:
         monkeypatch.setitem(choice.LOADERS, name, lambda device, name=name: f"no {name} today")
+    choice.resolve.cache_clear()
+    yield
+    choice.resolve.cache_clear()
 
 
 def test_checks_every_layer_on_the_kernels():

@@ -19,6 +19,8 @@ _REGISTERS_PER_PROCESSOR = 65536
 # is the hardware's, for kernels that would spill under the first.
 FEW_REGISTERS, ALL_REGISTERS = 128, 255
 
+MAX_PROGRAMS = 2**31 - 1  # in one launch
+
 H100 = Device(processors=132)
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import device, tiles
-from .device import Device, Launch
+from .device import MAX_PROGRAMS, Device, Launch
 from .planning import (
     CHANNELS,
     PIXELS,
@@ -93,13 +93,15 @@ def backward_kernel(
     Only the first and last rows loop over several output rows, and only tiles that hold the first or last
     column sum the strips beside the image.
     """
-    channel_count, height, width, padded_height, padded_width, top, left = tiles.reveal(sizes, TILE.wide)
+    first_program, channel_count, height, width, padded_height, padded_width, top, left = tiles.reveal(
+        sizes, TILE.wide
+    )
     column_blocks, rows, channel_blocks = tiles.reveal_divisors(divisors, TILE.wide)
     grad_strides = tiles.reveal(grad_strides, TILE.wide)
     width = width // TILE.pixel_vector * TILE.pixel_vector
     if not SIDES:
         padded_width = width
-    rest, column_block = tiles.divide(tl.program_id(0), column_blocks)
+    rest, column_block = tiles.divide(first_program + tl.program_id(0), column_blocks)
     rest, row = tiles.divide(rest, rows)
     image, block = tiles.divide(rest, channel_blocks)
     channels = tiles.channels_at(block * TILE.channels, channel_count, TILE)
@@ -170,7 +172,8 @@ def _plan_forward(
 @cached
 def _plan_backward(
     padded: Shape, padded_strides: Shape, shape: Shape, strides: Shape, top: int, left: int, itemsize: int
-) -> Launch:
+) -> list[Launch]:
+    """There is one launch, unless the rows outnumber the programs that one can have."""
     grad, grad_input = Image.of(padded, padded_strides), Image.of(shape, strides)
     if grad.can_merge_planes() and grad_input.can_merge_planes():
         grad, grad_input = grad.merge_planes(), grad_input.merge_planes()
@@ -192,13 +195,17 @@ def _plan_backward(
     tile = make_tile(block, columns, (read, write), wide)
 
     counts = cdiv(width, columns), height, cdiv(grad.channels, block)
-    sizes = opaque(grad.channels, height, width, *padded[2:], top, left), divisors(*counts)
     warps = min(max(block * max(columns, 4 * _STRIP.value) // 1024, 1), 4) * (2 if itemsize == 8 else 1)
     plain = read.unit == write.unit == PIXELS and write.vector == VECTOR
-    arguments = (*sizes, grad.strides, grad_input.strides, tile, read, write, sides)
-    return Launch(
-        backward_kernel, grad.images * math.prod(counts), warps, arguments, registers(itemsize, wide, plain)
-    )
+    programs, limit = grad.images * math.prod(counts), registers(itemsize, wide, plain)
+    sizes = grad.channels, height, width, *padded[2:], top, left
+    rest = divisors(*counts), grad.strides, grad_input.strides, tile, read, write, sides
+    return [
+        Launch(
+            backward_kernel, min(programs - first, MAX_PROGRAMS), warps, (opaque(first, *sizes), *rest), limit
+        )
+        for first in range(0, programs, MAX_PROGRAMS)
+    ]
 
 
 def pad_forward(x: Tensor, y: Tensor, top: int, left: int) -> None:
@@ -214,7 +221,6 @@ def pad_backward(grad_output: Tensor, grad_input: Tensor, top: int, left: int) -
     if padded == shape and top == left == 0:
         pad_forward(grad_output, grad_input, 0, 0)
         return
-    plan = _plan_backward(
-        padded, grad_output.stride(), shape, grad_input.stride(), top, left, grad_input.itemsize
-    )
-    device.launch(plan, grad_input.get_device(), grad_output, grad_input)
+    layouts = padded, grad_output.stride(), shape, grad_input.stride()
+    for plan in _plan_backward(*layouts, top, left, grad_input.itemsize):
+        device.launch(plan, grad_input.get_device(), grad_output, grad_input)

@@ -60,6 +60,9 @@ def run(
         check_tensor(x, "input")
         return torch_ops.add_and_activate(torch_ops.forward(x, *arguments), residual, name, slope)
 
+    if x.dim() < 2 and not x.numel():
+        torch_backend("batch_norm", "the input is empty")
+        return torch_ops.add_and_activate(torch_ops.forward(x, *arguments), residual, name, slope)
     if x.dim() < 2:
         raise RuntimeError(f"input must have a channel dimension, but has shape {tuple(x.shape)}")
     check_scalars(training, momentum, eps)

@@ -7,7 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.choice import KERNEL_DTYPES, Backend, backward_kernels, choose, covering, setting
+from .._backends.choice import (
+    KERNEL_DTYPES,
+    Backend,
+    backward_kernels,
+    choose,
+    covering,
+    setting,
+    torch_backend,
+)
 from .._backends.torch_ops import lrn as torch_ops
 from .._backends.tracing import is_compiled, is_eager
 from .arguments import autocast_dtype, check_tensor, is_integer, needs_grad
@@ -22,7 +30,7 @@ def local_response_norm(
 ) -> Tensor:
     """Divide by `(k + alpha / size * sum(x**2)) ** beta`, summed over `size` neighbouring channels."""
     _check(input, size, alpha, beta, k)
-    if isinstance(input, torch.fx.Proxy) or not input.is_floating_point():
+    if isinstance(input, torch.fx.Proxy) or not input.is_floating_point() or _has_tensor(alpha, beta, k):
         return F.local_response_norm(input, size, alpha, beta, k)
     if input.dim() < 3:
         raise ValueError(f"Expected 3D or higher dimensionality input (got {input.dim()} dimensions)")
@@ -48,7 +56,7 @@ def cross_map_lrn2d(
     """
     _check(input, size, alpha, beta, k)
     reach = (size - 1) // 2
-    if isinstance(input, torch.fx.Proxy):
+    if isinstance(input, torch.fx.Proxy) or _has_tensor(alpha, beta, k):
         return torch_ops.cross_map(input, size, alpha, beta, k)
     if input.dim() != 4:
         raise ValueError(f"CrossMapLRN2d: Expected input to be 4D, got {input.dim()}D instead.")
@@ -65,8 +73,17 @@ def _check(x: Tensor, size: int, alpha: float, beta: float, k: float) -> None:
     if size < 1:
         raise ValueError(f"size must be at least 1, not {size}")
     for name, value in (("alpha", alpha), ("beta", beta), ("k", k)):
-        if not isinstance(value, (float, numbers.Real)):
+        if not isinstance(value, (float, numbers.Real, Tensor, torch.fx.Proxy)):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+
+
+def _has_tensor(*constants: object) -> bool:
+    """Whether a constant is a tensor, as when it is learned. Kernels take only numbers."""
+    if not any(isinstance(constant, Tensor) for constant in constants):
+        return False
+    if not torch.compiler.is_compiling():
+        torch_backend("lrn", "alpha, beta or k is a tensor")
+    return True
 
 
 def _window(

@@ -74,6 +74,8 @@ def batch_norm_backward(
     xhat = (x - mean) / std
     _, derivative = value_and_derivative(_affine(xhat, weight, bias, residual), activation, negative_slope)
     grad_z = as_array(grad_output) * derivative
+    if activation in ("relu", "relu6", "hardswish"):  # Where they are flat, even a NaN stops.
+        grad_z = np.where(derivative == 0, 0.0, grad_z)
     grad_xhat = grad_z * _per_channel(weight, 1.0)
     if training:
         along_xhat = (grad_xhat * xhat).mean(_AXES, keepdims=True)

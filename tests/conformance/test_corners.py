@@ -24,6 +24,14 @@ def test_local_response_norm_takes_a_learned_constant(target, name):
     torch.testing.assert_close(*results)
 
 
+def test_cross_map_lrn_takes_a_tensor_constant(target):
+    x = random(SHAPE, device=target.device)
+    torch.testing.assert_close(
+        *(library.CrossMapLRN2d(3, x.new_tensor(0.5))(x) for library in (gpu_nn2d, nn))
+    )
+    assert [call.backend for call in target.calls] == ["torch"]
+
+
 @pytest.mark.parametrize("activation", ["relu", "relu6", "hardswish"])
 def test_a_flat_activation_stops_a_nan_gradient(target, activation):
     x = torch.full((1, 1, 1, 2), -5.0, device=target.device, requires_grad=True)

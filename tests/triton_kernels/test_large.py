@@ -116,6 +116,15 @@ def test_layers(name, layout):
     assert_last_image(grad_input, offsets, backward(last(grad_output), last(x), *reference_arguments))
 
 
+def test_padding_backward_with_more_rows_than_one_launch_takes():
+    grad_output = torch.empty(1, 1, 2**31 + 8, 2, dtype=torch.float16)
+    grad_input = torch.empty(1, 1, 2**31 + 8, 1, dtype=torch.float16)
+    grad_output[..., -1, :] = torch.tensor([1.0, 2.0])
+    rows = run_far_end(kernels.pad_backward, (grad_output, grad_input), 0, 1)
+    assert rows.tolist() == [0, 2**31 - 2, 2**31 - 1, 2**31 + 7]
+    assert grad_input[..., -1, :].item() == 3
+
+
 @pytest.mark.parametrize(
     ("image", "layout"),
     [((3, 8, 8), "nchw"), ((3, 33, 33), "nchw"), ((3, 7, 7), "nchw"), ((27, 5, 5), "nhwc")],

@@ -117,7 +117,7 @@ def plan_walk(
     columns = elements // rows
     # Before and after its loop, a program spends as many instructions as on two tiles, or on four if it sums.
     tiles = span(cdiv(cut.rows, rows), cdiv(cut.columns, columns), device, at_least=4 if reduces else 2)
-    return _walk(x, cut, columns, rows, 8, tiles, itemsize, wide or is_wide(cut.rows), fused=False)
+    return _walk(x, cut, columns, rows, 8, tiles, itemsize, wide, fused=False)
 
 
 def _plain_cut(x: Image, others: tuple[Image | None, ...]) -> _Cut:
@@ -200,6 +200,9 @@ def _walk(
     fused: bool,
 ) -> Walk:
     numel = x.channels * x.pixels
+    splits = cdiv(cut.rows, tiles * rows)
+    slots = 0 if fused else splits * cut.columns // x.channels
+    wide = wide or is_wide(cut.rows, 3 * x.channels * max(slots, 1))  # Each channel has three statistics.
     accesses = [_access(other) for other in cut.others]
     units = {access.unit for access in accesses if access}
     whole_columns = cut.columns % VECTOR == 0 and (cut.kind == ROWS or CHANNELS in units)
@@ -209,8 +212,6 @@ def _walk(
         cut.kind, columns, rows, VECTOR if whole_columns else 1, VECTOR if whole_rows else 1, ragged, wide
     )
 
-    splits = cdiv(cut.rows, tiles * rows)
-    slots = 0 if fused else splits * cut.columns // x.channels
     blocks = cdiv(cut.columns, columns)
     image_rows = cut.rows // x.images if cut.kind == ROUNDED else x.plane
     counts = opaque(x.plane, numel, cut.columns, cut.rows, tiles, cut.columns // x.channels)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..device import Device, Launch
+from ..device import MAX_PROGRAMS, Device, Launch
 from ..planning import (
     CHANNELS,
     PIXELS,
@@ -196,7 +196,9 @@ def plan_forward(
     gather = _plan_gather(shape, x, pooled, y, False, itemsize, gpu)
     starved = gather.programs < gpu.processors and (large or tallest * widest >= _LARGE_WINDOW)
     if widest >= _WIDE_WINDOW or y.plane == 1 or starved:
-        return _plan_band(shape, x, pooled, y, 0, itemsize, large, gpu)
+        band = _plan_band(shape, x, pooled, y, 0, itemsize, large, gpu)
+        if band.pool.programs <= MAX_PROGRAMS:  # or else the windows are tiny
+            return band
     return ForwardPlan(gather)
 
 
