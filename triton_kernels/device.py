@@ -16,7 +16,7 @@ class Device(NamedTuple):
 
 _REGISTERS_PER_PROCESSOR = 65536
 # Limits per thread. The first keeps 512 threads on a processor, enough to hide memory's latency. The second
-# is the hardware's, for kernels that would spill under the first.
+# is the hardware's, under which nothing spills. Most kernels stay below the first unasked.
 FEW_REGISTERS, ALL_REGISTERS = 128, 255
 
 MAX_PROGRAMS = 2**31 - 1  # in one launch

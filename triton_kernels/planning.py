@@ -178,8 +178,11 @@ def tile_elements(itemsize: int) -> int:
     return TILE_ELEMENTS // 2 if itemsize == 8 else TILE_ELEMENTS  # float64 takes two registers
 
 
-def registers(itemsize: int, wide: bool, plain: bool = True) -> int:
-    """Return the register limit. 64-bit values take two each, and variants that are not `plain` need more."""
+def registers(itemsize: int, wide: bool, plain: bool) -> int:
+    """Return the register limit of a kernel whose `plain` variants are known to fit in few.
+
+    64-bit values and offsets take two each.
+    """
     return FEW_REGISTERS if plain and not wide and itemsize < 8 else ALL_REGISTERS
 
 

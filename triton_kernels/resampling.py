@@ -19,7 +19,6 @@ from .planning import (
     is_wide,
     make_tile,
     power_of_two,
-    registers,
     shares,
     span,
     tile_elements,
@@ -78,14 +77,6 @@ def plan_resampling(
     accesses = (write, read._replace(linear=False))
     tile = make_tile(block, pixels, accesses, is_wide(source.reach, result.reach, reach))
     programs, *sizes = shares(result, tile, steps)
-    arguments = (
-        *geometry,
-        divisors(inner) if inner > 1 else None,
-        *sizes,
-        source.strides,
-        result.strides,
-        tile,
-        read,
-        write,
-    )
-    return Launch(kernel, programs, warps, arguments, registers(itemsize, tile.wide, light))
+    per_pixel = divisors(inner) if inner > 1 else None
+    arguments = (*geometry, per_pixel, *sizes, source.strides, result.strides, tile, read, write)
+    return Launch(kernel, programs, warps, arguments)

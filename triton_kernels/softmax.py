@@ -10,7 +10,6 @@ from . import device, tiles
 from .device import Device, Launch
 from .planning import (
     CHANNELS,
-    PIXELS,
     VECTOR,
     Access,
     Image,
@@ -20,13 +19,12 @@ from .planning import (
     is_wide,
     make_tile,
     power_of_two,
-    registers,
     shares,
 )
 from .tiles import Value
 
 _WARPS = 4
-# Values of each tensor that a thread holds. Backward holds two tensors, in under 128 registers.
+# Values of each tensor that a thread holds. Backward holds two tensors, in about 128 registers.
 _PER_THREAD = 48
 # A tile of NCHW data needs this many pixels to use whole 32-byte sectors.
 _MIN_PIXELS = 16
@@ -253,9 +251,8 @@ def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: in
     block, block_pixels, warps, chunks = _shape(images, itemsize, gpu)
     tile = make_tile(block, block_pixels, accesses, is_wide(*(image.reach for image in images)))
     programs, *sizes = shares(images[0], tile, cdiv(shape[1], block))
-    plain = chunks.packed > 0 or all(unit == PIXELS or vector == VECTOR for unit, vector, _ in accesses)
     arguments = (*sizes, *(image.strides for image in images), tile, chunks, *accesses)
-    return Launch(kernel, programs, warps, arguments, registers(itemsize, tile.wide, plain))
+    return Launch(kernel, programs, warps, arguments)
 
 
 def softmax_forward(x: Tensor, y: Tensor) -> None:

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from .. import device
 from ..device import Device, Launch
-from ..planning import Shape, Tile, cached, cdiv, is_wide, opaque
+from ..planning import Shape, Tile, cached, cdiv, is_wide, opaque, registers
 from .backward import fused_backward_kernel, gradient_kernel, sum_kernel
 from .forward import fused_forward_kernel, normalize_kernel
-from .plan import Walk, plan_walk
+from .plan import ROWS, Walk, plan_walk
 from .statistics import JOIN, PUBLISH, SEND, merge_kernel, moments_kernel
 
 # The tile that merges partial sums. A channel has a few of them, or (at small C) thousands.
@@ -50,7 +50,7 @@ def _plan_merge(channels: int, slots: int, strides: Shape, mode: int) -> Launch:
 
 
 def _walking(kernel: object, walk: Walk, *leading: object) -> Launch:
-    return Launch(kernel, walk.programs, walk.warps, (*leading, *walk.arguments), walk.registers)
+    return Launch(kernel, walk.programs, walk.warps, (*leading, *walk.arguments))
 
 
 @cached
@@ -70,11 +70,7 @@ def _plan_forward(
             0, mask_bytes, _walking(fused_forward_kernel if training else normalize_kernel, walk)
         )
     moments = Launch(
-        moments_kernel,
-        walk.programs,
-        walk.warps,
-        (opaque(walk.slots), walk.arguments[0], walk.view),
-        walk.registers,
+        moments_kernel, walk.programs, walk.warps, (opaque(walk.slots), walk.arguments[0], walk.view)
     )
     merge = _plan_merge(shape[1], walk.slots, (shape[1] * walk.slots, walk.slots, 1), PUBLISH.value)
     return _ForwardPlan(walk.slots, mask_bytes, _walking(normalize_kernel, walk), moments, merge)
@@ -92,7 +88,12 @@ def _plan_backward(
     walk = plan_walk(shape, strides, other_strides, itemsize, True, may_fuse, gpu)
     if not walk.slots:
         return _BackwardPlan(0, _walking(fused_backward_kernel, walk))
+    # With SiLU or GELU, ptxas would take a few registers more than let two programs share a processor.
+    view, (grad_strides, residual_strides) = walk.view, other_strides
+    aligned_rows = view.kind == ROWS and view.owns_mask_bytes and not view.ragged
+    plain = aligned_rows and grad_strides in (None, strides) and residual_strides is None
     gradient = _walking(gradient_kernel, walk, opaque(walk.slots))
+    gradient = gradient._replace(registers=registers(itemsize, view.wide, plain))
     return _BackwardPlan(walk.slots, gradient, _merging(sum_kernel, shape[1], walk.slots, ()))
 
 

@@ -26,7 +26,6 @@ from ..planning import (
     divisors,
     is_wide,
     opaque,
-    registers,
     round_up,
     span,
     tile_elements,
@@ -68,7 +67,6 @@ class View(NamedTuple):
 class Walk(NamedTuple):
     programs: int
     warps: int
-    registers: int
     slots: int  # partial sums per channel; 0 if each program owns whole channels
     view: View
     # For the kernels: the sizes, then each other tensor's strides, the view, and each one's access.
@@ -106,7 +104,7 @@ def plan_walk(
     if may_fuse and (small or x.pixels < _MIN_ROWS):
         columns, rows, warps = _fused_tile(cut, itemsize, small)
         if columns * cut.rows <= _SMALL_STRIP:
-            return _walk(x, cut, columns, rows, warps, cdiv(cut.rows, rows), itemsize, wide, fused=True)
+            return _walk(x, cut, columns, rows, warps, cdiv(cut.rows, rows), wide, fused=True)
 
     cut = _vector_cut(x, others, _MIN_ROWS if reduces else _MIN_ROWS // 2) or cut
     if cut.kind == ROWS or any(other and other.access.unit == CHANNELS for other in cut.others):
@@ -117,7 +115,7 @@ def plan_walk(
     columns = elements // rows
     # Before and after its loop, a program spends as many instructions as on two tiles, or on four if it sums.
     tiles = span(cdiv(cut.rows, rows), cdiv(cut.columns, columns), device, at_least=4 if reduces else 2)
-    return _walk(x, cut, columns, rows, 8, tiles, itemsize, wide, fused=False)
+    return _walk(x, cut, columns, rows, 8, tiles, wide, fused=False)
 
 
 def _plain_cut(x: Image, others: tuple[Image | None, ...]) -> _Cut:
@@ -189,15 +187,7 @@ def _access(other: Image | None) -> Access | None:
 
 
 def _walk(
-    x: Image,
-    cut: _Cut,
-    columns: int,
-    rows: int,
-    warps: int,
-    tiles: int,
-    itemsize: int,
-    wide: bool,
-    fused: bool,
+    x: Image, cut: _Cut, columns: int, rows: int, warps: int, tiles: int, wide: bool, fused: bool
 ) -> Walk:
     numel = x.channels * x.pixels
     splits = cdiv(cut.rows, tiles * rows)
@@ -216,13 +206,5 @@ def _walk(
     image_rows = cut.rows // x.images if cut.kind == ROUNDED else x.plane
     counts = opaque(x.plane, numel, cut.columns, cut.rows, tiles, cut.columns // x.channels)
     sizes = counts, divisors(blocks, x.channels, cut.inner, image_rows)
-    plain = view.owns_mask_bytes and not (ragged or fused or any(accesses))
     strides = [other and other.strides for other in cut.others]
-    return Walk(
-        blocks * splits,
-        warps,
-        registers(itemsize, wide, plain),
-        slots,
-        view,
-        (sizes, *strides, view, *accesses),
-    )
+    return Walk(blocks * splits, warps, slots, view, (sizes, *strides, view, *accesses))

@@ -20,7 +20,6 @@ from ..planning import (
     make_tile,
     opaque,
     power_of_two,
-    registers,
     round_up,
     span,
     tile_elements,
@@ -166,7 +165,7 @@ def _plan_band(
     warps = min(max(block * columns // 1024, 1), 4)
     arguments = (sizes, counts, x.strides, target.strides, tile, read, write, even)
     return _with_finish(
-        Launch(band_kernel, programs * splits, warps, arguments, registers(itemsize, tile.wide)),
+        Launch(band_kernel, programs * splits, warps, arguments),
         y,
         splits,
         inner,
