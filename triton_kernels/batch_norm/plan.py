@@ -102,7 +102,7 @@ def plan_walk(
     cut = _plain_cut(x, others)
     small = numel * itemsize < device.large_bytes
     if may_fuse and (small or x.pixels < _MIN_ROWS):
-        columns, rows, warps = _fused_tile(cut, itemsize, small)
+        columns, rows, warps = _fused_tile(cut, itemsize, small, wide)
         if columns * cut.rows <= _SMALL_STRIP:
             return _walk(x, cut, columns, rows, warps, cdiv(cut.rows, rows), wide, fused=True)
 
@@ -123,7 +123,7 @@ def _plain_cut(x: Image, others: tuple[Image | None, ...]) -> _Cut:
     return _Cut(ROWS if x.access.unit == CHANNELS else PLANES, x.channels, x.pixels, 1, others)
 
 
-def _fused_tile(cut: _Cut, itemsize: int, small: bool) -> tuple[int, int, int]:
+def _fused_tile(cut: _Cut, itemsize: int, small: bool, wide: bool) -> tuple[int, int, int]:
     """Return columns, rows and warps for programs that own whole channels."""
     elements = tile_elements(itemsize)
     if cut.kind == PLANES:
@@ -132,7 +132,7 @@ def _fused_tile(cut: _Cut, itemsize: int, small: bool) -> tuple[int, int, int]:
     if small:
         # The narrowest strips that have 16-byte accesses, to use as many processors as possible. Each loop
         # turn waits for memory, so tiles are doubled where twice the warps have the registers for it.
-        doubled = itemsize == 2 and cut.columns % VECTOR == 0 and not any(cut.others)
+        doubled = itemsize == 2 and cut.columns % VECTOR == 0 and not (wide or any(cut.others))
         return VECTOR, elements // VECTOR * (1 + doubled), 8 * (1 + doubled)
     return _LINE, elements // _LINE, 8
 
