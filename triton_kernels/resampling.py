@@ -28,6 +28,7 @@ from .planning import (
 _ROW_LENGTH = 4096
 # Channels over which a program spreads the cost of its divisions, where the GPU is full enough.
 _MIN_CHANNELS = 16
+MAX_PIXELS = 1024  # in a tile
 
 
 def plan_resampling(
@@ -63,11 +64,11 @@ def plan_resampling(
     elements = tile_elements(itemsize) // (1 if light else 2)
     if write.unit == CHANNELS or (read.unit == CHANNELS and source.plane > 1):
         block = channel_block(result.channels)
-        pixels, warps, fewest = min(elements // block, 1024), 8, 1
+        pixels, warps, fewest = min(elements // block, MAX_PIXELS), 8, 1
     else:
         if read.unit == CHANNELS:  # 1x1 planes: lanes are better spent on the result's pixels
             read = read._replace(unit=NEITHER, vector=1)
-        pixels = best_block(result.pixels, (1024, 256, 64), enough=0.75)
+        pixels = best_block(result.pixels, (MAX_PIXELS, 256, 64), enough=0.75)
         block = min(elements // pixels, power_of_two(result.channels))
         warps, fewest = 4, cdiv(_MIN_CHANNELS, block)
 

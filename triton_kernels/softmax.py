@@ -1,5 +1,6 @@
 """Softmax over channels."""
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -32,6 +33,7 @@ _MIN_PIXELS = 16
 _MAX_CHUNKS = 8
 # Up to here, odd channels_last rows are moved as flat memory. Longer ones fill whole warps by themselves.
 _MAX_PACKED = 256
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Chunks(NamedTuple):
@@ -100,6 +102,17 @@ def _scores(
 
 
 @triton.jit
+def _weight(score: Value, peak: Value, y_pointer: Value) -> Value:
+    """Return `exp(score - peak)`, times a constant that depends on the output's type."""
+    if y_pointer.dtype.element_ty.primitive_bitwidth == 16:
+        # `tl.exp2` takes three instructions fewer, but gives 0 below 2^-126. bfloat16 ends at 2^-133.
+        weight = tl.exp2((score - peak) * _LOG2_E + 8)
+    else:
+        weight = tl.exp(score - peak)
+    return weight
+
+
+@triton.jit
 def forward_kernel(
     x_pointer: Value,
     y_pointer: Value,
@@ -130,7 +143,7 @@ def forward_kernel(
         for i in tl.static_range(1, COUNT):
             highest = tl.maximum(highest, scores[i])
         peak = tl.max(highest, 0)[None, :]
-        weights = [tl.exp(score - peak) for score in scores]
+        weights = [_weight(score, peak, y_pointer) for score in scores]
         total = weights[0]
         for i in tl.static_range(1, COUNT):
             total += weights[i]

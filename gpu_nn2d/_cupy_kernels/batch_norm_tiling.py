@@ -22,6 +22,10 @@ _OCTET = 8  # Tiles start on a byte of the ReLU mask.
 # One launch is worth it while a thread makes at most this many steps: the block's 256 KB then stay in
 # L2 for the second pass, and the passes take about as long as two more launches would.
 _WHOLE_STEPS = 64
+_WHOLE_BYTES = 256 * 1024
+# A block that owns part of a sector moves all of it. This many times `small_bytes` of such traffic stay in
+# L2, and take about as long as the host needs for two more launches.
+_SECTOR_TRAFFIC = 3
 # The steps of a thread, least and most. A reduction needs more of them to pay for its fold.
 REDUCING_STEPS = 8, 64
 APPLYING_STEPS = 4, 32
@@ -136,6 +140,12 @@ def whole(operands: Sequence[Operand], device: Device) -> Tiling | None:
             steps = walk.images * walk.image_steps(walk.pixels)
             for slots in [*reversed(filling), *(counts[:1] if small else ())]:
                 if steps <= _WHOLE_STEPS * walk.rows(slots) and (small or steps >= 4 * walk.rows(slots)):
+                    return Tiling(walk, slots, walk.images, walk.pixels)
+            if walk.columns and walk.pack == 1 and steps * SECTOR_BYTES <= _WHOLE_BYTES:
+                # A narrower block has more rows, and so fewer steps.
+                slots = floor_power_of_two(THREADS // ceil_div(steps, _WHOLE_STEPS))
+                traffic = steps * SECTOR_BYTES * ceil_div(walk.channels, slots)
+                if traffic <= _SECTOR_TRAFFIC * device.small_bytes:
                     return Tiling(walk, slots, walk.images, walk.pixels)
     return None
 

@@ -47,7 +47,7 @@ def test_workloads_meet_their_floors(workload, layout):
                 for plan in (launch.plan for launch in launches):
                     assert plan.grid >= H100.processors or plan.kernel.name.startswith(MERGES)
                     assert ", 1, " not in plan.kernel.name
-            elif input_bytes <= 2**20:
+            elif dtype is torch.bfloat16 or input_bytes <= 2**20:
                 assert len(launches) == 1 or not workload.get("training", True)
 
 

@@ -35,6 +35,7 @@ def tail(shape, dtype, layout, **options):
 BATCH_NORM = [
     tail((40, 24, 7, 7), BFLOAT, "nhwc"),
     tail((9, 27, 14, 15), HALF, "nhwc"),  # the last row of 8 pixels is partial
+    tail((100, 13, 7, 7), BFLOAT, "nhwc"),  # one launch, of blocks narrower than a sector
     tail((3, 300, 5, 5), torch.float32, "nhwc"),  # the last tile is partial
     tail((70, 16, 7, 7), BFLOAT, "nchw"),
     tail((67, 13, 7, 7), BFLOAT, "nchw"),  # 8 images to a row

@@ -60,6 +60,28 @@ def test_an_inf_stays_in_its_windows(target, layout, plane, size):
     assert_matches(x.grad, reference.adaptive_avg_pool2d_backward(array(y), array(x), size))
 
 
+@pytest.mark.parametrize(
+    ("plane", "size"),
+    [
+        ((65, 65), 6),
+        ((33, 33), 6),
+        ((47, 64), (3, 4)),
+        ((40, 53), (1, 5)),
+        ((7, 1100), (7, 9)),
+        ((1500, 3), (7, 3)),
+    ],
+    ids=name_of,
+)
+def test_large_windows_that_overlap_share_the_gradient(target, plane, size):
+    x = random((3, 2, *plane), device=target.device).requires_grad_()
+    y = functional.adaptive_avg_pool2d(x, size)
+    grad_output = random(y.shape, device=target.device)
+    grad_output[1, 0, 0, 1] = float("inf")
+    y.backward(grad_output)
+    assert_matches(x.grad, reference.adaptive_avg_pool2d_backward(array(grad_output), array(x), size))
+    target.assert_ran("pool", "pool_backward")
+
+
 @pytest.mark.parametrize("size", [1, 3])
 def test_keeps_no_tensor(target, size):
     x = random((2, 3, 4, 4), device=target.device).requires_grad_()

@@ -42,6 +42,14 @@ def test_infinities_and_nan_stay_in_their_pixel(target, layout, lead):
     target.assert_ran("softmax")
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=name_of)
+def test_a_subnormal_probability_is_not_zero(target, dtype):
+    if target.name == "cupy" and dtype is not torch.float64:
+        pytest.skip("CuPy compiles with float32 subnormals flushed")
+    x = torch.tensor([0.0, -89.0], dtype=dtype, device=target.device)
+    assert_matches(functional.softmax2d(x[:, None, None])[1].flatten(), [math.exp(-89)])
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 2, 2), (2, 0, 2, 2), (2, 3, 0, 2), (3, 2, 0)], ids=name_of)
 def test_empty_input(target, shape):
     x = torch.empty(shape, device=target.device, requires_grad=True)

@@ -61,6 +61,11 @@ _LRN = [
     _lrn((2, 37, 3, 3), 12, F32, "nhwc", beta=0.6),
     _lrn((2, 70, 2, 2), 19, F32, cross=True),
     _lrn((2, 24, 2, 2), 20, BF16, "nhwc"),
+    # These would spill with the tile, register limit or kernel of an ordinary call.
+    _lrn((2, 37, 8, 8), 5, BF16, beta=0.5, cross=True),
+    _lrn((2, 37, 2, 2), 7, BF16, "nhwc", beta=0.5),
+    _lrn((2, 37, 8, 8), 3, F16, "nhwc"),
+    _lrn((2, 37, 2, 2), 17, F64, beta=0.5, cross=True, grad_layout="nhwc"),
 ]
 
 
@@ -112,6 +117,8 @@ _POOL = [
     _pool((2, 3, 16, 16), 4, F32, "nhwc"),
     _pool((2, 8, 5, 5), 7, F16),
     _pool((2, 16, 9, 9), 4, BF16, "nhwc"),
+    _pool((2, 4, 33, 33), 6, F64),  # the larger table of gradients
+    _pool((2, 8, 9, 9), 4, F32),  # windows too small for a table
 ]
 
 CASES = {

@@ -19,7 +19,8 @@ from tests.triton_kernels.plans import kernel_name, planning_only, wide_offsets
 
 ROOT = Path(__file__).parents[2]
 # Tile sizes and other numbers that select no code.
-_SIZES = {"channels", "pixels", "columns", "rows", "held", "packed", "before", "after", "SEGMENTS", "EVEN"}
+_SIZES = {"channels", "pixels", "columns", "rows", "held", "packed", "before", "after"}
+_SIZES |= {"SEGMENTS", "EVEN", "ENTRIES"}
 
 
 def _parameters(cases, wide):

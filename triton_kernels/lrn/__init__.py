@@ -32,6 +32,9 @@ from .formulas import Window
 # The longest windows, less their centre, that each kernel holds without spilling registers.
 _WALK_REACH = 6
 _RUNS_REACH = 16
+_FLOAT64_BACKWARD_REACH = 6
+# Up to here, a kernel has registers to spare for more channels at a time.
+_ROOMY_REACH = 4
 # A walk over part of the channels reloads its window, so it covers this many windows where it can.
 _WALK_WINDOWS = 3
 # Where it has to be cut into segments, each covers this many.
@@ -49,12 +52,27 @@ class _Choice(NamedTuple):
     arguments: tuple[int, ...] = ()
 
 
+def _loops(reach: int, backward: bool, itemsize: int) -> bool:
+    return reach > (_FLOAT64_BACKWARD_REACH if backward and itemsize == 8 else _RUNS_REACH)
+
+
+def _is_narrow(accesses: list[Access]) -> bool:
+    return any(access.vector < VECTOR for access in accesses)
+
+
 def _walk_tile(
-    x: Image, vector: int, reach: int, backward: bool, all_channels: bool, itemsize: int, gpu: Device
+    x: Image,
+    vector: int,
+    reach: int,
+    backward: bool,
+    roomy: bool,
+    all_channels: bool,
+    itemsize: int,
+    gpu: Device,
 ) -> _Choice:
     """A thread has 32 to 64 bytes of each tensor in flight."""
     per_thread = max(min(vector, 16 // itemsize), 4 // itemsize, 1)
-    turn = 8 if per_thread * itemsize < 16 else 4 if reach <= 4 else 2
+    turn = 8 if per_thread * itemsize < 16 else 4 if roomy else 2
     if not backward and per_thread * itemsize <= 4:  # One tensor has to keep as much in flight as two.
         turn *= 2
     segments = 1
@@ -75,6 +93,7 @@ def _choose(
     accesses: list[Access],
     reach: int,
     backward: bool,
+    roomy: bool,
     all_channels: bool,
     itemsize: int,
     gpu: Device,
@@ -82,19 +101,21 @@ def _choose(
     large = x.channels * x.pixels * itemsize >= gpu.large_bytes
     most_pixels = max(1, x.pixels // gpu.processors) if all_channels and large else math.inf
     if reach <= _WALK_REACH and all(access.unit != CHANNELS for access in accesses):
-        choice = _walk_tile(
-            x, max(access.vector for access in accesses), reach, backward, all_channels, itemsize, gpu
-        )
+        vector = max(access.vector for access in accesses)
+        choice = _walk_tile(x, vector, reach, backward, roomy, all_channels, itemsize, gpu)
         if choice.pixels <= most_pixels:
             return choice
 
+    narrow = _is_narrow(accesses)
     # Narrow accesses take over 128 registers in backward, and then smaller programs pack a processor better.
-    warps = 4 if backward and any(access.vector < VECTOR for access in accesses) else 8
-    elements = 32 * warps * runs.RUN.value * (1 if reach > _WALK_REACH or itemsize > 2 else 2)
+    warps = 4 if backward and narrow else 8
+    two_runs = itemsize == 2 and (roomy if narrow else reach <= _WALK_REACH)
+    elements = 32 * warps * runs.RUN.value * (2 if two_runs else 1)
     block = max(channel_block(x.channels), runs.RUN.value)
     while elements // block > most_pixels and block < min(elements, power_of_two(x.channels)):
         block *= 2
-    return _Choice(runs if reach <= _RUNS_REACH else long_windows, block, elements // block, warps)
+    kernels = long_windows if _loops(reach, backward, itemsize) else runs
+    return _Choice(kernels, block, elements // block, warps)
 
 
 @cached
@@ -104,21 +125,25 @@ def _plan(
     images = [Image.of(shape, each) for each in strides]
     accesses = [image.access for image in images]
     x, reach = images[-1], window.before + window.after
-    all_channels = backward and (window.keep_first or reach > _RUNS_REACH)
+    all_channels = backward and (window.keep_first or _loops(reach, backward, itemsize))
+    wide = is_wide(*(image.reach for image in images))
+    # In backward, a general power or 64-bit offsets use up the spare registers.
+    roomy = reach <= _ROOMY_REACH and (not backward or (window.three_quarters and not wide))
     kernels, block, pixels, warps, trailing = _choose(
-        x, accesses, reach, backward, all_channels, itemsize, gpu
+        x, accesses, reach, backward, roomy, all_channels, itemsize, gpu
     )
 
     pixel_blocks, channel_blocks = cdiv(x.pixels, pixels), cdiv(x.channels, block)
     fewest = cdiv(_WALK_WINDOWS * reach, block) if kernels is walk else 1
     steps = channel_blocks if all_channels else span(channel_blocks, pixel_blocks, gpu, at_least=fewest)
-    tile = make_tile(block, pixels, accesses, is_wide(*(image.reach for image in images)))
+    tile = make_tile(block, pixels, accesses, wide)
     leading: tuple[Shape, ...] = ()
     if kernels is long_windows:
         leading, window = (opaque(window.before, window.after),), window._replace(before=0, after=0)
     programs, *sizes = shares(x, tile, steps)
     arguments = (*leading, *sizes, *(image.strides for image in images), tile, window, *accesses, *trailing)
-    limit = registers(itemsize, tile.wide, plain=not backward and reach <= _WALK_REACH)
+    plain = not backward and reach <= _WALK_REACH and (kernels is walk or not _is_narrow(accesses))
+    limit = registers(itemsize, wide, plain)
     kernel = kernels.backward_kernel if backward else kernels.forward_kernel
     return Launch(kernel, programs, warps, arguments, limit)
 

@@ -49,14 +49,13 @@ def power(squares: Value, numbers: Value, WINDOW: tl.constexpr) -> Value:
 
 @triton.jit
 def window_squares(
-    xs: Value, START: tl.constexpr, first_squared: Value, channel: Value, WINDOW: tl.constexpr
+    xs: Value, START: tl.constexpr, first_squared: Value, past_first: Value, WINDOW: tl.constexpr
 ) -> Value:
-    """Return the sum of squares for `channel`, whose window starts at `xs[START]`."""
-    total = xs[START] * xs[START]
-    for i in tl.static_range(START + 1, START + WINDOW.before + WINDOW.after + 1):
-        total += xs[i] * xs[i]
+    """Return the sum of squares of the window at `xs[START]`, which lacks channel 0 where `past_first`."""
+    STOP: tl.constexpr = START + WINDOW.before + WINDOW.after + 1
+    total = window_sum([x * x for x in xs[START // 2 * 2 : STOP]], START % 2, WINDOW)
     if WINDOW.keep_first:
-        total += tl.where(channel > WINDOW.before, first_squared, 0.0)
+        total += tl.where(past_first, first_squared, 0.0)
     return total
 
 
@@ -68,7 +67,12 @@ def pull(direct: Value, x: Value, ratios: Value, numbers: Value) -> Value:
 
 @triton.jit
 def window_sum(values: Value, START: tl.constexpr, WINDOW: tl.constexpr) -> Value:
-    total = values[START]
-    for i in tl.static_range(START + 1, START + WINDOW.before + WINDOW.after + 1):
-        total += values[i]
+    """An even window and the next differ in one term. It comes last, so the compiler adds the rest once."""
+    REACH: tl.constexpr = WINDOW.before + WINDOW.after
+    total = values[START + START % 2 * REACH]
+    if REACH > 0:
+        common = values[START | 1]
+        for i in tl.static_range(1, REACH):
+            common += values[(START | 1) + i]
+        total += common
     return total

@@ -59,6 +59,12 @@ def _load_around(
 
 
 @triton.jit
+def _reaches(channel: Value, LEAST: tl.constexpr) -> Value:
+    """Return `channel >= LEAST` for the starts of runs. In this form, a run's places share their tests."""
+    return channel >= (LEAST + RUN - 1) // RUN * RUN if LEAST > 0 else True
+
+
+@triton.jit
 def first_channel(tensor: Value, ACCESS: tl.constexpr) -> Value:
     """Return channel 0 as `[1, pixels]`."""
     pointer, strides, _, pixels = tensor
@@ -94,7 +100,8 @@ def forward_kernel(
         xs = _load_around(x, first, WINDOW.before, WINDOW.after, TILE, X)
         run = ()
         for i in tl.static_range(RUN):
-            squares = formulas.window_squares(xs, i, first_squared, channel + i, WINDOW)
+            past_first = _reaches(channel, WINDOW.before + 1 - i)
+            squares = formulas.window_squares(xs, i, first_squared, past_first, WINDOW)
             result = xs[WINDOW.before + i] * formulas.power(squares, numbers, WINDOW)[0]
             run += (result.to(y_pointer.dtype.element_ty),)
         channels = tiles.channels_at(first, channel_count, TILE)
@@ -122,6 +129,7 @@ def backward_kernel(
 ) -> None:
     """Walks down the channels. With `keep_first` a program owns them all, so channel 0 has every ratio."""
     REACH: tl.constexpr = WINDOW.before + WINDOW.after
+    V: tl.constexpr = TILE.channel_vector
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
     pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
     grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), channel_count, pixels
@@ -138,17 +146,22 @@ def backward_kernel(
         xs = _load_around(x, first, REACH, REACH, TILE, X)
         grads = _load_around(grad, first, WINDOW.after, WINDOW.before, TILE, GRAD)
         directs, ratios = (), ()
-        for i in tl.static_range(RUN + REACH):
-            c = channel + (i - WINDOW.after)
-            factor, inverse = formulas.power(
-                formulas.window_squares(xs, i, first_squared, c, WINDOW), numbers, WINDOW
-            )
+        later_here = later
+        for i in tl.static_range(RUN + REACH):  # channel `channel + i - after`
+            past_first = _reaches(channel, REACH + 1 - i)
+            squares = formulas.window_squares(xs, i, first_squared, past_first, WINDOW)
+            factor, inverse = formulas.power(squares, numbers, WINDOW)
             directs += (grads[i] * factor,)
             ratio = directs[i] * xs[WINDOW.before + i] * inverse
-            ratios += (tl.where((c >= 0) & (c < channel_count), ratio, 0.0),)
-            if WINDOW.keep_first:
-                if i >= WINDOW.after and i < WINDOW.after + RUN:
-                    later += tl.where(c > WINDOW.before, ratios[i], 0.0)
+            # With `k` at 0, a channel outside the tensor has a NaN ratio. Runs that start there are dropped.
+            if i < WINDOW.after:
+                ratio = tl.where(_reaches(channel, WINDOW.after - i), ratio, 0.0)
+            elif i - WINDOW.after >= V:
+                ratio = tl.where(channel + (i - WINDOW.after) // V * V < channel_count, ratio, 0.0)
+            ratios += (ratio,)
+            if WINDOW.keep_first and i >= WINDOW.after and i < WINDOW.after + RUN:
+                later_here += tl.where(past_first, ratio, 0.0)
+        later = tl.where(channel < channel_count, later_here, later)
 
         run = ()
         for i in tl.static_range(RUN):

@@ -84,7 +84,7 @@ def forward_kernel(
         for i in tl.static_range(TURN):
             xs += (_load(x, channel + WINDOW.after + i, channel_count),)
         for i in tl.static_range(TURN):
-            squares = formulas.window_squares(xs, i, first_squared, channel + i, WINDOW)
+            squares = formulas.window_squares(xs, i, first_squared, channel + i > WINDOW.before, WINDOW)
             result = xs[WINDOW.before + i] * formulas.power(squares, numbers, WINDOW)[0]
             _store(y, channel + i, channel + i < stop, result)
         held = xs[TURN:]
@@ -141,7 +141,7 @@ def backward_kernel(
             grads += (_load(grad, channel + i, channel_count),)
         for i in tl.static_range(TURN):
             c = channel + i
-            squares = formulas.window_squares(xs, i, first_squared, c, WINDOW)
+            squares = formulas.window_squares(xs, i, first_squared, c > WINDOW.before, WINDOW)
             factor, inverse = formulas.power(squares, numbers, WINDOW)
             directs += (grads[i] * factor,)
             ratio = directs[WINDOW.before + i] * xs[WINDOW.before + i] * inverse

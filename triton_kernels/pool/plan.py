@@ -24,7 +24,7 @@ from ..planning import (
     span,
     tile_elements,
 )
-from ..resampling import plan_resampling
+from ..resampling import MAX_PIXELS, plan_resampling
 from . import windows
 from .reductions import band_kernel, finish_kernel, planes_kernel
 
@@ -39,6 +39,8 @@ _SMALL_STEPS = 32
 _LARGE_STEPS = 4
 # Per processor. Four programs keep 32 KB in flight; short reductions make do with two, to save a launch.
 _ENOUGH_PROGRAMS = 4
+# Of the table of distinct gradients in a tile. A larger one would cost about as much as the tile itself.
+_TABLE_SIZES = (MAX_PIXELS // 8, MAX_PIXELS // 4)
 
 
 class ForwardPlan(NamedTuple):
@@ -207,6 +209,14 @@ def _kind(inputs: int, outputs: int) -> int:
     return (windows.OVERLAPPING if inputs % outputs else windows.DISJOINT).value
 
 
+def _table_size(shape: Shape, pooled: Shape) -> int:
+    """Return the entries that hold every zone of a tile's rows, or 0 if there are too many."""
+    (height, width), (pooled_height, pooled_width) = shape[2:], pooled[2:]
+    further_rows = cdiv(MAX_PIXELS - 1, width)
+    bands = 2 * cdiv(further_rows * pooled_height, height) + 2
+    return next((size for size in _TABLE_SIZES if size >= bands * 2 * pooled_width), 0)
+
+
 @cached
 def plan_backward(
     pooled: Shape, pooled_strides: Shape, shape: Shape, strides: Shape, itemsize: int, gpu: Device
@@ -215,7 +225,18 @@ def plan_backward(
     if pooled[2] > shape[2] or pooled[3] > shape[3]:
         return _plan_gather(pooled, grad, shape, grad_input, True, itemsize, gpu)
     kinds = tuple(map(_kind, shape[2:], pooled[2:]))
-    light = windows.OVERLAPPING.value not in kinds
-    geometry = *kinds, divisors(*shape[2:], *pooled[2:])
-    reach = _reach(shape, pooled)
-    return plan_resampling(windows.spread_kernel, geometry, grad, grad_input, 1, reach, itemsize, gpu, light)
+    overlaps, reach = windows.OVERLAPPING.value in kinds, _reach(shape, pooled)
+
+    def spread(entries: int, light: bool) -> Launch:
+        geometry = *kinds, entries, divisors(*shape[2:], *pooled[2:])
+        return plan_resampling(
+            windows.spread_kernel, geometry, grad, grad_input, 1, reach, itemsize, gpu, light
+        )
+
+    # Along channels, one load serves a whole vector. Along pixels, each element would take up to four.
+    if overlaps and grad_input.access.unit == PIXELS and (entries := _table_size(shape, pooled)):
+        tabled = spread(entries, light=True)
+        *_, tile, _, _ = tabled.arguments
+        if tile.pixels == MAX_PIXELS:
+            return tabled
+    return spread(0, light=not overlaps)

@@ -106,11 +106,43 @@ def _feeds(index: Value, inputs: Value, outputs: Value, KIND: tl.constexpr) -> V
 
 
 @triton.jit
+def _zone(index: Value, inputs: Value, outputs: Value) -> Value:
+    """Return `2 * o` for an input that feeds output `o` alone, and `2 * o + 1` if it feeds the next too."""
+    first, stop = window(index, inputs, outputs)
+    return first + stop - 1
+
+
+@triton.jit
+def _member(zone: Value, inputs: Value, outputs: Value) -> Value:
+    """Return the first input of a zone, or any input if the zone is empty."""
+    start = ((zone + 1) >> 1) * inputs.size + tl.where(zone & 1 == 0, outputs.size - 1, 0)
+    return tl.minimum(tiles.divide(start, outputs)[0], inputs.size - 1)
+
+
+@triton.jit
+def _tabulate(places: Value, sizes: Value, ENTRIES: tl.constexpr) -> Value:
+    """Return a place in each zone that these consecutive places touch, and which of those each one equals."""
+    image, row, column, exists = places
+    height, width, pooled_height, pooled_width = sizes
+    band = image * (2 * pooled_height.size) + _zone(row, height, pooled_height)
+    first_band = tl.min(band, 0)
+    entry = (band - first_band) * (2 * pooled_width.size) + _zone(column, width, pooled_width)
+
+    index = tl.arange(0, ENTRIES)
+    bands = first_band + tiles.divide(index >> 1, pooled_width)[0]
+    images = tiles.divide(bands >> 1, pooled_height)[0]
+    rows = _member(bands - images * (2 * pooled_height.size), height, pooled_height)
+    columns = _member(index - (bands - first_band) * (2 * pooled_width.size), width, pooled_width)
+    return (images, rows, columns, index <= tl.max(tl.where(exists, entry, 0), 0)), entry.to(tl.int32)
+
+
+@triton.jit
 def spread_kernel(
     grad_output: Value,
     grad_input: Value,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ENTRIES: tl.constexpr,
     geometry: Value,
     inner: Value,
     sizes: Value,
@@ -124,18 +156,26 @@ def spread_kernel(
     """The backward pass of shrinking. A program writes some pixels in a range of channels, once.
 
     An input feeds at most four outputs, so their places and weights stay in registers across channels.
+    With ENTRIES, windows are so large that few pixels differ. It computes a table of those, and looks up all.
     """
-    height, width, pooled_height, pooled_width = tiles.reveal_divisors(geometry, TILE.wide)
+    axes = tiles.reveal_divisors(geometry, TILE.wide)
+    height, width, pooled_height, pooled_width = axes
     grad_strides = tiles.reveal(grad_strides, TILE.wide)
     grad_input_strides = tiles.reveal(grad_input_strides, TILE.wide)
     pixels, start, stop, channel_count, within = tiles.share_of(sizes, divisors, TILE)
     _, image, exists = pixels
     within, lane, per_pixel = tiles.split_pixels(within, inner, TILE.wide)
     row, column = tiles.divide(within, width)
+    if ENTRIES > 0:
+        places, entry = _tabulate((image, row, column, exists), axes, ENTRIES)
+        image, row, column, exists = places
+        entry = (tl.arange(0, TILE.channels)[:, None] * ENTRIES + entry[None, :]).reshape(
+            TILE.channels * TILE.pixels
+        )
     rows = _feeds(row, height, pooled_height, ROWS)
     columns = _feeds(column, width, pooled_width, COLUMNS)
 
-    one = tiles.zeros(grad_output, 1, TILE.pixels) + 1
+    one = tiles.zeros(grad_output, 1, row.shape[0]) + 1
     taps = ()
     for i in tl.static_range(len(rows)):
         for j in tl.static_range(len(columns)):
@@ -148,4 +188,7 @@ def spread_kernel(
         total = tiles.load(grad_output, grad_strides, channels, taps[0][0], GRAD) * taps[0][1]
         for tap in tl.static_range(1, len(taps)):
             total += tiles.load(grad_output, grad_strides, channels, taps[tap][0], GRAD) * taps[tap][1]
+        if ENTRIES > 0:
+            table = total.to(grad_input.dtype.element_ty).reshape(TILE.channels * ENTRIES)
+            total = tl.gather(table, entry, 0).reshape(TILE.channels, TILE.pixels)
         tiles.store(grad_input, grad_input_strides, channels, pixels, total, GRAD_INPUT)
