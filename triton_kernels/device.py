@@ -45,11 +45,8 @@ def options(warps: int, registers: int) -> dict[str, int]:
     Left to choose its own register limit, ptxas sometimes spills to fit one more program on a processor.
     """
     limit = min(registers, _REGISTERS_PER_PROCESSOR // (32 * warps))
-    return {
-        "num_warps": warps,
-        "maxnreg": limit,
-        "enable_fp_fusion": True,
-    }  # not the default after Triton 3.9
+    # Fused multiply-adds are not the default after Triton 3.9.
+    return {"num_warps": warps, "maxnreg": limit, "enable_fp_fusion": True}
 
 
 def launch(plan: Launch, index: int, *arguments: Any) -> None:

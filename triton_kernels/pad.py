@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._plan_tools import cached, cdiv, power_of_two
 from . import device, tiles
 from .device import MAX_PROGRAMS, Device, Launch
 from .planning import (
@@ -15,14 +16,11 @@ from .planning import (
     Image,
     Shape,
     best_block,
-    cached,
-    cdiv,
     channel_block,
     divisors,
     is_wide,
     make_tile,
     opaque,
-    power_of_two,
     registers,
     tile_elements,
 )

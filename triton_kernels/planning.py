@@ -1,10 +1,10 @@
 """What all launch plans share: how a tensor is described to a kernel, and how tiles are chosen."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from .._plan_tools import cdiv, power_of_two, round_up
 from .device import ALL_REGISTERS, FEW_REGISTERS, Device
 
 # Elements per access that kernels are told they may use: 16 bytes of a half type, and a byte of bit mask.
@@ -15,18 +15,11 @@ TILE_ELEMENTS = 4096
 PROGRAMS_PER_PROCESSOR = 8
 # 32-bit offsets up to here. The margin is for lanes that a last tile has beyond the end.
 _NARROW_LIMIT = 2**31 - 2**20
-# A ResNet has about 30 shapes per op, so this holds a hundred image sizes. A plan is under 1 KB.
-_PLAN_CACHE_SIZE = 4096
 
 # Which axis of a tensor has stride 1.
 NEITHER, PIXELS, CHANNELS = range(3)
 
 Shape = tuple[int, ...]
-_Function = TypeVar("_Function", bound=Callable[..., object])
-
-
-def cached(plan: _Function) -> _Function:
-    return functools.lru_cache(maxsize=_PLAN_CACHE_SIZE)(plan)  # type: ignore[return-value]
 
 
 class Access(NamedTuple):
@@ -150,19 +143,6 @@ def divisors(*values: int) -> tuple[Shape, ...]:
         return opaque(value, (2 ** (31 + shift) // value + 1) * 64 + shift)
 
     return tuple(map(encode, values))
-
-
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def round_up(size: int, block: int) -> int:
-    return cdiv(size, block) * block
-
-
-def power_of_two(size: int) -> int:
-    """The smallest one that is at least `size`."""
-    return 1 << (size - 1).bit_length()
 
 
 def is_wide(*reaches: int) -> bool:

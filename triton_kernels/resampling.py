@@ -5,6 +5,7 @@ Finding those pixels takes divisions, so a program does it once for its pixels a
 
 import math
 
+from .._plan_tools import cdiv, power_of_two
 from .device import Device, Launch
 from .planning import (
     CHANNELS,
@@ -13,12 +14,10 @@ from .planning import (
     VECTOR,
     Image,
     best_block,
-    cdiv,
     channel_block,
     divisors,
     is_wide,
     make_tile,
-    power_of_two,
     shares,
     span,
     tile_elements,

@@ -1,27 +1,15 @@
 """Softmax over channels."""
 
-import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._plan_tools import cached, cdiv, floor_power_of_two, power_of_two
 from . import device, tiles
 from .device import Device, Launch
-from .planning import (
-    CHANNELS,
-    VECTOR,
-    Access,
-    Image,
-    Shape,
-    cached,
-    cdiv,
-    is_wide,
-    make_tile,
-    power_of_two,
-    shares,
-)
+from .planning import CHANNELS, VECTOR, Access, Image, Shape, is_wide, make_tile, shares
 from .tiles import Value
 
 _WARPS = 4
@@ -33,7 +21,6 @@ _MIN_PIXELS = 16
 _MAX_CHUNKS = 8
 # Up to here, odd channels_last rows are moved as flat memory. Longer ones fill whole warps by themselves.
 _MAX_PACKED = 256
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Chunks(NamedTuple):
@@ -106,7 +93,7 @@ def _weight(score: Value, peak: Value, y_pointer: Value) -> Value:
     """Return `exp(score - peak)`, times a constant that depends on the output's type."""
     if y_pointer.dtype.element_ty.primitive_bitwidth == 16:
         # `tl.exp2` takes three instructions fewer, but gives 0 below 2^-126. bfloat16 ends at 2^-133.
-        weight = tl.exp2((score - peak) * _LOG2_E + 8)
+        weight = tl.exp2((score - peak) * tiles.LOG2_E + 8)
     else:
         weight = tl.exp(score - peak)
     return weight
@@ -217,10 +204,6 @@ def backward_kernel(
             _store(grad_input, chunk, pixels, result, TILE, CHUNKS, GRAD_INPUT)
 
 
-def _floor_power_of_two(size: int) -> int:
-    return 1 << size.bit_length() >> 1
-
-
 def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, int, Chunks]:
     """Return a tile's channels and pixels, the warps, and the chunks."""
     channels, pixels = images[0].channels, images[0].pixels
@@ -228,21 +211,22 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
     rows = [image for image in images if image.access.unit == CHANNELS]
     per_thread = _PER_THREAD // 2 if itemsize == 8 else _PER_THREAD
     large = channels * pixels * itemsize >= gpu.large_bytes
-    most_pixels = max(1, _floor_power_of_two(pixels // gpu.processors)) if large else 2**30
+    most_pixels = floor_power_of_two(pixels // gpu.processors) if large else 2**30
 
     dense_rows = all(image.is_dense_by_pixel for image in rows)
     if rows and dense_rows and channels % VECTOR and channels <= _MAX_PACKED:
         block = power_of_two(channels)
         warps = _WARPS if block <= 64 else 2 * _WARPS
-        return block, _floor_power_of_two(32 * warps * per_thread // block), warps, Chunks(1, channels)
+        return block, floor_power_of_two(32 * warps * per_thread // block), warps, Chunks(1, channels)
 
     fewest_pixels = min(1 if len(rows) == len(images) else _MIN_PIXELS, most_pixels)
     # Backward holds two tensors, and a narrow access takes a register and an address for every value.
     narrow = any(unit != CHANNELS and vector * itemsize < 16 for unit, vector, _ in accesses)
     held = per_thread // 2 if narrow and len(images) == 3 else per_thread
     for warps in (_WARPS, 2 * _WARPS):
-        block_pixels = min(_floor_power_of_two(32 * warps * held // channels), most_pixels)
-        if block_pixels >= (4 * fewest_pixels if warps == _WARPS else fewest_pixels):
+        fitting_pixels = 32 * warps * held // channels
+        block_pixels = min(floor_power_of_two(fitting_pixels), most_pixels)
+        if fitting_pixels and block_pixels >= (4 * fewest_pixels if warps == _WARPS else fewest_pixels):
             # A chunk smaller than one access by every thread would be held twice.
             vector = min(max(access.vector for access in accesses), 16 // itemsize)
             block = max(32 * warps * vector // block_pixels, power_of_two(cdiv(channels, _MAX_CHUNKS)))
@@ -250,7 +234,7 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
             return block, block_pixels, warps, Chunks(cdiv(channels, block), 0)
     block_pixels = min(2 * fewest_pixels, most_pixels)
     return (
-        _floor_power_of_two(32 * _WARPS * per_thread) // block_pixels,
+        floor_power_of_two(32 * _WARPS * per_thread) // block_pixels,
         block_pixels,
         2 * _WARPS,
         Chunks(0, 0),

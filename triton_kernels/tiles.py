@@ -4,6 +4,7 @@ Triton widens an access only as far as it can prove alignment, and `n // V * V` 
 that `n` is a multiple of V.
 """
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import triton
@@ -13,6 +14,8 @@ from . import planning
 
 PIXELS = tl.constexpr(planning.PIXELS)
 CHANNELS = tl.constexpr(planning.CHANNELS)
+# `tl.exp2` is one instruction. `tl.exp` takes four more, to scale and to keep results below 1e-38.
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 # The annotation of run-time values: tensors, pointers, None and tuples of them. Triton evaluates
 # annotations, and accepts only names from its own language.

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._plan_tools import cdiv
 from . import batch_norm_plan as plans
 from . import runtime
-from .plan import ceil_div, signature
+from .plan import signature
 
 _WORD_BYTES = 4  # Atomics reach the mask's bytes through whole words.
 
@@ -45,7 +46,7 @@ def batch_norm_forward(
     )
     mask = padded_mask = None
     if want_mask and wide:
-        size = ceil_div(x.numel(), 8)
+        size = cdiv(x.numel(), 8)
         padded_mask = x.new_empty(size + -size % _WORD_BYTES, dtype=torch.uint8)
         mask = padded_mask[:size] if size % _WORD_BYTES else padded_mask
 

@@ -3,20 +3,10 @@
 import enum
 from typing import Any, NamedTuple
 
+from .._plan_tools import cached, cdiv, power_of_two
 from . import batch_norm_tiling as tilings
 from .batch_norm_tiling import APPLYING_STEPS, REDUCING_STEPS, Tiling
-from .plan import (
-    THREADS,
-    Device,
-    Launch,
-    Operand,
-    Signature,
-    accumulator,
-    cached,
-    ceil_div,
-    ceil_power_of_two,
-    divisor,
-)
+from .plan import THREADS, Device, Launch, Operand, Signature, accumulator, divisor
 from .source import instantiate
 
 # In the order of `Activation` in activation.cuh.
@@ -67,11 +57,11 @@ class _Direction(NamedTuple):
         )
 
     def merge(self, dense: Operand, parts: int, layer: Any) -> Launch:
-        rows = min(THREADS, ceil_power_of_two(ceil_div(parts, 2)))
+        rows = min(THREADS, power_of_two(cdiv(parts, 2)))
         slots = THREADS // rows
         return Launch.of(
             instantiate(self.file, self.merge_kernel, dense.dtype),
-            ceil_div(dense.channels, slots),
+            cdiv(dense.channels, slots),
             self.shared_bytes(dense, 1),
             layer,
             (dense.channels, parts, divisor(slots), tilings.fold(slots, rows, 1)),

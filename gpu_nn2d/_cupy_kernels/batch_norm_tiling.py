@@ -4,19 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .plan import (
-    LINE_BYTES,
-    SECTOR_BYTES,
-    THREADS,
-    WARP,
-    Device,
-    Operand,
-    ceil_div,
-    clamp,
-    divisor,
-    floor_power_of_two,
-    round_up,
-)
+from .._plan_tools import cdiv, floor_power_of_two, round_up
+from .plan import LINE_BYTES, SECTOR_BYTES, THREADS, WARP, Device, Operand, clamp, divisor
 
 _OCTET = 8  # Tiles start on a byte of the ReLU mask.
 # One launch is worth it while a thread makes at most this many steps: the block's 256 KB then stay in
@@ -88,15 +77,15 @@ class Tiling(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.walk.row_slots, self.slots)
+        return cdiv(self.walk.row_slots, self.slots)
 
     @property
     def pieces(self) -> int:
-        return ceil_div(self.walk.pixels, self.block_pixels)
+        return cdiv(self.walk.pixels, self.block_pixels)
 
     @property
     def grid(self) -> int:
-        return self.tiles * self.pieces * ceil_div(self.walk.images, self.block_images)
+        return self.tiles * self.pieces * cdiv(self.walk.images, self.block_images)
 
     @property
     def parts(self) -> int:
@@ -136,15 +125,15 @@ def whole(operands: Sequence[Operand], device: Device) -> Tiling | None:
             counts = [
                 n for n in walk.slot_counts() if not walk.columns or n * walk.width * itemsize >= shortest
             ]
-            filling = [n for n in counts if ceil_div(walk.row_slots, n) >= device.processors]
+            filling = [n for n in counts if cdiv(walk.row_slots, n) >= device.processors]
             steps = walk.images * walk.image_steps(walk.pixels)
             for slots in [*reversed(filling), *(counts[:1] if small else ())]:
                 if steps <= _WHOLE_STEPS * walk.rows(slots) and (small or steps >= 4 * walk.rows(slots)):
                     return Tiling(walk, slots, walk.images, walk.pixels)
             if walk.columns and walk.pack == 1 and steps * SECTOR_BYTES <= _WHOLE_BYTES:
                 # A narrower block has more rows, and so fewer steps.
-                slots = floor_power_of_two(THREADS // ceil_div(steps, _WHOLE_STEPS))
-                traffic = steps * SECTOR_BYTES * ceil_div(walk.channels, slots)
+                slots = floor_power_of_two(THREADS // cdiv(steps, _WHOLE_STEPS))
+                traffic = steps * SECTOR_BYTES * cdiv(walk.channels, slots)
                 if traffic <= _SECTOR_TRAFFIC * device.small_bytes:
                     return Tiling(walk, slots, walk.images, walk.pixels)
     return None
@@ -170,7 +159,7 @@ def split(operands: Sequence[Operand], device: Device, step_limits: tuple[int, i
     if image_steps <= block_steps and walk.pixels <= walk.most_pixels:
         images = min(walk.images, walk.most_images, block_steps // image_steps)
         return Tiling(walk, slots, images, walk.pixels)
-    pixels = min(walk.most_pixels, ceil_div(walk.pixels, ceil_div(image_steps, block_steps)))
+    pixels = min(walk.most_pixels, cdiv(walk.pixels, cdiv(image_steps, block_steps)))
     return Tiling(walk, slots, 1, pixels if walk.pack == 1 else round_up(pixels, _OCTET))
 
 
@@ -211,7 +200,7 @@ def _matrix(operands: Sequence[Operand]) -> Walk | None:
         if not contiguous or (stride != line and (lines_per_row > 1 or stride % dense.pack)):
             return None
         strides.append((stride * lines_per_row, 1, 0, span))
-    rows = ceil_div(dense.size, line * lines_per_row)
+    rows = cdiv(dense.size, line * lines_per_row)
     return Walk(
         True, dense.pack, dense.channels, rows, dense.channels * lines_per_row, width, 1, tuple(strides)
     )

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._plan_tools import cdiv, floor_power_of_two, round_up
 from .plan import (
     INT32_LIMIT,
     LINE_BYTES,
@@ -14,12 +15,9 @@ from .plan import (
     Device,
     Launch,
     Operand,
-    ceil_div,
     clamp,
     divisor,
     even_share,
-    floor_power_of_two,
-    round_up,
 )
 from .source import Kernel
 from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, block_threads, lay_out, preferred_bytes
@@ -144,14 +142,14 @@ def gather(
 
     team = min(CONFLICT_FREE_TEAM, floor_power_of_two(shape.channels // batch)) if problem.by_pixel else 1
     threads = block_threads(shape.channels * (shape.rows * shape.columns + capacity) // 2, shared_bytes)
-    groups = team * ceil_div(shape.channels, team * batch)
+    groups = team * cdiv(shape.channels, team * batch)
     lanes, band_rows = _cut_into_strips(shape, groups, WARP // team, threads)
-    bands = ceil_div(shape.rows, band_rows)
+    bands = cdiv(shape.rows, band_rows)
     strips = groups * lanes * bands
     tiles = (
-        ceil_div(target.channels, shape.channels),
-        ceil_div(target.width, shape.columns),
-        ceil_div(target.height, shape.rows),
+        cdiv(target.channels, shape.channels),
+        cdiv(target.width, shape.columns),
+        cdiv(target.height, shape.rows),
     )
     return Launch.of(
         kernel,
@@ -168,12 +166,10 @@ def _cut_into_strips(shape: _Shape, groups: int, warp_columns: int, threads: int
 
     def cost(choice: tuple[int, int]) -> int:
         lanes, band_rows = choice
-        rounds = ceil_div(groups * lanes * ceil_div(shape.rows, band_rows), threads)
-        return rounds * (
-            _STRIP_COST + ceil_div(shape.columns, lanes) * (_COLUMN_COST + band_rows * _ROW_COST)
-        )
+        rounds = cdiv(groups * lanes * cdiv(shape.rows, band_rows), threads)
+        return rounds * (_STRIP_COST + cdiv(shape.columns, lanes) * (_COLUMN_COST + band_rows * _ROW_COST))
 
     # Fewer lanes than a warp has columns would put its threads in the same banks.
     lane_counts = {min(n, shape.columns) for n in range(warp_columns, threads + 1, warp_columns)}
-    heights = {ceil_div(shape.rows, bands) for bands in range(1, min(shape.rows, threads) + 1)}
+    heights = {cdiv(shape.rows, bands) for bands in range(1, min(shape.rows, threads) + 1)}
     return min(itertools.product(sorted(lane_counts), sorted(heights, reverse=True)), key=cost)

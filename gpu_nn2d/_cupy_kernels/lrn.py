@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from .._plan_tools import cached, cdiv
 from . import imagewise
 from .pixels_plan import tiling
-from .plan import INT32_LIMIT, PACK_BYTES, Device, Launch, Signature, cached, ceil_div
+from .plan import INT32_LIMIT, PACK_BYTES, Device, Launch, Signature
 
 # Channels for each thread. It also reads up to eight around its own, and has no upper limit.
 _SHARES = 8, INT32_LIMIT
@@ -37,8 +38,8 @@ def _plan(
 ) -> Launch:
     tiles = tiling("lrn", tensors, _SHARES, device)
     shape, _, dtype, _ = tensors[-2]
-    stretch = ceil_div(shape[1], tiles.team)
+    stretch = cdiv(shape[1], tiles.team)
     if tiles.by_pixel and tiles.team > 1 and stretch * dtype.itemsize % PACK_BYTES == 0:
-        stretch += ceil_div(_BANK_BYTES, dtype.itemsize)  # or a team's members would meet in the same banks
+        stretch += cdiv(_BANK_BYTES, dtype.itemsize)  # or a team's members would meet in the same banks
     window = before, after, keep_first, stretch
     return Launch.of(tiles.kernel, tiles.grid, tiles.shared_bytes, window, tiles.fields, block=tiles.block)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from .._plan_tools import cached
 from . import imagewise
 from .gather_plan import Axis, gather
-from .plan import Device, Launch, Operand, Signature, cached
+from .plan import Device, Launch, Operand, Signature
 from .source import instantiate
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._plan_tools import cdiv, floor_power_of_two, power_of_two
 from .plan import (
     LINE_BYTES,
     SECTOR_BYTES,
@@ -12,11 +13,8 @@ from .plan import (
     Device,
     Operand,
     Signature,
-    ceil_div,
-    ceil_power_of_two,
     clamp,
     divisor,
-    floor_power_of_two,
 )
 from .source import Kernel, instantiate
 from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, block_threads, lay_out, preferred_bytes
@@ -53,7 +51,7 @@ def tiling(op: str, tensors: Sequence[Signature], shares: tuple[int, int], devic
     plane_itemsizes = [operand.dtype.itemsize for operand in operands if not operand.by_pixel]
     wanted = max([THREADS // largest_team // 2, *(LINE_BYTES // size for size in plane_itemsizes)])
     preferred = preferred_bytes(operands, device)
-    block_pixels = clamp(ceil_power_of_two(pixels), _FEWEST_PIXELS, _MOST_PIXELS)
+    block_pixels = clamp(power_of_two(pixels), _FEWEST_PIXELS, _MOST_PIXELS)
     while block_pixels > _FEWEST_PIXELS and layout_for(block_pixels).shared_bytes > (
         preferred if block_pixels > wanted else device.tile_bytes
     ):
@@ -61,17 +59,17 @@ def tiling(op: str, tensors: Sequence[Signature], shares: tuple[int, int], devic
     stagings, shared_bytes = layout_for(block_pixels)
 
     block = block_threads(channels * min(block_pixels, pixels), shared_bytes)
-    smallest_team = ceil_power_of_two(ceil_div(channels, shares[1]))
+    smallest_team = power_of_two(cdiv(channels, shares[1]))
     staged = shared_bytes <= device.tile_bytes and smallest_team <= WARP
     if staged:
         conflicts = by_pixel and channels * operands[0].dtype.itemsize % SECTOR_BYTES == 0
         team = clamp(max(block // block_pixels, conflicts * CONFLICT_FREE_TEAM), smallest_team, largest_team)
     else:
         # In planes, a warp's access is longest with the smallest team that still fills the device.
-        filling = ceil_power_of_two(ceil_div(device.processors * THREADS_PER_PROCESSOR, images * pixels))
+        filling = power_of_two(cdiv(device.processors * THREADS_PER_PROCESSOR, images * pixels))
         team = largest_team if by_pixel or pixels < WARP else min(largest_team, filling, _PLANE_TEAM)
         block_pixels, shared_bytes = block // team, 0
-    pieces = ceil_div(pixels, block_pixels)
+    pieces = cdiv(pixels, block_pixels)
     fields = pixels, channels, block_pixels, divisor(pieces), team, staged, stagings[0], *stagings[-2:]
     first, last = operands[0].dtype, operands[-1].dtype
     if len(operands) == 2:

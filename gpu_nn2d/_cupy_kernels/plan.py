@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._plan_tools import cdiv
 from .source import Kernel
 
 THREADS = 256  # the most in a block, as in numeric.cuh
@@ -17,9 +18,6 @@ PACK_BYTES = 16  # the widest access
 SECTOR_BYTES = 32  # the least that memory delivers
 LINE_BYTES = 128  # a cache line; shorter runs cost bandwidth
 INT32_LIMIT = 2**31
-
-# Enough plans for every layer of a large model at a few dozen image sizes.
-cached = functools.lru_cache(maxsize=4096)
 
 
 class Device(NamedTuple):
@@ -145,26 +143,10 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, (((1 << shift) - value) << 32) // value + 1, shift
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
-
-
 def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 
 
-def floor_power_of_two(value: int) -> int:
-    return 1 << max(value, 1).bit_length() - 1
-
-
-def ceil_power_of_two(value: int) -> int:
-    return 1 << (value - 1).bit_length()
-
-
 def even_share(total: int, most: int) -> int:
     """The size of each part when `total` is cut evenly into as few parts of at most `most` as it can be."""
-    return ceil_div(total, ceil_div(total, max(most, 1)))
+    return cdiv(total, cdiv(total, max(most, 1)))

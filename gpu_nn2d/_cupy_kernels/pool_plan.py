@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from .._plan_tools import cached, cdiv, floor_power_of_two, power_of_two, round_up
 from .gather_plan import Axis, gather
 from .plan import (
     INT32_LIMIT,
@@ -14,13 +15,8 @@ from .plan import (
     Launch,
     Operand,
     Signature,
-    cached,
-    ceil_div,
-    ceil_power_of_two,
     clamp,
     divisor,
-    floor_power_of_two,
-    round_up,
 )
 from .source import instantiate
 
@@ -64,41 +60,41 @@ def forward(x_signature: Signature, y_signature: Signature, device: Device) -> P
     if across:
         units, slack = x.channels // pack, 0
         line = LINE_BYTES // (pack * x.dtype.itemsize)
-        spread = min(WARP, line, ceil_power_of_two(units))
+        spread = min(WARP, line, power_of_two(units))
     else:
         row_starts = x.width if y.height > 1 else 0
         on_packs = x.aligned and joined and not math.gcd(x.image_stride, x.channel_stride, row_starts) % pack
         units, slack, spread = x.channels, 0 if on_packs else pack - 1, 1
     along = 1 if across else pack
-    steps, windows = runs * ceil_div(length + slack, along), x.images * units * y.pixels
+    steps, windows = runs * cdiv(length + slack, along), x.images * units * y.pixels
     threads = device.processors * THREADS_PER_PROCESSOR
     # Larger teams coalesce better, but each lane pays for finding its window.
     team = min(
         WARP // spread, floor_power_of_two(steps // (_BATCH if windows < threads // 4 else _SPLIT_STEPS))
     )
-    parts = ceil_div(steps, _MOST_STEPS)
+    parts = cdiv(steps, _MOST_STEPS)
     if 2 * windows * team < threads and x.size * x.dtype.itemsize >= device.small_bytes // 8:
         most = min(steps // (team * _SPLIT_STEPS), device.processors * _PARTS_PER_PROCESSOR)
-        parts = clamp(ceil_div(threads, windows * team), parts, most)
+        parts = clamp(cdiv(threads, windows * team), parts, most)
     # A part is a band of the window's runs, or a piece of one.
-    band_runs = ceil_div(runs, parts)
-    piece_length = min(length, round_up(ceil_div(length, ceil_div(parts, runs)), along))
-    pieces = ceil_div(length, piece_length)
-    parts = pieces * ceil_div(runs, band_runs)
+    band_runs = cdiv(runs, parts)
+    piece_length = min(length, round_up(cdiv(length, cdiv(parts, runs)), along))
+    pieces = cdiv(length, piece_length)
+    parts = pieces * cdiv(runs, band_runs)
     fits = rows.fits_32_bits and columns.fits_32_bits and (parts * windows + 1) * team < INT32_LIMIT // 2
 
     first = Launch.of(
         instantiate(_FILE, "pool_reduce", x.dtype, pack, across),
-        ceil_div(parts * windows * team, THREADS),
+        cdiv(parts * windows * team, THREADS),
         0,
         (rows.fields, columns.fields, divisor(units), divisor(x.images), divisor(pieces)),
-        divisor(ceil_div(piece_length + slack, along)),
+        divisor(cdiv(piece_length + slack, along)),
         (parts, band_runs, piece_length, joined, fits, team, spread, x.strides, y.strides),
     )
     if parts == 1:
         return Plan(first, None, 1)
     team = min(WARP, floor_power_of_two(parts // _BATCH))
-    grid = ceil_div(y.size * team, THREADS)
+    grid = cdiv(y.size * team, THREADS)
     return Plan(
         first, Launch.of(instantiate(_FILE, "pool_merge", x.dtype), grid, 0, y.size, parts, team), parts
     )
@@ -115,18 +111,18 @@ def backward(tensors: tuple[Signature, ...], device: Device) -> Launch:
     if not (source.pixels == 1 and dense and in_packs and target.size < INT32_LIMIT):
         return gather(instantiate(_FILE, "pool_backward", source.dtype), source, target, _reach, device)
 
-    packs = ceil_div(target.size, target.pack)
+    packs = cdiv(target.size, target.pack)
     steps = clamp(packs // (device.processors * THREADS_PER_PROCESSOR), 1, _BROADCAST_STEPS)
     return Launch.of(
         instantiate(_FILE, "pool_broadcast", source.dtype),
-        ceil_div(packs, steps * THREADS),
+        cdiv(packs, steps * THREADS),
         0,
         (target.size, steps, target.by_pixel),
-        (divisor(target.pixels), divisor(ceil_div(target.channels, target.pack))),
+        (divisor(target.pixels), divisor(cdiv(target.channels, target.pack))),
     )
 
 
 def _reach(axis: Axis, outputs: int) -> int:
     """The most input positions that this many consecutive outputs overlap."""
     latest_start = axis.output - math.gcd(axis.input, axis.output)
-    return min(axis.input, ceil_div(latest_start + outputs * axis.input, axis.output))
+    return min(axis.input, cdiv(latest_start + outputs * axis.input, axis.output))

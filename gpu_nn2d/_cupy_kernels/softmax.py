@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from .._plan_tools import cached
 from . import imagewise
 from .pixels_plan import tiling
-from .plan import Device, Launch, Signature, cached
+from .plan import Device, Launch, Signature
 
 # Channels for each thread. With fewer, shuffles outweigh its work; the most is HELD in softmax.cu.
 _SHARES = 4, 40

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .plan import PACK_BYTES, SECTOR_BYTES, THREADS, Device, Operand, ceil_div, divisor, round_up
+from .._plan_tools import cdiv, round_up
+from .plan import PACK_BYTES, SECTOR_BYTES, THREADS, Device, Operand, divisor
 
 # Six blocks of this size fit on an H100's processor, and keep over 64 KB of its loads in flight.
 _PREFERRED_BYTES = 36 * 1024
@@ -58,11 +59,11 @@ def lay_out(*tiles: Tile) -> Layout:
         # Runs that are an even number of packs long are kept apart, to spread them over the banks.
         joined = step == 1 and stride == length and length * itemsize % SECTOR_BYTES != 0
         if joined:
-            pitch, packs = stride, ceil_div(runs * length + slack, pack)
+            pitch, packs = stride, cdiv(runs * length + slack, pack)
         else:
             pitch = length + slack + ((stride if step == 1 else 0) - length - slack) % pack
             pitch += pack if pitch // pack % 2 == 0 and length > pack else 0
-            packs = ceil_div(length + slack, pack)
+            packs = cdiv(length + slack, pack)
         byte_strides = (itemsize, pitch * itemsize)[:: 1 if operand.by_pixel else -1]
         fields = stride - pitch, step, operand.by_pixel, joined, pitch, offset, byte_strides
         stagings.append((operand.strides, fields, divisor(packs)))

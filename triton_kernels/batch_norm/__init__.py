@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._plan_tools import cached, cdiv
 from .. import device
 from ..device import Device, Launch
-from ..planning import Shape, Tile, cached, cdiv, is_wide, opaque, registers
+from ..planning import Shape, Tile, is_wide, opaque, registers
 from .backward import fused_backward_kernel, gradient_kernel, sum_kernel
 from .forward import fused_forward_kernel, normalize_kernel
 from .plan import ROWS, Walk, plan_walk

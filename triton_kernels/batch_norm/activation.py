@@ -1,30 +1,26 @@
 """The fused activations and their derivatives. Each passes NaN on, which `tl.maximum` would not."""
 
-import math
-
 import triton
 import triton.language as tl
 
-from ..tiles import Value
+from ..tiles import LOG2_E, Value
 
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
 # GELU's tanh form is z * sigmoid(_TANH_RATE * (z + _TANH_CUBIC * z^3)).
 _TANH_RATE = tl.constexpr(1.5957691216057308)
 _TANH_CUBIC = tl.constexpr(0.044715)
-# `tl.exp2` is one instruction. `tl.exp` takes four more, to scale and to keep results below 1e-38.
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def _sigmoid(z: Value) -> Value:
-    return 1 / (1 + tl.exp2(z * -_LOG2_E))
+    return 1 / (1 + tl.exp2(z * -LOG2_E))
 
 
 @triton.jit
 def _normal(z: Value) -> Value:
     """Return the standard normal's distribution function and density."""
-    bell = tl.exp2(z * z * (-0.5 * _LOG2_E))
+    bell = tl.exp2(z * z * (-0.5 * LOG2_E))
     if z.dtype == tl.float64:
         below = 0.5 + 0.5 * tl.erf(z * _SQRT_HALF)
     else:

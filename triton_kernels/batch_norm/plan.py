@@ -13,6 +13,7 @@ ROUNDED  As PLANES, with each plane widened to 16-byte bounds. Sums drop the nei
 import math
 from typing import NamedTuple
 
+from ..._plan_tools import cdiv, round_up
 from ..device import Device
 from ..planning import (
     CHANNELS,
@@ -22,11 +23,9 @@ from ..planning import (
     Image,
     Shape,
     best_block,
-    cdiv,
     divisors,
     is_wide,
     opaque,
-    round_up,
     span,
     tile_elements,
 )

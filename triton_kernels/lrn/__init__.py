@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._plan_tools import cached, cdiv, power_of_two
 from .. import device
 from ..device import Device, Launch
 from ..planning import (
@@ -15,13 +16,10 @@ from ..planning import (
     Access,
     Image,
     Shape,
-    cached,
-    cdiv,
     channel_block,
     is_wide,
     make_tile,
     opaque,
-    power_of_two,
     registers,
     shares,
     span,
@@ -44,6 +42,30 @@ _WALK_THREADS = 128
 _WALKS_PER_PROCESSOR = 3  # as many as its registers hold in backward
 
 
+class _Pass(NamedTuple):
+    """What the choice of a kernel and its tile depends on."""
+
+    x: Image
+    accesses: list[Access]
+    itemsize: int
+    reach: int
+    backward: bool
+    keep_first: bool
+    roomy: bool
+
+    @property
+    def loops(self) -> bool:
+        return self.reach > (_FLOAT64_BACKWARD_REACH if self.backward and self.itemsize == 8 else _RUNS_REACH)
+
+    @property
+    def all_channels(self) -> bool:
+        return self.backward and (self.keep_first or self.loops)
+
+    @property
+    def narrow(self) -> bool:
+        return any(access.vector < VECTOR for access in self.accesses)
+
+
 class _Choice(NamedTuple):
     kernels: ModuleType
     channels: int
@@ -52,35 +74,20 @@ class _Choice(NamedTuple):
     arguments: tuple[int, ...] = ()
 
 
-def _loops(reach: int, backward: bool, itemsize: int) -> bool:
-    return reach > (_FLOAT64_BACKWARD_REACH if backward and itemsize == 8 else _RUNS_REACH)
-
-
-def _is_narrow(accesses: list[Access]) -> bool:
-    return any(access.vector < VECTOR for access in accesses)
-
-
-def _walk_tile(
-    x: Image,
-    vector: int,
-    reach: int,
-    backward: bool,
-    roomy: bool,
-    all_channels: bool,
-    itemsize: int,
-    gpu: Device,
-) -> _Choice:
+def _walk_tile(work: _Pass, gpu: Device) -> _Choice:
     """A thread has 32 to 64 bytes of each tensor in flight."""
+    x, itemsize = work.x, work.itemsize
+    vector = max(access.vector for access in work.accesses)
     per_thread = max(min(vector, 16 // itemsize), 4 // itemsize, 1)
-    turn = 8 if per_thread * itemsize < 16 else 4 if roomy else 2
-    if not backward and per_thread * itemsize <= 4:  # One tensor has to keep as much in flight as two.
+    turn = 8 if per_thread * itemsize < 16 else 4 if work.roomy else 2
+    if not work.backward and per_thread * itemsize <= 4:  # One tensor has to keep as much in flight as two.
         turn *= 2
     segments = 1
     # Programs that own all channels can fill the GPU only by taking fewer pixels each.
     while (
-        all_channels
+        work.all_channels
         and segments < _MAX_SEGMENTS
-        and x.channels >= 2 * segments * _SEGMENT_WINDOWS * max(reach, 1)
+        and x.channels >= 2 * segments * _SEGMENT_WINDOWS * max(work.reach, 1)
     ):
         if x.pixels * segments >= gpu.processors * _WALK_THREADS * per_thread * _WALKS_PER_PROCESSOR:
             break
@@ -88,34 +95,23 @@ def _walk_tile(
     return _Choice(walk, turn, _WALK_THREADS * per_thread // segments, _WALK_THREADS // 32, (segments,))
 
 
-def _choose(
-    x: Image,
-    accesses: list[Access],
-    reach: int,
-    backward: bool,
-    roomy: bool,
-    all_channels: bool,
-    itemsize: int,
-    gpu: Device,
-) -> _Choice:
+def _choose(work: _Pass, gpu: Device) -> _Choice:
+    x, reach, itemsize = work.x, work.reach, work.itemsize
     large = x.channels * x.pixels * itemsize >= gpu.large_bytes
-    most_pixels = max(1, x.pixels // gpu.processors) if all_channels and large else math.inf
-    if reach <= _WALK_REACH and all(access.unit != CHANNELS for access in accesses):
-        vector = max(access.vector for access in accesses)
-        choice = _walk_tile(x, vector, reach, backward, roomy, all_channels, itemsize, gpu)
+    most_pixels = max(1, x.pixels // gpu.processors) if work.all_channels and large else math.inf
+    if reach <= _WALK_REACH and all(access.unit != CHANNELS for access in work.accesses):
+        choice = _walk_tile(work, gpu)
         if choice.pixels <= most_pixels:
             return choice
 
-    narrow = _is_narrow(accesses)
     # Narrow accesses take over 128 registers in backward, and then smaller programs pack a processor better.
-    warps = 4 if backward and narrow else 8
-    two_runs = itemsize == 2 and (roomy if narrow else reach <= _WALK_REACH)
+    warps = 4 if work.backward and work.narrow else 8
+    two_runs = itemsize == 2 and (work.roomy if work.narrow else reach <= _WALK_REACH)
     elements = 32 * warps * runs.RUN.value * (2 if two_runs else 1)
     block = max(channel_block(x.channels), runs.RUN.value)
     while elements // block > most_pixels and block < min(elements, power_of_two(x.channels)):
         block *= 2
-    kernels = long_windows if _loops(reach, backward, itemsize) else runs
-    return _Choice(kernels, block, elements // block, warps)
+    return _Choice(long_windows if work.loops else runs, block, elements // block, warps)
 
 
 @cached
@@ -125,24 +121,22 @@ def _plan(
     images = [Image.of(shape, each) for each in strides]
     accesses = [image.access for image in images]
     x, reach = images[-1], window.before + window.after
-    all_channels = backward and (window.keep_first or _loops(reach, backward, itemsize))
     wide = is_wide(*(image.reach for image in images))
     # In backward, a general power or 64-bit offsets use up the spare registers.
     roomy = reach <= _ROOMY_REACH and (not backward or (window.three_quarters and not wide))
-    kernels, block, pixels, warps, trailing = _choose(
-        x, accesses, reach, backward, roomy, all_channels, itemsize, gpu
-    )
+    work = _Pass(x, accesses, itemsize, reach, backward, window.keep_first, roomy)
+    kernels, block, pixels, warps, trailing = _choose(work, gpu)
 
     pixel_blocks, channel_blocks = cdiv(x.pixels, pixels), cdiv(x.channels, block)
     fewest = cdiv(_WALK_WINDOWS * reach, block) if kernels is walk else 1
-    steps = channel_blocks if all_channels else span(channel_blocks, pixel_blocks, gpu, at_least=fewest)
+    steps = channel_blocks if work.all_channels else span(channel_blocks, pixel_blocks, gpu, at_least=fewest)
     tile = make_tile(block, pixels, accesses, wide)
     leading: tuple[Shape, ...] = ()
     if kernels is long_windows:
         leading, window = (opaque(window.before, window.after),), window._replace(before=0, after=0)
     programs, *sizes = shares(x, tile, steps)
     arguments = (*leading, *sizes, *(image.strides for image in images), tile, window, *accesses, *trailing)
-    plain = not backward and reach <= _WALK_REACH and (kernels is walk or not _is_narrow(accesses))
+    plain = not backward and reach <= _WALK_REACH and (kernels is walk or not work.narrow)
     limit = registers(itemsize, wide, plain)
     kernel = kernels.backward_kernel if backward else kernels.forward_kernel
     return Launch(kernel, programs, warps, arguments, limit)

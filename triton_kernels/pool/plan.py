@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ..._plan_tools import cached, cdiv, power_of_two, round_up
 from ..device import MAX_PROGRAMS, Device, Launch
 from ..planning import (
     CHANNELS,
@@ -12,15 +13,11 @@ from ..planning import (
     Shape,
     Tile,
     best_block,
-    cached,
-    cdiv,
     channel_block,
     divisors,
     is_wide,
     make_tile,
     opaque,
-    power_of_two,
-    round_up,
     span,
     tile_elements,
 )
