@@ -3,6 +3,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# These need a process of their own, under a stand-in for CUDA's driver.
+LAUNCH_TESTS := -m perf.emulator.stub_driver -m pytest -n auto --dist worksteal -q tests/launches
+# Without bytecode, each of the tests' many processes would spend five seconds more importing torch.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
 .PHONY: demo test lint audit test-oldest gpu-check
 
@@ -11,6 +15,7 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --dist worksteal -q
+	$(BIN)/python $(LAUNCH_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -20,10 +25,11 @@ lint: $(VENV)/.dev
 audit: $(VENV)/.dev
 	$(BIN)/python -m perf audit --check
 
-# The kernels and modules under the oldest supported torch. Its Triton's interpreter needs an older NumPy.
+# The kernels, modules and launches under the oldest supported torch and Triton.
 test-oldest: $(VENV)-oldest/.ready
-	$(VENV)-oldest/bin/python -m pytest -n auto --dist worksteal -q -k "not cupy" \
+	$(VENV)-oldest/bin/python -m pytest -n auto --dist worksteal -q \
 		tests/ops tests/triton_kernels tests/test_modules.py tests/test_convert.py
+	$(VENV)-oldest/bin/python $(LAUNCH_TESTS)
 
 # For a machine that already has torch, Triton, CuPy and pytest-xdist. It installs nothing.
 gpu-check:
@@ -36,10 +42,10 @@ $(BIN)/uv:
 
 # One stamp for each extra.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(VENV) --constraint constraints.txt --editable ".[$*]"
+	$(INSTALL) --python $(VENV) --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
 $(VENV)-oldest/.ready: pyproject.toml | $(BIN)/uv
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) "torch==2.11.*" "numpy<2.4" pytest pytest-xdist timm torchvision
+	$(INSTALL) --python $(@D) "torch==2.11.*" "cupy-cuda13x==14.2.*" numpy pytest pytest-xdist timm torchvision
 	touch $@

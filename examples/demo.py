@@ -1,43 +1,43 @@
-"""Runs a pretrained ResNet-18 and all the layers on a photograph, beside stock PyTorch.
+"""Runs a pretrained ResNet-18 and all the layers on a photograph, forward and backward, beside stock PyTorch.
 
-Without a GPU, the same kernels run in Triton's interpreter.
+Without a GPU, the kernels are compiled for an H100 all the same, and that code is executed on the CPU.
 """
 
 import copy
+import functools
 import importlib.util
 import os
+import shutil
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
+import skimage.data
 import torch
+from torch import Tensor, nn
+
+import gpu_nn2d
+from perf.emulator import execution
+from perf.emulator.ptx.native import COMPILER
 
 HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
-
-import skimage.data  # noqa: E402
-import timm  # noqa: E402
-from torch import Tensor, nn  # noqa: E402
-
-import gpu_nn2d  # noqa: E402
-
 MODEL = "resnet18.a1_in1k"
+TABBY_CAT = 281  # among ImageNet's classes
 DEVICE = "cuda" if HAS_GPU else "cpu"
 # Of the largest value: float32 rounding through 18 layers stays well below it.
 TOLERANCE = 1e-3
+# Of the norm. Rounding can put a few of two million ReLU inputs on the other side of zero, and each of those
+# changes the gradients before it.
+GRADIENT_TOLERANCE = 1e-2
 
 
-def load_model() -> nn.Module:
-    print(f"Loading {MODEL} from the Hugging Face hub")
-    try:
-        return timm.create_model(MODEL, pretrained=True).eval()
-    except Exception as error:  # The hub's client raises many kinds.
-        print(f"The hub did not answer ({type(error).__name__}), so the weights are random.")
-        return timm.create_model(MODEL).eval()
+def load_model(pretrained: bool = True) -> nn.Module:
+    import timm  # It imports Triton, which has to wait until `choose_backends` has set its mode.
+
+    return timm.create_model(MODEL, pretrained=pretrained)
 
 
 def load_photograph() -> Tensor:
@@ -46,9 +46,7 @@ def load_photograph() -> Tensor:
     height, width = image.shape[2:]
     square = image.narrow(3, (width - height) // 2, height)
     resized = nn.functional.interpolate(square, 224, mode="bicubic", antialias=True)
-    mean, std = torch.tensor([timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD])[
-        ..., None, None
-    ]
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]  # ImageNet's
     return ((resized - mean) / std).contiguous()
 
 
@@ -67,42 +65,59 @@ def difference(ours: Tensor, stock: Tensor) -> float:
     return ((ours - stock).abs().max() / stock.abs().max()).item()
 
 
-def run_once(model: nn.Module, x: Tensor) -> tuple[Any, Tensor]:
-    """Return what `explain` reports and the output of that same run, with a dot for each finished stage."""
-    outputs: list[Tensor] = []
-    with ExitStack() as hooks:
-        hooks.enter_context(model.register_forward_hook(lambda _, __, output: outputs.append(output)))
-        for stage in model.children():
-            if isinstance(stage, nn.Sequential):
-                hooks.enter_context(stage.register_forward_hook(lambda *_: print(".", end="", flush=True)))
-        return gpu_nn2d.explain(model, x), outputs[0]
+class Pass(NamedTuple):
+    logits: Tensor
+    gradients: Tensor  # of all the parameters, end to end
+    statistics: Tensor  # all the running means and variances afterwards
 
 
-@torch.no_grad()
-def classify(photograph: Tensor) -> bool:
-    stock = load_model().to(DEVICE)
-    models = {
-        "stock": stock,
-        "converted": gpu_nn2d.convert(copy.deepcopy(stock)),
-        "fused": gpu_nn2d.fuse(copy.deepcopy(stock)),
-    }
-    labels, expected, agree = timm.data.ImageNetInfo(), stock(photograph), True
-    for name, model in models.items():
-        print(f"\n{name} ", end="", flush=True)
-        rows, logits = run_once(model, photograph)
-        print()
-        for probability, index in zip(*logits[0].softmax(0).topk(5), strict=True):
-            print(f"  {probability:7.2%}  {labels.index_to_description(int(index))}")
-        if model is not stock:
-            backends = ", ".join(
-                f"{count} on {name}" for name, count in Counter(row.backend for row in rows).items()
-            )
-            print(f"  layers: {backends}; {sum(bool(row.fused) for row in rows)} fused")
-            print(f"  largest difference in a logit: {(logits - expected).abs().max():.1e}")
-            agree &= difference(logits, expected) < TOLERANCE
-        if HAS_GPU:
-            batch = photograph.repeat(64, 1, 1, 1)
-            print(f"  a batch of 64: {milliseconds(lambda: model(batch)):.2f} ms")  # noqa: B023
+def run_pass(model: nn.Module, photograph: Tensor) -> Pass:
+    """Run forward, and backward from the loss of calling the photograph a tabby cat."""
+    logits = model(photograph)
+    loss = nn.functional.cross_entropy(logits, torch.tensor([TABBY_CAT], device=logits.device))
+    gradients = torch.autograd.grad(loss, list(model.parameters()))
+    return Pass(
+        logits.detach(),
+        torch.cat([gradient.flatten() for gradient in gradients]),
+        torch.cat([buffer for buffer in model.buffers() if buffer.is_floating_point()]),
+    )
+
+
+def gradient_difference(ours: Pass, stock: Pass) -> float:
+    return ((ours.gradients - stock.gradients).double().norm() / stock.gradients.double().norm()).item()
+
+
+def show_classes(logits: Tensor) -> None:
+    from timm.data import ImageNetInfo
+
+    labels = ImageNetInfo()
+    for probability, index in zip(*logits[0].softmax(0).topk(3), strict=True):
+        print(f"  {probability:7.2%}  {labels.index_to_description(int(index))}")
+
+
+def compare_model(stock: nn.Module, photograph: Tensor) -> bool:
+    """Classify the photograph with a fused copy of the model, and then take a training pass."""
+    fused, agree = gpu_nn2d.fuse(copy.deepcopy(stock)), True
+    for mode in ("eval", "training"):
+        ours, expected = (
+            run_pass(model.train(mode == "training"), photograph) for model in (fused, copy.deepcopy(stock))
+        )
+        if mode == "eval":
+            show_classes(ours.logits)
+        logits, gradients = difference(ours.logits, expected.logits), gradient_difference(ours, expected)
+        print(
+            f"  {mode}: logits differ from stock's by {logits:.0e}, gradients by {gradients:.0e}", flush=True
+        )
+        agree &= max(logits, difference(ours.statistics, expected.statistics)) < TOLERANCE
+        agree &= gradients < GRADIENT_TOLERANCE
+    rows = gpu_nn2d.explain(fused, photograph)
+    backends = ", ".join(f"{count} on {name}" for name, count in Counter(row.backend for row in rows).items())
+    print(f"  layers: {backends}; {sum(bool(row.fused) for row in rows)} fused")
+    if HAS_GPU:
+        batch = photograph.repeat(64, 1, 1, 1)
+        with torch.no_grad():
+            times = [milliseconds(functools.partial(model.eval(), batch)) for model in (stock, fused)]
+        print("  classifying a batch of 64: stock {:.2f} ms, fused {:.2f} ms".format(*times))
     return agree
 
 
@@ -142,24 +157,45 @@ def compare_layers(photograph: Tensor) -> bool:
     return agree
 
 
-def main() -> int:
-    backend, stack = "auto", ExitStack()
+def choose_backends() -> dict[str, Callable[[str], AbstractContextManager[Any]]]:
+    """Return the backends to show, each with what selects it and makes it run on this machine."""
     if HAS_GPU:
         torch.backends.cudnn.allow_tf32 = False  # so that differences come from our layers alone
         print(f"Running on {torch.cuda.get_device_name()}.")
-    elif importlib.util.find_spec("triton"):
-        from perf.triton_interpreter import watching
-
-        backend = "triton"
-        stack.enter_context(watching())  # checks each memory access, and spares the interpreter some work
-        print(
-            "No GPU: the kernels run in Triton's interpreter, which shows their results and not their speed."
-        )
-    else:
+        return {"auto": gpu_nn2d.use_backend}
+    if not importlib.util.find_spec("triton"):
         print("No GPU and no Triton: the layers run on torch ops.")
-    photograph = load_photograph().to(DEVICE)
-    with stack, gpu_nn2d.use_backend(backend):
-        agree = [classify(photograph), compare_layers(photograph)]
+        return {"torch": gpu_nn2d.use_backend}
+    if os.environ.get("TRITON_INTERPRET") == "1" or not shutil.which(COMPILER):
+        os.environ["TRITON_INTERPRET"] = "1"
+        print(f"No GPU: the kernels run in Triton's interpreter. Running their PTX takes {COMPILER}.")
+        return {"triton": gpu_nn2d.use_backend}
+    print(
+        "No GPU: the kernels are compiled for an H100, and a CPU executes that PTX. "
+        "That shows their results, and not their speed."
+    )
+    return dict.fromkeys(("triton", "cupy"), functools.partial(execution.executing, both_orders=False))
+
+
+def main() -> int:
+    backends = choose_backends()
+    print(f"Loading {MODEL} from the Hugging Face hub")
+    try:
+        stock = load_model()
+    except Exception as error:  # The hub's client raises many kinds.
+        print(f"The hub did not answer ({type(error).__name__}), so the weights are random.")
+        stock = load_model(pretrained=False)
+    stock, photograph = stock.to(DEVICE).eval(), load_photograph().to(DEVICE)
+    print("\nstock")
+    show_classes(stock(photograph).detach())
+    agree = []
+    for name, select in backends.items():
+        print(f"\nfused, on the {name} backend", flush=True)
+        with select(name):
+            agree.append(compare_model(stock, photograph))
+    name, select = next(iter(backends.items()))
+    with select(name):
+        agree.append(compare_layers(photograph))
     print("\nAll results agree with stock." if all(agree) else "\nSome results DIFFER from stock.")
     return 0 if all(agree) else 1
 

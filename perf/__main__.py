@@ -19,10 +19,16 @@ _REHEARSE = "run on the CPU with tiny tensors, and time nothing"
 
 def _bench(options: argparse.Namespace) -> bool:
     if options.rehearse:
-        os.environ["TRITON_INTERPRET"] = "1"
+        os.environ.pop("TRITON_INTERPRET", None)
     clock = Rehearsal() if options.rehearse else Gpu()
     selection = benchmark.Selection(
-        options.workloads, options.layout, options.dtype, options.contender, options.quick, options.sweep
+        patterns=options.workloads,
+        layouts=options.layout,
+        dtypes=options.dtype,
+        contenders=options.contender,
+        quick=options.quick,
+        sweep=options.sweep,
+        without=options.without,
     )
     folder = options.results or (Path(tempfile.mkdtemp()) if options.rehearse else results.FOLDER)
     rows = benchmark.run(selection, clock, folder, options.again)
@@ -81,8 +87,11 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--results", type=Path, metavar="DIR", help="default: perf/results")
 
     _add_list(bench, "--contender", benchmark.CONTENDERS, "all")
+    _add_list(bench, "--without", benchmark.CONTENDERS, "no contender is left out")
     bench.add_argument(
-        "--quick", action="store_true", help="one workload per layer and ResNet-50, in 6 minutes"
+        "--quick",
+        action="store_true",
+        help="ResNet-50 and one workload per layer, in half precision, in 6 minutes",
     )
     bench.add_argument("--again", action="store_true", help="also measure the cases that already have rows")
     bench.add_argument(

@@ -8,7 +8,7 @@ from .results import FAILED, OK, REHEARSED, WRONG, Row
 from .text import figure, table
 from .workloads import BACKENDS, DIRECTIONS
 
-OURS = (*BACKENDS, "converted", "fused")
+OURS = (*BACKENDS, "converted", "fused", "fused-graph")
 _SWEEP_MARGIN = 1.03  # Smaller gains are within the noise between runs.
 
 

@@ -3,20 +3,23 @@
 Each stage is a process of its own, so that a broken CUDA context ends that stage alone.
 """
 
+import ast
 import os
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 from . import comparison, results
+from .bench.precompile import cores
 from .bench.run import QUICK_LAYERS
 from .text import table
-from .workloads import BACKENDS
 
 _ROOT = Path(__file__).parent.parent
 # With the grace and this process's own start, that stays under 360.
@@ -74,9 +77,24 @@ class Stage:
         self.process.poll()
 
 
-def _cores() -> int:
-    # Each worker holds a CUDA context, so a host with hundreds of cores must not start one for each.
-    return min(len(os.sched_getaffinity(0)), 16)
+def _skipped(report: Path) -> list[str]:
+    """Return a line for each reason for which pytest's XML report says that it skipped tests."""
+    if not report.exists():
+        return ["pytest wrote no report, so what it skipped is not known."]
+    skipped: dict[str, Counter[str]] = defaultdict(Counter)
+    for case in ElementTree.parse(report).iter("testcase"):
+        for skip in case.iterfind("skipped"):
+            if module := case.get("classname"):
+                skipped[skip.attrib["message"]][module] += 1
+            else:  # A whole file was skipped as it was imported. The reason ends a tuple in the text.
+                skipped[ast.literal_eval(skip.text or "")[-1].removeprefix("Skipped: ")][
+                    case.attrib["name"]
+                ] = 0
+    lines = [
+        f"- {reason}: " + ", ".join(f"{count or 'all'} in {module}" for module, count in modules.items())
+        for reason, modules in skipped.items()
+    ]
+    return ["Skipped tests:", *lines] if lines else ["No test was skipped."]
 
 
 def run(folder: Path, tests: Sequence[str] = (), rehearse: bool = False) -> bool:
@@ -87,14 +105,29 @@ def run(folder: Path, tests: Sequence[str] = (), rehearse: bool = False) -> bool
     earlier = set(results.read_folder(folder))
 
     # The timing comes first and alone, as it needs a quiet GPU. The rest share the time that it leaves.
-    bench = ["-m", "perf", "bench", *QUICK_LAYERS, "--again", "--results", str(folder)]
-    bench += ["--contender", *BACKENDS, "eager", "functional", "copy"]
+    bench = ["-m", "perf", "bench", *QUICK_LAYERS, "--quick", "--again", "--results", str(folder)]
+    bench += ["--without", "compile"]
     # Stock LRN has no half precision on the CPU.
-    bench += ["--rehearse", "--dtype", "float32"] if rehearse else ["--dtype", "bfloat16"]
+    bench += ["--rehearse", "--dtype", "float32"] if rehearse else []
     outcomes = [Stage("timing", bench, folder).finish(start + _TIMING_SECONDS)]
 
-    pytest = ["-m", "pytest", "-n", str(_cores()), "-m", "not offline", "-q", "--tb=short", "-rfE"]
-    suite = Stage("tests", [*pytest, "--continue-on-collection-errors", *tests], folder)
+    # The suite puts its most telling tests first. Handed out one at a time, all workers start there.
+    report = folder / "tests.xml"
+    report.unlink(missing_ok=True)
+    pytest = [
+        "-m",
+        "pytest",
+        "-n",
+        str(cores()),
+        "--dist",
+        "load",
+        "--maxschedchunk",
+        "1",
+        "-m",
+        "not offline",
+    ]
+    pytest += ["-q", "--tb=short", "-rfE", "--continue-on-collection-errors", f"--junitxml={report}"]
+    suite = Stage("tests", [*pytest, *tests], folder)
     try:
         outcomes.append(
             Stage("self-check", _SELF_CHECK, folder).finish(start + _TOTAL_SECONDS - _GRACE_SECONDS)
@@ -113,5 +146,6 @@ def run(folder: Path, tests: Sequence[str] = (), rehearse: bool = False) -> bool
     ]
     print(f"\nLogs and rows are in {folder}", *comparison.failure_lines(rows), sep="\n")
     print(f"\n{comparison.summary(rows) or 'No layer was timed.'}\n")
+    print(*_skipped(report), "", sep="\n")
     print(table(("Stage", "Result", "Ended after (s)", "Last line"), lines, aligned=True))
     return all(outcome.result == "passed" for outcome in outcomes)

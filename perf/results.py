@@ -54,8 +54,8 @@ class Row:
         return self.gpu, self.versions, self.source
 
     @property
-    def case(self) -> tuple[str, str, str, str]:
-        return self.kind, self.workload, self.layout, self.dtype
+    def case(self) -> tuple[str, str, str, str, str]:
+        return self.kind, self.workload, self.shape, self.layout, self.dtype
 
 
 _NAMES = tuple(field.name for field in fields(Row))

@@ -78,7 +78,7 @@ class Workload:
         return 1 if self.input_bytes(dtype) < LARGE_BYTES else 3
 
     def shrunk(self) -> "Workload":
-        """Return one that is small enough for Triton's interpreter, with the same C and W modulo 8."""
+        """Return one that is small enough to execute on a CPU, with the same C and W modulo 8."""
         images, channels, height, width = self.shape
         channels, width = (min(size, 8 + size % 8) for size in (channels, width))
         plane = min(height, 3), width

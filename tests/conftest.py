@@ -1,24 +1,29 @@
-"""Runs the suite on the GPU where there is one, and on stand-ins for it where there is not."""
-
-import os
+"""Runs the suite on the GPU where there is one, and on the emulator where there is not."""
 
 import pytest
 import torch
 
-# Before anything imports Triton.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
 pytest.register_assert_rewrite("tests.support")
 
+from perf.emulator import stub_driver  # noqa: E402
 from tests.support import targets  # noqa: E402
+
+# Those tests need a process under the stub driver, which `make test` starts for them.
+collect_ignore = [] if stub_driver.is_active() else ["launches"]
 
 torch.set_num_threads(1)  # The suite runs one worker per core.
 torch.backends.cudnn.deterministic = True
 torch.backends.cudnn.allow_tf32 = False
 
 
+def _urgency(item):
+    """On a GPU, time may run out. First comes what only a GPU can show, then each variant, then each op."""
+    folders = "triton_kernels", "cupy_kernels", "ops"
+    return not item.get_closest_marker("gpu"), *(item.path.parent.name != folder for folder in folders)
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=_urgency)
     for item in items:
         if item.get_closest_marker("gpu") and not targets.HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

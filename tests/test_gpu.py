@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import gpu_nn2d
+from gpu_nn2d._backends import log
 from perf import workloads
-from tests.support import layers
+from tests.support import layers, targets
 from tests.support.checks import BatchNormCase, LayerCase
 from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import random
@@ -50,6 +51,20 @@ def test_a_cuda_graph_captures_forward_and_backward(kernel_target, name):
     graph.replay()
     torch.testing.assert_close(captured, step(layer, values.requires_grad_()), rtol=0, atol=0)
     assert not cumulative or layer.num_batches_tracked.item() == 3
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
+def test_backward_on_autograds_own_thread(backend, name):
+    """Within `use_backend`, as in all other tests, backward stays on the calling thread."""
+    layer, x = layers.ours(name, "cuda"), random(SHAPE, device="cuda").requires_grad_()
+    with targets.activate(backend):
+        _, expected = step(layer, x)
+        y = layer(x)
+    with log.recording() as everywhere, log.recording(all_threads=False) as here:
+        (actual,) = torch.autograd.grad(y, x, y.detach())
+    assert ([call.backend for call in everywhere], here) == ([backend], [])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -88,8 +88,8 @@ def test_the_sdist_builds_the_same_wheel(checkout, wheel, tmp_path):
     assert sorted(zipfile.ZipFile(build("wheel", source)).namelist()) == sorted(wheel.namelist())
 
 
-def test_the_installed_kernels_run(site):
-    python("-c", USE_A_MODEL, str(site), "triton", cwd=site, GPU_NN2D_BACKEND="triton")
+def test_the_installed_kernels_run_in_tritons_interpreter(site):
+    python("-c", USE_A_MODEL, str(site), "triton", cwd=site, GPU_NN2D_BACKEND="triton", TRITON_INTERPRET="1")
 
 
 def test_everything_runs_without_triton_and_cupy(site):

@@ -6,6 +6,7 @@ import pytest
 
 from gpu_nn2d import _self_check, reference
 from gpu_nn2d._backends import choice
+from tests.support import targets
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,8 +20,10 @@ def without_kernels(monkeypatch):
     choice.resolve.cache_clear()
 
 
-def test_checks_every_layer_on_the_kernels():
+def test_checks_every_layer_on_the_kernels(monkeypatch):
     pytest.importorskip("triton")
+    if not targets.HAS_GPU:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
     result = subprocess.run([sys.executable, "-m", "gpu_nn2d"], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert sum(line.startswith("triton") and " ok " in line for line in result.stdout.splitlines()) == 6

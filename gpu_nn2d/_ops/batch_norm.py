@@ -78,6 +78,8 @@ def run(
     backend = torch_backend("batch_norm", reason) if reason else choose("batch_norm", x)
     if backend.kernels is None:
         z = torch_ops.forward_eager(x, *arguments, may_centre=not reason)
+        if x.dim() == 4:  # As from the kernels. torch's CUDA code keeps the strides of a transposed input.
+            z = z.contiguous(memory_format=layout_of(x))
         return torch_ops.add_and_activate(z, residual, name, slope)
 
     if momentum is not None or counter is None:

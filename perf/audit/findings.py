@@ -6,8 +6,7 @@ from torch import Tensor
 
 from ..workloads import LARGE_BYTES, Workload
 from . import passes
-from .machine_code import MachineCode
-from .records import MISSED, UNALIGNED, UNCERTAIN, Finding, Launch, Pass
+from .records import MISSED, UNALIGNED, Finding, Pass
 
 PROCESSORS = 132  # of an H100
 WIDE_BYTES = 16
@@ -35,13 +34,11 @@ RULES = {
     "width": f"From 8 MB, image-sized tensors move {WIDE_BYTES} bytes at a time",
     "instructions": f"From 8 MB, at most {INSTRUCTION_BUDGET} instructions per element",
     "spills": "No register spills",
-    "atomics": "No float atomics",
+    "atomics": "No float atomics",  # The executor refuses them, which stops the audit.
 }
 
 
-def find(
-    workload: Workload, audited: Pass, steps: Sequence[passes.Step], compiled: Sequence[MachineCode]
-) -> Iterator[Finding]:
+def find(workload: Workload, audited: Pass, steps: Sequence[passes.Step]) -> Iterator[Finding]:
     large = audited.input_bytes >= LARGE_BYTES
     kernels = " + ".join(launch.kernel for launch in audited.launches)
     if large and audited.bytes > BYTES_LIMIT * audited.floor_bytes:
@@ -55,19 +52,17 @@ def find(
     if audited.torch_ops:
         yield Finding("torch ops", kernels, ", ".join(audited.torch_ops), "they run besides the kernels")
 
-    for launch, step, code in zip(audited.launches, steps, compiled, strict=True):
+    for step in steps:
+        launch = step.figures
         if launch.spill_bytes:
             reason = f"the compiler stopped at {launch.registers} registers"
             yield Finding("spills", launch.kernel, f"{launch.spill_bytes} bytes", reason)
-        if code.flow.has_float_atomics:
-            yield Finding("atomics", launch.kernel, "in the code", "their order varies from run to run")
         if large and (step.read or step.written):
-            yield from _of_data_pass(workload, launch, step, code)
+            yield from _of_data_pass(workload, step)
 
 
-def _of_data_pass(
-    workload: Workload, launch: Launch, step: passes.Step, code: MachineCode
-) -> Iterator[Finding]:
+def _of_data_pass(workload: Workload, step: passes.Step) -> Iterator[Finding]:
+    launch = step.figures
     if launch.programs < PROCESSORS:
         reason = f"each takes {launch.bytes / launch.programs / 1e3:.0f} kB"
         yield Finding("programs", launch.kernel, str(launch.programs), reason)
@@ -84,18 +79,13 @@ def _of_data_pass(
             yield Finding("width", launch.kernel, narrow[-1], reason, UNALIGNED if obstacle else MISSED)
 
     if launch.per_element and round(launch.per_element) > INSTRUCTION_BUDGET:
-        most, least = (passes.per_element(step, code, longest) or {} for longest in (True, False))
-        figure = f"{launch.per_element:.0f}"
-        if sum(least.values()) <= INSTRUCTION_BUDGET:
-            reason = "that is the costliest way through its run-time branches; the cheapest is within budget"
-            yield Finding("instructions", launch.kernel, figure, reason, UNCERTAIN)
-            return
-        causes = [f"most are {max(most, key=most.__getitem__)}", *narrow]
+        causes = list(narrow)
         if workload.activation in ("silu", "gelu") and len(step.read) + len(step.written) > 1:
             causes.append(f"{workload.activation} is computed for each element")
-        if (share := launch.bytes / (launch.programs * step.call.threads)) < _FEW_BYTES:
+        if (share := launch.bytes / (launch.programs * step.threads)) < _FEW_BYTES:
             causes.append(f"a thread spreads its set-up over only {share:.0f} bytes")
-        yield Finding("instructions", launch.kernel, figure, "; ".join(causes))
+        reason = "; ".join(causes) or "its accesses are wide, so the cost is in its arithmetic and indexing"
+        yield Finding("instructions", launch.kernel, f"{launch.per_element:.0f}", reason)
 
 
 def _obstacle(workload: Workload, tensors: Sequence[Tensor], loads: bool) -> str | None:

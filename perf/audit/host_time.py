@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 
 from .. import layers
+from ..emulator.launches import stubbed
 from ..workloads import Workload
-from .backends import stubbed
 
 _TINY = (2, 8, 2, 2)
 

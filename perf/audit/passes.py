@@ -1,32 +1,38 @@
 """Walks a workload at full size on meta tensors, and describes each launch."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import layers
+from ..emulator.launches import Launch, collecting
 from ..workloads import Workload
-from . import sass
-from .backends import Call, collecting
-from .machine_code import MachineCode
-from .records import Launch
+from . import records
+from .sampling import Sample
 from .traffic import TorchOps, launch_bytes
 
 # The instruction budget is per half-precision element that is read once and written once.
 _ELEMENT_BYTES = 4
 
 
+class Trace(NamedTuple):
+    """One direction of a workload."""
+
+    launches: list[Launch]
+    torch_ops: list[str]
+
+
 class Step(NamedTuple):
-    call: Call
+    """A launch, and what executing a sample of its blocks showed."""
+
+    figures: records.Launch
+    threads: int  # of a block
     # The image-sized tensors. Per-channel data, partial sums and masks are left out.
     read: list[Tensor]
     written: list[Tensor]
-
-
-class Trace(NamedTuple):
-    steps: list[Step]
-    torch_ops: list[str]
 
 
 def trace(workload: Workload, layout: str, dtype: str, backend: str) -> list[Trace]:
@@ -38,48 +44,41 @@ def trace(workload: Workload, layout: str, dtype: str, backend: str) -> list[Tra
     grad = torch.empty_like(output)
     with collecting(backend) as backward, TorchOps() as backward_ops:
         torch.autograd.grad(output, (*inputs, *parameters), grad)
-
-    # A tensor is written by the first launch that is given it, unless it came from outside.
-    filled = {tensor.untyped_storage()._cdata for tensor in (*inputs, grad)}
-    least = max(inputs[0].numel(), output.numel()) / 4
-
-    def step(call: Call) -> Step:
-        found = Step(call, [], [])
-        for tensor in call.tensors:
-            if tensor.dim() == 4 and tensor.numel() >= least:
-                storage = tensor.untyped_storage()._cdata
-                (found.read if storage in filled else found.written).append(tensor)
-                filled.add(storage)
-        return found
-
     return [
-        Trace([step(call) for call in calls], [name for name, _ in mode.ops])
-        for calls, mode in ((forward, forward_ops), (backward, backward_ops))
+        Trace(launches, [name for name, _ in mode.ops])
+        for launches, mode in ((forward, forward_ops), (backward, backward_ops))
     ]
 
 
-def per_element(step: Step, compiled: MachineCode, longest: bool = True) -> dict[str, float] | None:
-    """Return the modelled instructions for each element moved, by class."""
-    if not (step.read or step.written):
-        return None
-    threads = step.call.programs * step.call.threads
-    read, written, moved = (
-        launch_bytes(each) / threads for each in (step.read, step.written, step.call.tensors)
+def _usual_width(bytes_by_width: Iterable[dict[int, int]]) -> int | None:
+    """Return the access width that moved most bytes, over all these tensors."""
+    total: Counter[int] = sum(map(Counter, bytes_by_width), Counter())
+    return max(total, key=total.__getitem__, default=None)
+
+
+def describe(workload: Workload, launch: Launch, sample: Sample) -> Step:
+    counts, moved = sample.counts, launch_bytes(launch.tensors)
+    least = max(torch.Size(shape).numel() for shape in (workload.shape, workload.output_shape)) / 4
+    images = [
+        (tensor, traffic)
+        for tensor, traffic in zip(launch.tensors, counts.tensors, strict=True)
+        if tensor.dim() == 4 and tensor.numel() >= least
+    ]
+    executed = counts.thread_instructions * counts.blocks / counts.blocks_run
+    figures = records.Launch(
+        kernel=launch.kernel,
+        programs=launch.blocks,
+        bytes=moved,
+        load_width=_usual_width(traffic.loads for _, traffic in images),
+        store_width=_usual_width(traffic.stores for _, traffic in images),
+        registers=sample.resources.registers,
+        spill_bytes=sample.resources.spill_bytes,
+        instructions=counts.code_instructions,
+        per_element=round(executed * _ELEMENT_BYTES / moved, 1) if images else None,
     )
-    counts = compiled.flow.executed(read, written, longest)
-    return counts and {kind: count * _ELEMENT_BYTES / moved for kind, count in counts.items()}
-
-
-def describe(step: Step, compiled: MachineCode) -> Launch:
-    counts = per_element(step, compiled)
-    return Launch(
-        step.call.kernel,
-        step.call.programs,
-        launch_bytes(step.call.tensors),
-        compiled.flow.width(sass.LOAD) if step.read else None,
-        compiled.flow.width(sass.STORE) if step.written else None,
-        compiled.registers,
-        compiled.spill_bytes,
-        len(compiled.flow.code),
-        round(sum(counts.values()), 1) if counts else None,
+    return Step(
+        figures,
+        launch.threads,
+        read=[tensor for tensor, traffic in images if traffic.read],
+        written=[tensor for tensor, traffic in images if traffic.written],
     )

@@ -9,9 +9,13 @@ from ..errors import UsageError
 
 FORMAT = 1
 FILE_NAME = "audit.json"
+SAMPLED_BLOCKS = 8  # of each launch, for the figures that come from executing it
 
-# A finding's verdicts. The last is for a model that cannot tell which run-time branches are taken.
-MISSED, UNALIGNED, UNCERTAIN = "missed", "prevented by alignment", "uncertain"
+# A finding's verdicts. Passes whose method is MODELLED may also have "uncertain".
+MISSED, UNALIGNED = "missed", "prevented by alignment"
+# Where a pass's access widths and instructions come from: executed PTX or, in files written before the
+# audit executed anything, a model of the machine code's loops. The two cannot be compared.
+EXECUTED, MODELLED = "executed", "modelled"
 
 
 @dataclass
@@ -25,7 +29,7 @@ class Launch:
     registers: int
     spill_bytes: int
     instructions: int  # in the code
-    per_element: float | None  # executed for each four bytes moved; None where the model does not apply
+    per_element: float | None  # executed for each four bytes moved; None with no image-sized tensor
 
 
 @dataclass
@@ -58,6 +62,7 @@ class Pass:
     torch_ops: list[str]  # that we run besides our own launches
     launches: list[Launch]
     findings: list[Finding] = field(default_factory=list)
+    method: str = MODELLED
 
     @property
     def label(self) -> str:
@@ -75,7 +80,7 @@ class Audit:
     variants: dict[str, dict[str, int]] = field(default_factory=dict)
     # Host time over stock batch norm's: by layer, and then by backend.
     host_ratios: dict[str, dict[str, float]] = field(default_factory=dict)
-    # Modelled bytes, the interpreter's count, and by how much they may differ: by small workload.
+    # Modelled bytes, the executor's count, and by how much they may differ: by small workload.
     byte_checks: dict[str, list[int]] = field(default_factory=dict)
 
     def updated(self, newer: "Audit") -> "Audit":

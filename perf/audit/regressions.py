@@ -6,14 +6,21 @@ from .findings import PROCESSORS
 from .records import Audit, Pass
 
 
-def _costs(audited: Pass, compiled: bool) -> dict[str, int]:
+def _costs(audited: Pass, compiled: bool) -> dict[str, float]:
     """Return the figures that must not rise. With `compiled`, also those that depend on the compiler."""
-    costs = {"launches": len(audited.launches), "torch ops": len(audited.torch_ops), "bytes": audited.bytes}
+    costs: dict[str, float] = {
+        "launches": len(audited.launches),
+        "torch ops": len(audited.torch_ops),
+        "bytes": audited.bytes,
+    }
     data = [launch for launch in audited.launches if launch.load_width or launch.store_width]
     costs["idle processors"] = max((max(PROCESSORS - launch.programs, 0) for launch in data), default=0)
     if compiled:
         for name in ("registers", "spill_bytes", "instructions"):
             costs[name] = sum(getattr(launch, name) for launch in audited.launches)
+        costs["instructions per element"] = round(
+            sum(launch.per_element or 0 for launch in audited.launches), 1
+        )
         for name in ("load_width", "store_width"):
             widths = filter(None, (getattr(launch, name) for launch in data))
             costs[f"{name.removesuffix('_width')}s per 16 bytes"] = sum(16 // width for width in widths)
@@ -28,7 +35,7 @@ def find(audit: Audit, stored: Audit) -> Iterator[str]:
         if before is None:
             yield f"{now.label}: no stored figures"
             continue
-        compiled = now.compiler == before.compiler
+        compiled = (now.compiler, now.method) == (before.compiler, before.method)
         old = _costs(before, compiled)
         for name, cost in _costs(now, compiled).items():
             if cost > old[name]:

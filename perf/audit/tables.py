@@ -6,20 +6,27 @@ from typing import Any
 
 from ..text import figure, table
 from . import findings
-from .records import Audit, Pass
+from .records import MODELLED, SAMPLED_BLOCKS, Audit, Pass
 
 HOST_LIMIT = 1.5  # times stock batch norm
 VARIANT_LIMIT = 40
 
-LEGEND = """\
+_LEGEND = f"""\
 - **Counted** from the launch plans, made for an H100: launches, programs, kernel variants, and eager's ops.
-- **Counted** in the machine code for sm_90: registers, spilled bytes, and access width, which is the load or
-  store width that moves most bytes in the kernel's main loop.
+- **Counted** in the machine code for sm_90: registers and spilled bytes.
+- **Counted** by executing {SAMPLED_BLOCKS} blocks of each launch as PTX: the access width that moves most
+  bytes of image-sized tensors, and instructions per element. An element is four bytes of traffic. Moves are
+  left out, and what the assembler makes of the rest is not seen.
 - **Modelled**: bytes, as each tensor argument read or written once, so one launch that makes both of batch
   norm's passes falls below the floor. Eager's bytes are a lower bound, from its ops' arguments.
-- **Modelled**: instructions per element, from the longest way through the code and the turns that its loops
-  need. An element is four bytes of traffic. There is no figure for a kernel that works in shared memory.
-- **Measured on a CPU**, with the launch stubbed out: host time. It is not a GPU time."""
+- **Measured on a CPU**: host time. It leaves out the launch itself, so the real cost is higher. It is not a
+  GPU time."""
+
+
+def legend(audit: Audit) -> str:
+    modelled = sum(each.method == MODELLED for each in audit.passes)
+    older = f"\n- In {modelled} older passes, widths and instructions are **modelled** from the machine code."
+    return _LEGEND + older * bool(modelled)
 
 
 def _each(audited: Pass, cell: Callable[[Any], object]) -> str:
@@ -108,7 +115,7 @@ def targets(audit: Audit, aligned: bool = False) -> str:
 
 def wrong_models(audit: Audit) -> list[str]:
     return [
-        f"{name}: {modelled:,} bytes are modelled, but the interpreter counts {counted:,}"
+        f"{name}: {modelled:,} bytes are modelled, but the kernels touch {counted:,}"
         for name, (modelled, counted, allowed) in audit.byte_checks.items()
         if abs(modelled - counted) > allowed
     ]
@@ -116,11 +123,11 @@ def wrong_models(audit: Audit) -> list[str]:
 
 def byte_checks(audit: Audit) -> str:
     if not audit.byte_checks:
-        return "Modelled bytes were not checked against the interpreter, which runs only Triton's kernels."
+        return "Modelled bytes were not checked."
     wrong, checks = wrong_models(audit), audit.byte_checks.values()
     exact = sum(modelled == counted for modelled, counted, _ in checks)
     verdict = (
-        f"Modelled bytes against what Triton's interpreter counts in {len(checks)} small cases: "
+        f"Modelled bytes against what the kernels touch in {len(checks)} small cases: "
         f"{exact} equal, {len(checks) - exact - len(wrong)} within batch norm's per-channel vectors, "
         f"{len(wrong)} wrong."
     )

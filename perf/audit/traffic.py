@@ -1,6 +1,5 @@
 """Models the bytes that launches and torch ops move, from the tensors that they are given."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .. import layers
+from ..emulator.ptx.regions import distinct_bytes
 from ..workloads import Workload
 
 # Ops that only allocate or rename memory, though their schemas do not mark them as views.
@@ -24,11 +24,6 @@ _UNREAD = {
     "zero_": (0,),
     "fill_": (0,),
 }
-
-
-def distinct_bytes(tensor: Tensor) -> int:
-    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
-    return math.prod(sizes) * tensor.itemsize
 
 
 def launch_bytes(tensors: Iterable[Tensor]) -> int:

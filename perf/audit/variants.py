@@ -10,8 +10,9 @@ from torch import Tensor, nn
 import gpu_nn2d
 
 from ..bench.models import BATCH
+from ..emulator import compilers
+from ..emulator.launches import collecting
 from ..workloads import LAYOUTS
-from .backends import collecting
 
 _MODELS = {"resnet50": "ResNet-50", "densenet121": "DenseNet-121"}
 # Twenty sizes, odd and even, whose planes have every alignment.
@@ -54,11 +55,11 @@ def _build(name: str, layout: str) -> nn.Module:
 
 def _step(model: nn.Module, size: int, backend: str) -> set[Hashable]:
     images = torch.empty((*BATCH[:2], size, size), dtype=torch.bfloat16, device="meta")
-    with collecting(backend) as calls:
+    with collecting(backend) as launches:
         scores = model(images)
         scores.backward(torch.empty_like(scores))
     model.zero_grad()
-    return {call.variant for call in calls}
+    return set(map(compilers.variant, launches))
 
 
 def count(layout: str, backend: str) -> dict[str, int]:

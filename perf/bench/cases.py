@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import gpu_nn2d
+
 from .. import layers
 from ..workloads import BACKENDS, DTYPES, LRN_LAYERS, Workload
 from . import verify
@@ -33,6 +35,18 @@ class LayerCase:
     def names(self) -> list[str]:
         """The contenders. LocalResponseNorm's eager form is the functional one already."""
         return [name for name in CONTENDERS if name != "functional" or self.workload.layer == "CrossMapLRN2d"]
+
+    def slow_names(self) -> tuple[str, ...]:
+        """What a quick run leaves out. Stock CrossMapLRN2d's backward is tens of thousands of ops."""
+        return ("eager",) if self.workload.layer == "CrossMapLRN2d" else ()
+
+    def call_once(self, name: str, device: torch.device) -> None:
+        """Run one of our contenders forward and backward, only so that its kernels are compiled."""
+        function, parameters = layers.ours(self.workload, device)
+        inputs = layers.empty_inputs(self.workload, self.layout, self.dtype, device)
+        with gpu_nn2d.use_backend(name):
+            output = function(*inputs)
+        torch.autograd.grad(output, (*inputs, *parameters), torch.empty_like(output))
 
     def columns(self) -> dict[str, Any]:
         return {
@@ -68,7 +82,7 @@ class LayerCase:
                 note, checked = "stock's gradient is known to be wrong, and is not checked", 1
             function, parameters = (layers.ours if name in BACKENDS else layers.stock)(workload, clock.device)
             if name == "compile":
-                function = torch.compile(function, backend=clock.compiler, dynamic=False, fullgraph=True)
+                function = clock.compile(function, fullgraph=True)
 
             def check(results: list[Tensor]) -> None:
                 verify.compare(results[:checked], expected(workload.layer)[:checked])

@@ -1,31 +1,38 @@
 """All that the benchmark asks of a GPU, and the stand-in with which it is rehearsed on the CPU."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from ..emulator.execution import executing
 from ..errors import UsageError
 
 Work = Callable[[], object]
 
 
 class Rehearsal:
-    """Runs everything on the CPU, and measures nothing."""
+    """Runs everything on the CPU, with our kernels in the emulator, and measures nothing."""
 
     name = "none"
     device = torch.device("cpu")
-    compiler = "aot_eager"
     cache_bytes = 0
     is_gpu = False
-    left_out: tuple[str, ...] = ("cupy",)  # contenders that cannot run here
     wall_rounds = device_rounds = 1
 
-    def running(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def running(self) -> Iterator[None]:
         """The context of all the other calls."""
-        return nullcontext()
+        with executing("cupy"), executing("triton"):  # The inner one is selected, as by "auto" on a GPU.
+            yield
+
+    def compile(
+        self, function: Callable[..., Any], mode: str | None = None, **options: Any
+    ) -> Callable[..., Any]:
+        """`torch.compile` for static shapes. A rehearsal traces, but generates no code."""
+        return torch.compile(function, backend="aot_eager", dynamic=False, **options)
 
     def synchronize(self) -> None:
         pass
@@ -50,9 +57,7 @@ class Rehearsal:
 
 class Gpu(Rehearsal):
     device = torch.device("cuda")
-    compiler = "inductor"
     is_gpu = True
-    left_out = ()
     wall_rounds, device_rounds = 7, 21
 
     @staticmethod
@@ -76,9 +81,21 @@ class Gpu(Rehearsal):
         torch.autograd.grad(2 * x, x, torch.ones_like(x))
         torch.cuda.synchronize()
 
-    def running(self) -> AbstractContextManager[Any]:
-        # Autograd ties each node to a stream, and the default stream cannot be captured.
-        return torch.cuda.stream(self._stream)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # Autograd ties each node to a stream, and the default stream cannot be captured. cuDNN gets to try
+        # its convolution algorithms, as it does in a training script that cares for speed.
+        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.backends.cudnn.benchmark = before
+
+    def compile(
+        self, function: Callable[..., Any], mode: str | None = None, **options: Any
+    ) -> Callable[..., Any]:
+        return torch.compile(function, mode=mode, dynamic=False, **options)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

@@ -19,6 +19,7 @@ def describe(gpu: str) -> dict[str, str]:
 def _versions() -> str:
     versions = {"torch": torch.__version__, "cuda": torch.version.cuda}
     versions["cudnn"] = str(torch.backends.cudnn.version())
+    versions["cudnn.benchmark"] = "True"  # Rows from before the benchmark set it must not be resumed.
     for name in ("triton", "cupy", "gpu_nn2d"):
         try:
             versions[name] = importlib.import_module(name).__version__

@@ -33,6 +33,8 @@ class Contender:
     backend: str = "auto"
     tuning: Callable[[], AbstractContextManager[Any]] = nullcontext
     note: str = ""
+    # It replays CUDA graphs of its own, which cannot be captured again and whose memory is not seen.
+    has_graphs: bool = False
 
 
 @dataclass
@@ -103,7 +105,8 @@ class Entry:
         self._time_on_host("wall_us", len(self.samples.inputs))
 
     def capture(self) -> None:
-        self._replays = self.clock.capture(list(self._passes(len(self.samples.inputs), []).values()))
+        passes = list(self._passes(len(self.samples.inputs), []).values())
+        self._replays = passes if self.contender.has_graphs else self.clock.capture(passes)
         for replay in self._replays:  # The first replay uploads the graph.
             replay()
         self.clock.synchronize()
@@ -127,7 +130,8 @@ class Entry:
                 name: np.median(self.readings[direction, name]) for name in ("wall_us", "first_call_us")
             }
         rounded = {name: round(float(value), 3) for name, value in times.items()}
-        return {**rounded, "peak_bytes": int(self.readings[direction, "peak_bytes"][0])}
+        peak = None if self.contender.has_graphs else int(self.readings[direction, "peak_bytes"][0])
+        return {**rounded, "peak_bytes": peak}
 
     @contextmanager
     def catching(self) -> Iterator[None]:

@@ -13,15 +13,22 @@ import gpu_nn2d
 
 from ..workloads import DTYPES, LAYOUTS
 from . import verify
-from .clock import Rehearsal
+from .clock import Rehearsal, Work
 from .measure import Contender, Samples
 
 MODELS = ("resnet50", "mobilenet_v3_large", "efficientnet_b0")
-CONTENDERS = ("eager", "converted", "fused", "compile")
+CONTENDERS = ("eager", "converted", "fused", "fused-graph", "compile", "reduce-overhead")
+COMPILED = ("compile", "reduce-overhead")
 BATCH, REHEARSAL_BATCH = (128, 3, 224, 224), (8, 3, 64, 64)
+SMALL_BATCHES = (32, 16)  # at which a step waits for the host more than for the GPU
+# Stock batch norm uses cuDNN for float16 but never for bfloat16, which alone would flatter us.
+HALF_DTYPES = ("bfloat16", "float16")
 
+_CHANGES = {"converted": gpu_nn2d.convert, "fused": gpu_nn2d.fuse, "fused-graph": gpu_nn2d.fuse}
 _STEPS = 3  # in a row, so that the host can run ahead of the GPU as it does in training
 _LOSS_TOLERANCE = 0.05  # The contenders round differently and draw different dropout masks.
+
+Step = Callable[[Tensor, Tensor], Tensor]  # from images and labels to the loss
 
 
 def build_model(name: str) -> nn.Module:
@@ -42,17 +49,29 @@ class ModelCase:
     def names(self) -> list[str]:
         return list(CONTENDERS)
 
+    def slow_names(self) -> tuple[str, ...]:
+        """What a quick run leaves out. Inductor takes minutes over a whole model."""
+        return COMPILED
+
+    def call_once(self, name: str, device: torch.device) -> None:
+        """Run a step of one of our contenders, only so that its kernels are compiled."""
+        model, images, labels = self._model_and_batch(device)
+        self._loss(_CHANGES[name](model), images, labels).backward()
+
     def columns(self) -> dict[str, Any]:
         return {"workload": self.model, "group": "model", "shape": "x".join(map(str, self.shape))}
 
     def floors(self, name: str) -> dict[str, int | None]:
         return {"step": None}
 
-    def build(self, names: Sequence[str], clock: Rehearsal) -> tuple[list[Contender], Samples]:
+    def _model_and_batch(self, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
         layout = LAYOUTS[self.layout]
-        stock = build_model(self.model).to(clock.device, memory_format=layout)  # type: ignore[call-overload]
-        images = torch.randn(self.shape, device=clock.device).contiguous(memory_format=layout)
-        labels = torch.arange(self.shape[0], device=clock.device)
+        model = build_model(self.model).to(device, memory_format=layout)  # type: ignore[call-overload]
+        images = torch.randn(self.shape, device=device).contiguous(memory_format=layout)
+        return model, images, torch.arange(self.shape[0], device=device)
+
+    def build(self, names: Sequence[str], clock: Rehearsal) -> tuple[list[Contender], Samples]:
+        stock, images, labels = self._model_and_batch(clock.device)
         with torch.no_grad():
             expected = self._loss(stock, images, labels)
 
@@ -60,7 +79,13 @@ class ModelCase:
             verify.compare(results, [expected], _LOSS_TOLERANCE)
 
         contenders = [
-            Contender(name, self._step(copy.deepcopy(stock), name, clock), check, directions=("step",))
+            Contender(
+                name,
+                self._step(copy.deepcopy(stock), name, clock),
+                check,
+                directions=("step",),
+                has_graphs=name in ("fused-graph", "reduce-overhead"),
+            )
             for name in names
         ]
         return contenders, Samples([(images, labels)] * _STEPS)
@@ -73,19 +98,49 @@ class ModelCase:
         ):
             return F.cross_entropy(model(images).float(), labels)
 
-    def _step(self, model: nn.Module, name: str, clock: Rehearsal) -> Callable[[Tensor, Tensor], Tensor]:
+    def _step(self, model: nn.Module, name: str, clock: Rehearsal) -> Step:
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
         forward: Callable[[Tensor], Tensor] = model
-        if name == "compile":
-            forward = torch.compile(model, backend=clock.compiler, dynamic=False)
-        elif name != "eager":
-            (gpu_nn2d.fuse if name == "fused" else gpu_nn2d.convert)(model)
+        if name in COMPILED:
+            forward = clock.compile(model, mode=None if name == "compile" else name)
+        elif name in _CHANGES:
+            _CHANGES[name](model)
 
         def step(images: Tensor, labels: Tensor) -> Tensor:
+            if name == "reduce-overhead":  # Its graphs may now overwrite the last step's tensors.
+                torch.compiler.cudagraph_mark_step_begin()
             loss = self._loss(forward, images, labels)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             return loss.detach()
 
-        return step
+        return _GraphedStep(step, model, clock) if name == "fused-graph" else step
+
+
+class _GraphedStep:
+    """A whole step, optimizer included. Its first call captures a CUDA graph, and each call replays it."""
+
+    def __init__(self, step: Step, model: nn.Module, clock: Rehearsal) -> None:
+        self._step, self._model, self._clock = step, model, clock
+        self._replay: Work | None = None
+
+    def __call__(self, images: Tensor, labels: Tensor) -> Tensor:
+        self._replay = self._replay or self._capture(images.clone(), labels.clone())
+        # A graph reads fixed addresses, so training has to copy each batch there.
+        self._images.copy_(images)
+        self._labels.copy_(labels)
+        self._replay()
+        return self._loss
+
+    def _capture(self, images: Tensor, labels: Tensor) -> Work:
+        self._images, self._labels = images, labels
+
+        def work() -> None:
+            self._loss = self._step(images, labels)
+
+        initial = copy.deepcopy(self._model.state_dict())
+        work()  # It compiles, and makes the optimizer's state. Neither can be captured.
+        self._model.load_state_dict(initial)  # So the first replay's loss can be held against stock's.
+        (replay,) = self._clock.capture([work])
+        return replay

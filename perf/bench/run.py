@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from .. import results, workloads
+from .. import comparison, results, workloads
 from ..errors import UsageError
 from ..results import FAILED, OK, REHEARSED, Row
 from ..text import progress
-from . import cases, environment, models
+from . import cases, environment, models, precompile
 from .cases import LayerCase
 from .clock import Rehearsal
 from .measure import describe, measure
@@ -47,13 +47,15 @@ class Selection:
     contenders: Sequence[str] = ()
     quick: bool = False
     sweep: Sequence[str] | None = None
+    without: Sequence[str] = ()  # contenders
 
     def cases(self, full_size: bool) -> list[Case]:
         known = {each.id: each if full_size else each.shrunk() for each in workloads.load()}
         patterns = self.patterns or ((*QUICK_LAYERS, models.MODELS[0]) if self.quick else ())
         names = workloads.matching(patterns, (*known, *models.MODELS))
         layouts = self.layouts or tuple(workloads.LAYOUTS)
-        dtypes = self.dtypes or tuple(workloads.DTYPES)[: 1 if self.quick or self.sweep is not None else None]
+        usual = models.HALF_DTYPES if self.quick else tuple(workloads.DTYPES)
+        dtypes = self.dtypes or (usual if self.sweep is None else usual[:1])
         # Workloads vary fastest, so that a run which is cut short has seen every layer.
         grid = [(known[n], layout, d) for d in dtypes for layout in layouts for n in names if n in known]
         if self.sweep is not None:
@@ -62,25 +64,30 @@ class Selection:
             for setting in self.sweep:
                 sweep.parse(setting)
             return [sweep.SweepCase(*each, self.sweep or sweep.DEFAULT_SETTINGS) for each in grid]
-        chosen: list[Case] = [LayerCase(*each) for each in grid]
-        if ModelCase.layout in layouts:
-            shape = models.BATCH if full_size else models.REHEARSAL_BATCH
-            chosen += [ModelCase(name, dtypes[0], shape) for name in names if name not in known]
-        return chosen
+        layer_cases = [LayerCase(*each) for each in grid]
+        batches = (models.BATCH[0], *models.SMALL_BATCHES)
+        shapes = [(batch, *models.BATCH[1:]) for batch in batches] if full_size else [models.REHEARSAL_BATCH]
+        steps = [
+            ModelCase(name, dtype, shape)
+            for shape in shapes
+            for dtype in self.dtypes or models.HALF_DTYPES
+            for name in names
+            if name not in known and ModelCase.layout in layouts
+        ]
+        # A quick run may not get to its last cases, and training steps are what users ask about first.
+        return [*steps, *layer_cases] if self.quick else [*layer_cases, *steps]
 
-    def names(self, case: Case, clock: Rehearsal) -> list[str]:
-        names = [name for name in case.names() if name not in clock.left_out]
+    def names(self, case: Case) -> list[str]:
+        names = [name for name in case.names() if name not in self.without]
         if self.contenders and case.kind != "sweep":
             return [name for name in names if name in self.contenders]
-        if self.quick and case.kind == "model":
-            names.remove("compile")  # It takes minutes on a whole model.
-        return names
+        return [name for name in names if not (self.quick and name in case.slow_names())]
 
 
 def run(selection: Selection, clock: Rehearsal, folder: Path, again: bool = False) -> list[Row]:
     """Return the selection's rows: those measured now, and those of an earlier run of the same setup."""
     deadline = time.monotonic() + (_QUICK_SECONDS if selection.quick else math.inf)
-    chosen = [case for case in selection.cases(clock.is_gpu) if selection.names(case, clock)]
+    chosen = [case for case in selection.cases(clock.is_gpu) if selection.names(case)]
     if not chosen:
         raise UsageError("the filters leave nothing to run; whole models run in nhwc only, and are not swept")
     common = environment.describe(clock.name)
@@ -88,12 +95,20 @@ def run(selection: Selection, clock: Rehearsal, folder: Path, again: bool = Fals
     setup = common["gpu"], common["versions"], common["source"]
     earlier = [row for row in results.read(path) if row.setup == setup and not again]
 
+    def rows_of(case: Case) -> list[Row]:
+        columns = case.columns()
+        key = case.kind, columns["workload"], columns["shape"], case.layout, case.dtype
+        return [row for row in earlier if row.case == key]
+
+    pending = [(case, _pending(case, selection.names(case), rows_of(case))) for case in chosen]
+    if selection.quick and clock.is_gpu:
+        # A graph replays the kernels of "fused". A sweep's contenders compile under their own settings.
+        ours = set(comparison.OURS) - {"fused-graph"}
+        precompile.run([(case, name) for case, names in pending for name in names if name in ours])
+
     rows: list[Row] = []
-    for case in progress(chosen, _label):
-        key = case.kind, case.columns()["workload"], case.layout, case.dtype
-        done = [row for row in earlier if row.case == key]
-        rows += done
-        names = _pending(case, selection.names(case, clock), done)
+    for case, names in progress(pending, lambda each: _label(each[0])):
+        rows += rows_of(case)
         if not names:
             continue
         if time.monotonic() > deadline:
@@ -113,7 +128,7 @@ def run(selection: Selection, clock: Rehearsal, folder: Path, again: bool = Fals
 
 
 def _label(case: Case) -> str:
-    return f"{case.columns()['workload']} {case.layout} {case.dtype}"
+    return "{workload} {shape} {} {}".format(case.layout, case.dtype, **case.columns())
 
 
 def _pending(case: Case, names: list[str], done: list[Row]) -> list[str]:
@@ -137,7 +152,7 @@ def _measure(case: Case, names: list[str], clock: Rehearsal, common: dict[str, s
             for direction, floor in case.floors(name).items()
         ]
 
-    if "compile" in names:
+    if set(names) & set(models.COMPILED):
         torch.compiler.reset()  # Dynamo stops compiling a function that it has seen with many shapes.
     gc.collect()  # An earlier case's graphs must not be destroyed during a capture.
     try:

@@ -58,7 +58,7 @@ def _audit_section(audit: records.Audit, show: timed.Show) -> list[str]:
         "## Audit",
         f"{workloads} workloads at full size, in {listed('dtype')}; {listed('layout')}. "
         f"Compilers: {listed('compiler')}.",
-        tables.LEGEND,
+        tables.legend(audit),
         tables.rules(audit),
         tables.targets(audit),
         tables.byte_checks(audit),

@@ -180,9 +180,7 @@ def traffic(passes: Sequence[Pass]) -> Figure:
 
 
 def instructions(passes: Sequence[Pass]) -> Figure:
-    figure, panels = _panels(
-        "Modelled instructions per element of each launch, for inputs from 8 MB. Not a timing"
-    )
+    figure, panels = _panels("Instructions per element of each launch, for inputs from 8 MB. Not a timing")
     for axes, direction in zip(panels, DIRECTIONS, strict=True):
         own = [each for each in passes if each.direction == direction]
         values = _audited(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from statistics import geometric_mean
 
+from ..bench.models import SMALL_BATCHES
 from ..comparison import Comparison
 from ..text import table
 from ..workloads import BACKENDS, DIRECTIONS
@@ -73,7 +74,11 @@ def verdicts(cases: Sequence[Comparison], models: Sequence[Comparison]) -> str:
     """Speed-ups are of forward plus backward device time, but the training step's is of wall time."""
     columns = [_column(cases, backend) for backend in BACKENDS]
     lines: list[Sequence[object]] = [(name, *(column[name] for column in columns)) for name in columns[0]]
-    steps = [case.speedup("fused", column="wall_us") for case in models if case.about.workload == "resnet50"]
-    name = f"{RESNET_SPEEDUP}x eager for a fused ResNet-50 step, wall time, default backend"
-    lines.append((name, _mean(steps, RESNET_SPEEDUP), None))
+    steps = [
+        case.speedup("fused", column="wall_us")
+        for case in models
+        if case.about.workload == "resnet50" and int(case.about.shape.split("x")[0]) not in SMALL_BATCHES
+    ]
+    name = f"{RESNET_SPEEDUP}x eager for a fused ResNet-50 step at batch 128, wall time, default backend"
+    lines.append((name, _worst(steps, RESNET_SPEEDUP, "{:.2f}x"), None))
     return table(("Target on an H100", *BACKENDS), lines)

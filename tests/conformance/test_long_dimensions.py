@@ -3,13 +3,11 @@
 The NumPy references loop over channels, so these results are held against the torch backend in float64.
 """
 
-from contextlib import ExitStack, contextmanager
-from unittest import mock
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 
-from gpu_nn2d.triton_kernels import device
 from tests.support import targets
 from tests.support.checks import BatchNormCase, LayerCase
 from tests.support.tensors import array, assert_matches
@@ -27,29 +25,18 @@ def cases(shape):
     yield LayerCase("adaptive_avg_pool2d", shape, ((1, shape[3] // 3 + 2),))
 
 
+def ends_of(blocks):
+    """Of a long grid, the emulator runs only the first and the last program."""
+    return range(blocks) if blocks <= _MOST_PROGRAMS else (0, blocks - 1)
+
+
 @contextmanager
-def interpreting_the_ends(shape):
-    """Of a long grid, run only the first and the last program. What the others would write stays NaN."""
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    from perf.triton_interpreter import gpu_arithmetic
-
-    def launch(plan, index, *arguments):
-        chosen = range(plan.programs) if plan.programs <= _MOST_PROGRAMS else (0, plan.programs - 1)
-
-        def choose(x, y, z):
-            builder.grid_dim, builder.grid_idx = (plan.programs, 1, 1), (chosen[x], 0, 0)
-
-        with gpu_arithmetic(), mock.patch.object(builder, "set_grid_idx", choose):
-            plan.kernel[(len(chosen),)](*arguments, *plan.arguments)
-
-    # A "large" input gets tiles of more channels, which shortens the loops over them.
-    gpu = device.H100._replace(large_bytes=0) if shape[1] == LONG else device.H100
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(device, launch=launch, describe=lambda index: gpu))
-        torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN
-        stack.callback(torch.use_deterministic_algorithms, False)
+def filling_new_tensors_with_nan():
+    torch.use_deterministic_algorithms(True)
+    try:
         yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def output_and_gradient(case, where):
@@ -65,11 +52,15 @@ def output_and_gradient(case, where):
     [case for shape in [(LONG, 1, 1, 1), (1, LONG, 1, 1), (1, 1, 1, LONG)] for case in cases(shape)],
     ids=str,
 )
-def test_matches_torch_ops(kernel_target, case):
-    ends_only = kernel_target.name == "triton" and not targets.HAS_GPU
-    with interpreting_the_ends(case.shape) if ends_only else ExitStack():
-        results = output_and_gradient(case, kernel_target.device)
-    assert [call.backend for call in kernel_target.calls] == [kernel_target.name] * 2
+@pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
+def test_matches_torch_ops(backend, case):
+    ends_only = backend == "triton" and not targets.HAS_GPU
+    with (
+        targets.activate(backend, choose_blocks=ends_of if ends_only else None) as target,
+        filling_new_tensors_with_nan() if ends_only else nullcontext(),
+    ):
+        results = output_and_gradient(case, target.device)
+    assert [call.backend for call in target.calls] == [backend] * 2
     with targets.activate("torch"):
         exact = output_and_gradient(case._replace(dtype=torch.float64), "cpu")
 

@@ -1,6 +1,5 @@
 """A long-running process does not grow: neither with each new shape, nor with each step."""
 
-import gc
 import itertools
 import sys
 
@@ -9,9 +8,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.conformance.plans import triton_launches
-from tests.cupy_kernels import meta
-from tests.support import layers, targets
+from tests.support import layers, plans, targets
 from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import random
 
@@ -21,15 +18,15 @@ def package_caches():
     return {value for module in modules for value in vars(module).values() if hasattr(value, "cache_info")}
 
 
-@pytest.mark.parametrize("plan", [triton_launches, meta.walk], ids=targets.KERNEL_NAMES)
-def test_only_bounded_caches_grow_with_a_thousand_shapes(plan):
+@pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
+def test_only_bounded_caches_grow_with_a_thousand_shapes(backend):
     modules = [layers.ours(name, "meta") for name in NAMES]
 
     def run(heights):
         for height, width in itertools.product(heights, range(21, 41)):
             layout = torch.channels_last if width % 2 else torch.contiguous_format
-            x = meta.image((4, SHAPE[1], height, width), torch.float32, layout)
-            plan(lambda x=x: torch.nn.Sequential(*modules)(x))
+            x = plans.meta_image((4, SHAPE[1], height, width), torch.float32, layout)
+            plans.step(backend, lambda x=x: torch.nn.Sequential(*modules)(x))
 
     run(range(10, 15))
     before = {cache: cache.cache_info() for cache in package_caches()}
@@ -65,8 +62,6 @@ def test_backward_frees_all_but_the_output(backend, name):
         y = layer(leaf * 2, leaf * 3, "relu") if name == "fused" else layer(leaf * 2)
         torch.autograd.grad(y, leaf, torch.ones_like(y))
     assert {call.backend for call in target.calls} == {backend}
-    if backend == "triton" and not targets.HAS_GPU:
-        gc.collect()  # Triton's interpreter leaves its arguments in reference cycles.
 
     own = {StorageWeakRef(t.untyped_storage()).cdata for t in (leaf, *layer.parameters(), *layer.buffers())}
     assert allocations.alive() - own == {StorageWeakRef(y.untyped_storage()).cdata}

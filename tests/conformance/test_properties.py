@@ -24,7 +24,7 @@ generated = settings(
     derandomize=True,
     deadline=None,
     database=None,
-    phases=[Phase.generate],  # Shrinking would build and emulate hundreds more kernels.
+    phases=[Phase.generate],  # Shrinking would compile and execute hundreds more kernels.
     suppress_health_check=[HealthCheck.too_slow],
 )
 pytestmark = [

@@ -2,30 +2,15 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from unittest import mock
 
 import pytest
 import torch
 
 import gpu_nn2d
 from gpu_nn2d._backends import log
-from gpu_nn2d._cupy_kernels import runtime
-from gpu_nn2d.triton_kernels import device
 from tests.support import layers, targets
 from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import random
-
-
-def one_at_a_time(module):
-    """Neither stand-in for a GPU is thread-safe. All that leads up to a launch still interleaves."""
-    launch, lock = module.launch, threading.Lock()
-
-    def locked(*arguments):
-        with lock:
-            launch(*arguments)
-
-    return mock.patch.object(module, "launch", locked)
 
 
 def step_through_all_layers(backend, x, before_each=lambda: None):
@@ -53,10 +38,7 @@ def test_each_thread_keeps_its_backend_and_gets_the_results_of_a_lone_call(backe
             barrier.abort()
             raise
 
-    with ExitStack() as stack:
-        stack.enter_context(targets.activate(backend, small_device=True))  # Split plans use scratch memory.
-        if not targets.HAS_GPU:
-            stack.enter_context(one_at_a_time(device if backend == "triton" else runtime))
+    with targets.activate(backend, small_device=True):  # Split plans use scratch memory.
         with ThreadPoolExecutor(len(jobs)) as pool:
             together = list(pool.map(in_step, jobs))
         alone = [step_through_all_layers(*job) for job in jobs]

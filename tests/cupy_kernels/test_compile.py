@@ -6,27 +6,29 @@ from pathlib import Path
 import pytest
 
 from gpu_nn2d._cupy_kernels import source
-from perf.cuda_compile import compile_kernel
 from tests.cupy_kernels import variants
-from tests.support.cupy_harness import build
+
+pytest.importorskip("cuda.bindings")
+
+from perf.emulator import cubin
+from perf.emulator.cupy_compiler import compile_kernel
 
 pytestmark = pytest.mark.offline
 
 _NARROW = re.compile(r"batch_norm_statistics|batch_norm_sums|pool_merge|, 1, ")
+_WIDE = r"\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)"
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90])
+@pytest.mark.parametrize("capability", [75, 80, 90])
 @pytest.mark.parametrize("kernel", variants.ALL, ids=lambda kernel: kernel.name.replace(" ", ""))
-def test_compiles_cleanly(kernel, architecture):
-    compiled = compile_kernel(kernel, architecture)
-    assert f".target sm_{architecture}" in compiled.ptx
-    assert compiled.local_bytes == 0
-    assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32|64)", compiled.ptx)
-    # On every launch, the harness holds the host build's size against what Python packs.
-    assert compiled.parameter_bytes == [build.kernel(source.read(kernel.file), kernel.name).argument_bytes()]
+def test_compiles_cleanly(kernel, capability):
+    ptx, machine_code = compile_kernel(kernel, capability)
+    assert f".target sm_{capability}" in ptx
+    assert cubin.resources(machine_code).spill_bytes == 0
+    assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32|64)", ptx)
     if not _NARROW.search(kernel.name):
-        assert 16 in compiled.load_widths
-        assert 16 in compiled.store_widths or re.match(r"pool_reduce.*false", kernel.name)
+        assert re.search(rf"ld{_WIDE}|cp\.async.*, 16;", ptx)
+        assert re.search(f"st{_WIDE}", ptx) or re.match(r"pool_reduce.*false", kernel.name)
 
 
 def test_the_list_has_every_template():
@@ -36,5 +38,5 @@ def test_the_list_has_every_template():
 
 
 def test_an_error_carries_the_compilers_log():
-    with pytest.raises(RuntimeError, match=r"(?s)does not compile for sm_90.*no_such_type"):
-        compile_kernel(source.Kernel("pad.cu", "pad_forward<no_such_type>"))
+    with pytest.raises(RuntimeError, match=r"(?s)does not compile with .*sm_90.*no_such_type"):
+        compile_kernel(source.Kernel("pad.cu", "pad_forward<no_such_type>"), 90)

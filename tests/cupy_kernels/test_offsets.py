@@ -1,13 +1,11 @@
-"""Offsets past 2^31, by running one block of a huge launch over memory that is otherwise untouched."""
-
-import mmap
+"""Offsets past 2^31, by running a few blocks of a huge launch over memory that is otherwise untouched."""
 
 import pytest
 import torch
 
 from gpu_nn2d import _cupy_kernels as kernels
 from gpu_nn2d import reference
-from tests.support.cupy_harness import host, running
+from perf.emulator import execution
 from tests.support.tensors import array, assert_matches, random
 
 pytestmark = pytest.mark.offline
@@ -26,9 +24,7 @@ EVERYWHERE = pytest.mark.parametrize(
 def untouched(shape, channels_last):
     """A tensor of zeros that takes no memory until it is written."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    like = torch.empty(shape, dtype=torch.bfloat16, device="meta", memory_format=layout)
-    memory = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
-    return torch.frombuffer(memory, dtype=like.dtype).as_strided(shape, like.stride())
+    return execution.untouched(torch.empty(shape, dtype=torch.bfloat16, device="meta", memory_format=layout))
 
 
 def corner(tensor):
@@ -44,7 +40,7 @@ def with_random_corner(shape, channels_last):
 
 def last_blocks():
     """The last 8 blocks hold the last pixel, however its channels are cut."""
-    return running(on_host=lambda plan, *rest: host.run(plan, *rest, range(max(plan.grid - 8, 0), plan.grid)))
+    return execution.executing("cupy", choose_blocks=lambda blocks: range(blocks)[-8:])
 
 
 @EVERYWHERE

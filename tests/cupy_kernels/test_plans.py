@@ -2,6 +2,8 @@
 
 import math
 import random
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -9,9 +11,11 @@ import torch
 import gpu_nn2d
 from gpu_nn2d import functional
 from gpu_nn2d._cupy_kernels.plan import H100, Device, divisor
-from tests.cupy_kernels import meta, variants
-from tests.support import targets
+from perf import layers, workloads
+from tests.cupy_kernels import variants
+from tests.support import plans, targets
 from tests.support.checks import BatchNormCase, LayerCase
+from tests.support.plans import meta_image
 from tests.support.tensors import DTYPES, name_of
 
 pytestmark = pytest.mark.offline
@@ -24,31 +28,35 @@ MERGES = ("batch_norm_statistics", "batch_norm_sums", "pool_merge")
 
 def floors(workload, output_share):
     """The fewest bytes, in units of the input's, and the most launches; forward, then backward."""
-    if workload["layer"] == "BatchNorm2d":
-        training, residual, activation = workload["training"], workload["residual"], workload["activation"]
+    if workload.is_batch_norm:
+        training, residual, activation = workload.training, workload.residual, workload.activation
         forward, backward = 2 + training + residual, 3 + 2 * training + (residual and activation is not None)
         return (forward, 3 if training else 1), (backward, 3 if training else 2)
-    if workload["layer"] == "AdaptiveAvgPool2d":
+    if workload.layer == "AdaptiveAvgPool2d":
         return (1 + output_share, 2), (1 + output_share, 1)
-    return (1 + output_share, 1), (1 + output_share if "Pad" in workload["layer"] else 3, 1)
+    return (1 + output_share, 1), (1 + output_share if "Pad" in workload.layer else 3, 1)
 
 
-@LAYOUTS
-@pytest.mark.parametrize("workload", meta.WORKLOADS, ids=lambda workload: workload["id"])
+@pytest.mark.parametrize("layout", workloads.LAYOUTS)
+@pytest.mark.parametrize("workload", workloads.load(), ids=lambda workload: workload.id)
 def test_workloads_meet_their_floors(workload, layout):
-    for dtype in (torch.bfloat16, torch.float32):
-        input_bytes = math.prod(workload["shape"]) * dtype.itemsize
-        passes = meta.walk_workload(workload, dtype, layout)
+    function, _ = layers.ours(workload, "meta")
+    for dtype in ("bfloat16", "float32"):
+        input_bytes = workload.input_bytes(dtype)
+        passes = plans.passes(
+            "cupy", partial(function, *layers.empty_inputs(workload, layout, dtype, "meta"))
+        )
         output_share = passes[1][0].tensors[0].nbytes / input_bytes
         for launches, (floor, most_launches) in zip(passes, floors(workload, output_share), strict=True):
             assert 1 <= len(launches) <= most_launches
             if input_bytes >= LARGE_BYTES:
-                assert sum(launch.bytes for launch in launches) <= 1.1 * floor * input_bytes
+                moved = sum(tensor.nbytes for launch in launches for tensor in launch.tensors)
+                assert moved <= 1.1 * floor * input_bytes
                 for plan in (launch.plan for launch in launches):
                     assert plan.grid >= H100.processors or plan.kernel.name.startswith(MERGES)
                     assert ", 1, " not in plan.kernel.name
-            elif dtype is torch.bfloat16 or input_bytes <= 2**20:
-                assert len(launches) == 1 or not workload.get("training", True)
+            elif dtype == "bfloat16" or input_bytes <= 2**20:
+                assert len(launches) == 1 or (workload.is_batch_norm and not workload.training)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +80,12 @@ def test_odd_sizes_move_in_16_byte_accesses(case):
     with targets.activate("cupy", small_device=isinstance(case, BatchNormCase)) as target:
         case._replace(dtype=torch.bfloat16).run(target.device)
     image_bytes = 2 * math.prod(case.shape)
-    traffic = [t for launch in target.launches for t in launch.traffic if t.read + t.written >= image_bytes]
-    assert traffic
-    assert all(t.wide >= 0.85 * (t.wide + t.narrow) for t in traffic)
+    images = [
+        t for launch in target.launches for t in launch.counts.tensors if t.read + t.written >= image_bytes
+    ]
+    assert images
+    for widths in (Counter(image.loads) + Counter(image.stores) for image in images):
+        assert widths[16] >= 0.85 * widths.total()
 
 
 @LAYOUTS
@@ -85,8 +96,8 @@ def test_a_model_compiles_few_kernels_at_any_image_size(name, layout):
         model = gpu_nn2d.convert(getattr(models, name)()).to(torch.bfloat16, memory_format=layout)
     kernels = set()
     for size in (224, 97):
-        passes = meta.walk(lambda: model(meta.image((32, 3, size, size), torch.bfloat16, layout)))  # noqa: B023
-        kernels |= {launch.plan.kernel for launches in passes for launch in launches}
+        x = meta_image((32, 3, size, size), torch.bfloat16, layout)
+        kernels |= {launch.plan.kernel for launch in plans.step("cupy", partial(model, x))}
     assert 4 <= len(kernels) <= 12
 
 
@@ -98,7 +109,7 @@ def test_any_shape_gets_a_launch_that_the_device_accepts(device):
         shape = tuple(rng.choice(sizes) for _ in range(4))
         if not math.prod(shape) // shape[1] > 1 or math.prod(shape) > 2**34 or shape[1] > 2**20:
             continue
-        x = meta.image(shape, rng.choice(DTYPES), rng.choice([torch.contiguous_format, torch.channels_last]))
+        x = meta_image(shape, rng.choice(DTYPES), rng.choice([torch.contiguous_format, torch.channels_last]))
         for function, arguments in [
             (functional.batch_norm, (None, None, None, None, True)),
             (functional.local_response_norm, (5,)),
@@ -106,12 +117,13 @@ def test_any_shape_gets_a_launch_that_the_device_accepts(device):
             (functional.replication_pad2d, ((rng.choice([0, 1, 3]),) * 4,)),
             (functional.adaptive_avg_pool2d, ((rng.choice([1, 6, None]), rng.choice([1, 2, None])),)),
         ]:
-            for launches in meta.walk(lambda: function(x, *arguments), device):  # noqa: B023
-                for plan in (launch.plan for launch in launches):
-                    assert plan.kernel in variants.ALL
-                    assert 0 < plan.grid < 2**31, (function, shape)
-                    assert plan.block in range(32, 257, 32), (function, shape)
-                    assert plan.shared_bytes <= max(device.tile_bytes, 48 * 1024), (function, shape)
+            for plan in (
+                launch.plan for launch in plans.step("cupy", partial(function, x, *arguments), device)
+            ):
+                assert plan.kernel in variants.ALL
+                assert 0 < plan.grid < 2**31, (function, shape)
+                assert plan.block in range(32, 257, 32), (function, shape)
+                assert plan.shared_bytes <= max(device.tile_bytes, 48 * 1024), (function, shape)
 
 
 def test_division_by_multiplication_is_exact():

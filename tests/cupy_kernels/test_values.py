@@ -3,28 +3,32 @@
 import pytest
 import torch
 
-from gpu_nn2d import functional, reference
+from gpu_nn2d import functional
 from tests.cupy_kernels import variants
 from tests.support import targets
 from tests.support.checks import BatchNormCase, LayerCase
-from tests.support.tensors import DTYPES, array, assert_matches, name_of, random
+from tests.support.tensors import DTYPES, name_of, random
 
 HALF, BFLOAT, _, DOUBLE = DTYPES
 DEVICES = pytest.mark.parametrize("small_device", [False, True], ids=["h100", "small"])
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+# Before sm_80 there are no asynchronous copies and no paired conversions, so intrinsics.cuh has other code.
+OLDER = [(HALF, 75), (BFLOAT, 75), (BFLOAT, 80)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability"),
+    [*((dtype, 90) for dtype in DTYPES), *(pytest.param(*each, marks=pytest.mark.offline) for each in OLDER)],
+    ids=name_of,
+)
 @pytest.mark.parametrize("op", variants.CASES)
-def test_every_instantiation_runs(op, dtype):
-    with targets.activate("cupy", small_device=True) as target:
+def test_every_instantiation_runs(op, dtype, capability):
+    with targets.activate("cupy", small_device=True, capability=capability) as target:
         for case in variants.CASES[op]:
             case._replace(dtype=dtype).check(target)
             if op in ("lrn", "softmax") and dtype.itemsize == 2:
-                with target.autocast():
-                    x, y, grad_output, grad_input = case._replace(dtype=dtype).run(target.device)
-                assert_matches(y, getattr(reference, case.function)(array(x), *case.args))
-                backward = getattr(reference, f"{case.function}_backward")
-                assert_matches(grad_input, backward(array(grad_output), array(x), *case.args))
+                case._replace(dtype=dtype, autocast=True).check(target)
     assert {launch.plan.kernel for launch in target.launches} == variants.instantiations(op, dtype)
 
 
@@ -111,11 +115,12 @@ def test_split_statistics_are_accurate(layout):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=name_of)
-def test_half_types_round_as_torch_does(dtype):
+@pytest.mark.parametrize("capability", [90, pytest.param(75, marks=pytest.mark.offline)])
+def test_half_types_round_as_torch_does(dtype, capability):
     """Every bit pattern, scaled so that ties, overflow and NaN all occur."""
     x = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 1, 256, 256)
     x = x.masked_fill(x.float().abs() < 1e-30, 0)  # CuPy compiles with float32 subnormals flushed to zero.
-    with targets.activate("cupy") as target:
+    with targets.activate("cupy", capability=capability) as target:
         zero, variance, weight = torch.tensor([[0.0], [0.75], [1.5]], device=target.device)
         y = functional.batch_norm(x.to(target.device), zero, variance, weight, eps=0.25)
     torch.testing.assert_close(y.cpu(), (x.float() * 1.5).to(dtype), rtol=0, atol=0, equal_nan=True)

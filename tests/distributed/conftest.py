@@ -14,7 +14,7 @@ TIMEOUT_SECONDS = 180
 
 
 def _serve(rank, store, pipe):
-    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     timeout = timedelta(seconds=TIMEOUT_SECONDS)
     dist.init_process_group(

@@ -5,7 +5,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support import layers
+from perf.emulator import launches
+from tests.support import layers, targets
 from tests.support.checks import GIVES_NCHW, LayerCase
 from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import LAYOUTS, random
@@ -93,14 +94,17 @@ class _DataOps(TorchDispatchMode):
 @pytest.mark.parametrize("grad_layout", ["nchw", "nhwc", "expanded", "nhwc_slice"])
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("name", NAMES)
-def test_no_hidden_copy_cast_or_fill(kernel_target, name, layout, grad_layout):
-    layer = layers.ours(name, kernel_target.device)
-    x = random(SHAPE, torch.bfloat16, kernel_target.device, layout).requires_grad_()
-    with _DataOps() as forward:
-        y = layer(x)
-    grad_output = random(y.shape, y.dtype, y.device, grad_layout)
-    with _DataOps() as backward:
-        torch.autograd.grad(y, x, grad_output)
+@pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
+def test_no_hidden_copy_cast_or_fill(backend, name, layout, grad_layout):
+    layer = layers.ours(name, targets.DEVICE)
+    x = random(SHAPE, torch.bfloat16, targets.DEVICE, layout).requires_grad_()
+    with launches.collecting(backend) as launched:
+        with _DataOps() as forward:
+            y = layer(x)
+        grad_output = random(y.shape, y.dtype, y.device, grad_layout)
+        with _DataOps() as backward:
+            torch.autograd.grad(y, x, grad_output)
+    assert len(launched) == 2
     assert forward.seen == backward.seen == []
 
 

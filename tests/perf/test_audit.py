@@ -3,13 +3,12 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 pytest.importorskip("triton")
 
-from perf.audit import findings, passes, records, regressions, run, tables, traffic, variants
+from perf.audit import findings, passes, records, regressions, run, sampling, tables, traffic, variants
 
 pytestmark = pytest.mark.offline
 
@@ -24,9 +23,8 @@ def test_the_command_stores_real_figures_and_fails_on_worse_ones(tmp_path, monke
         widths = (16, None) if each.direction == "forward" else (None, 16)
         assert (first.load_width, first.store_width) == widths
         assert 1 <= each.bytes / each.floor_bytes < 1.1
-        assert first.registers > 0 and 0 < first.per_element < first.instructions
-    ((modelled, counted, _),) = audit.byte_checks.values()
-    assert modelled == counted > 0
+        assert first.registers > 0 and first.instructions > 0 and first.per_element > 1
+    assert [modelled == counted > 0 for modelled, counted, _ in audit.byte_checks.values()] == [True] * 2
 
     monkeypatch.setattr(run, "run", lambda selection: audit)
     assert run.command(run.Selection(), tmp_path, check=True, update=False)
@@ -43,6 +41,7 @@ def test_the_command_stores_real_figures_and_fails_on_worse_ones(tmp_path, monke
         ({"registers": 51}, "registers rose", True),
         ({"spill_bytes": 8}, "spill_bytes rose", True),
         ({"instructions": 501}, "instructions rose", True),
+        ({"per_element": 10.1}, "instructions per element rose", True),
         ({"load_width": 8}, "loads per 16 bytes rose", True),
         ({"programs": 150, "registers": 40, "store_width": 16}, None, False),
     ],
@@ -53,8 +52,9 @@ def test_regressions(stored, change, message, needs_compiler):
     now.passes[0].launches[0] = replace(now.passes[0].launches[0], **change)
     now.passes[0].host_us *= 10
     assert [message in line for line in regressions.find(now, before)] == [True] * bool(message)
-    now.passes[0].compiler = "synthetic 2"
-    assert bool(list(regressions.find(now, before))) == bool(message and not needs_compiler)
+    for other in ({"compiler": "synthetic 2"}, {"method": records.EXECUTED}):
+        incomparable = replace(now, passes=[replace(now.passes[0], **other)])
+        assert bool(list(regressions.find(incomparable, before))) == bool(message and not needs_compiler)
 
 
 def test_more_variants_and_unknown_passes_fail_until_an_update(stored):
@@ -81,9 +81,17 @@ def test_stock_cross_map_lrn_is_extrapolated_exactly(known):
     assert traffic.eager(small, "bfloat16") == traffic._eager(small, "bfloat16")
 
 
+def steps_of(workload, trace):
+    samples = sampling.sample_all(trace.launches)
+    return [passes.describe(workload, launch, samples[id(launch)]) for launch in trace.launches]
+
+
 def test_a_trace_tells_reads_from_writes_and_sees_a_hidden_copy(known, monkeypatch):
-    forward, backward = passes.trace(known["bn_r50_l1_tail"], "nhwc", "bfloat16", "cupy")
-    counts = [(len(step.read), len(step.written)) for step in (*forward.steps, *backward.steps)]
+    tail = known["bn_r50_l1_tail"]
+    forward, backward = passes.trace(tail, "nhwc", "bfloat16", "cupy")
+    counts = [
+        (len(step.read), len(step.written)) for each in (forward, backward) for step in steps_of(tail, each)
+    ]
     assert counts == [(1, 0), (0, 0), (2, 1), (2, 1), (0, 0), (2, 1)]
     assert forward.torch_ops == backward.torch_ops == []
     monkeypatch.setattr("gpu_nn2d._ops.softmax.as_image", lambda x: x.contiguous())
@@ -95,10 +103,10 @@ def test_each_missed_point_is_found_with_a_reason(known, stored, name, excused):
     (audited,) = records.read(stored / "audit.json").passes
     bad = replace(audited.launches[0], programs=131, spill_bytes=8, per_element=50.0)
     audited = replace(audited, launches=[bad, audited.launches[0]], torch_ops=["clone"])
-    steps = passes.trace(known[name], "nchw", "bfloat16", "cupy")[0].steps * 2
-    code = mock.Mock(**{"flow.executed.return_value": {"memory": 1000}})
-    found = {each.rule: each for each in findings.find(known[name], audited, steps, [code] * 2)}
-    assert found.keys() == findings.RULES.keys()
+    (step,) = steps_of(known[name], passes.trace(known[name], "nchw", "bfloat16", "cupy")[0])
+    steps = [step._replace(figures=launch) for launch in audited.launches]
+    found = {each.rule: each for each in findings.find(known[name], audited, steps)}
+    assert found.keys() == findings.RULES.keys() - {"atomics"}
     assert all(each.reason for each in found.values())
     assert found["width"].verdict == (records.UNALIGNED if excused else records.MISSED)
 

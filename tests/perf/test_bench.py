@@ -1,3 +1,4 @@
+import itertools
 import math
 from unittest import mock
 
@@ -8,6 +9,7 @@ from torch import nn
 from perf import comparison, layers, results
 from perf.__main__ import main
 from perf.bench import clock, environment, models, run
+from perf.emulator.launches import stubbed
 from perf.errors import UsageError
 
 offline = pytest.mark.offline
@@ -34,13 +36,16 @@ def test_a_rehearsal_checks_every_contender_and_writes_no_time(tmp_path, capsys)
     arguments = ["bench", "cmlrn_googlenet1", "--rehearse", "--dtype", "float32", "--layout", "nhwc"]
     assert main([*arguments, "--results", str(tmp_path)]) == 0
     rows = results.read_folder(tmp_path)
-    assert statuses(rows) == dict.fromkeys(["triton", "eager", "functional", "compile", "copy"], "rehearsed")
+    assert statuses(rows) == dict.fromkeys(
+        ["triton", "cupy", "eager", "functional", "compile", "copy"], "rehearsed"
+    )
     assert {(row.gpu, row.device_us, row.wall_us, row.first_call_us, row.peak_bytes) for row in rows} == {
         ("none", None, None, None, None)
     }
     assert "nothing was timed" in capsys.readouterr().out
 
 
+@offline
 def test_a_run_resumes_until_the_code_changes(tmp_path, monkeypatch):
     first = rehearse(tmp_path, "softmax_c2")
     both = rehearse(tmp_path, "softmax_c2", "pad_3")
@@ -50,9 +55,15 @@ def test_a_run_resumes_until_the_code_changes(tmp_path, monkeypatch):
     assert len(rehearse(tmp_path, "pad_3")) == len(both) + 3
 
 
+@offline
 def test_a_new_contender_is_measured_beside_the_others(tmp_path):
     rehearse(tmp_path, "pad_3", contenders=["eager"])
     assert [row.contender for row in rehearse(tmp_path, "pad_3")] == ["eager"] * 4 + ["copy"]
+
+
+def tiny_model(name):
+    stem = nn.Conv2d(3, 128, 16, 16), nn.BatchNorm2d(128), nn.ReLU()
+    return nn.Sequential(*stem, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
 def break_ours(monkeypatch, change):
@@ -67,6 +78,7 @@ def one_nan(y):
     return y.index_put((torch.tensor(1),) * 4, torch.tensor(math.nan))
 
 
+@offline
 @pytest.mark.parametrize(
     ("change", "status", "note"),
     [
@@ -83,6 +95,7 @@ def test_a_wrong_or_failing_contender_is_a_row(tmp_path, monkeypatch, change, st
     assert note in comparison.failure_lines(rows)[0]
 
 
+@offline
 def test_an_error_that_breaks_cuda_stops_the_run_and_is_not_repeated(tmp_path, monkeypatch):
     break_ours(monkeypatch, lambda y: y.no_such_method())
     broken = clock.Rehearsal()
@@ -95,24 +108,32 @@ def test_an_error_that_breaks_cuda_stops_the_run_and_is_not_repeated(tmp_path, m
 
 
 def test_quick_covers_every_layer_and_stops_at_its_deadline(tmp_path, monkeypatch, capsys):
-    *chosen, model = run.Selection(quick=True).cases(full_size=True)
-    assert len({case.workload.layer for case in chosen}) == 6
-    assert run.Selection(quick=True).names(model, clock.Rehearsal()) == ["eager", "converted", "fused"]
+    quick = run.Selection(quick=True)
+    chosen = quick.cases(full_size=True)
+    steps, layer_cases = chosen[:6], chosen[6:]
+    halves = {"bfloat16", "float16"}
+    assert {(case.shape[0], case.dtype) for case in steps} == set(itertools.product((16, 32, 128), halves))
+    assert len({case.workload.layer for case in layer_cases}) == 6
+    assert {case.dtype for case in layer_cases} == halves
+    assert quick.names(steps[0]) == ["eager", "converted", "fused", "fused-graph"]
+    for case in layer_cases:
+        assert ("eager" in quick.names(case)) == (case.workload.layer != "CrossMapLRN2d")
+        assert "eager" in run.Selection().names(case)
     monkeypatch.setattr(run, "_QUICK_SECONDS", -1)
     assert rehearse(tmp_path, quick=True) == []
     assert "Out of time" in capsys.readouterr().out
 
 
+@offline
 def test_training_steps_run_in_each_form(tmp_path, monkeypatch):
-    def tiny(name):
-        stem = nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), nn.ReLU()
-        return nn.Sequential(*stem, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-
-    monkeypatch.setattr(models, "build_model", tiny)
+    monkeypatch.setattr(models, "build_model", tiny_model)
     run.run(run.Selection(["resnet50"]), clock.Rehearsal(), tmp_path)
     rows = results.read_folder(tmp_path)
     assert statuses(rows) == dict.fromkeys(models.CONTENDERS, "rehearsed")
-    assert {(row.direction, row.dtype, row.layout) for row in rows} == {("step", "bfloat16", "nhwc")}
+    assert {(row.direction, row.dtype, row.layout) for row in rows} == {
+        ("step", "bfloat16", "nhwc"),
+        ("step", "float16", "nhwc"),
+    }
 
 
 @offline
@@ -123,7 +144,6 @@ def test_a_sweep_checks_each_setting(tmp_path):
 
 @offline
 def test_each_default_setting_changes_the_plans_and_puts_them_back(known):
-    from perf.audit.backends import stubbed
     from perf.bench import sweep
 
     function, _ = layers.ours(known["bn_r50_stem"], "meta")
@@ -147,30 +167,11 @@ def test_a_bad_sweep_setting_is_named(setting):
 
 
 @offline
-def test_the_gpu_clock_calls_torch_as_its_signatures_say(tmp_path, monkeypatch, known):
-    """Each event pair reports 1 ms, in a folder that is thrown away."""
-    names = ["is_available", "current_device", "get_device_properties", "Stream", "stream", "synchronize"]
-    names += ["reset_peak_memory_stats", "memory_stats", "graph_pool_handle", "CUDAGraph", "graph", "Event"]
-    cuda = mock.Mock(spec=names, **{name: mock.create_autospec(getattr(torch.cuda, name)) for name in names})
-    cuda.get_device_properties.return_value = mock.Mock(
-        L2_cache_size=known["pad_3"].shrunk().input_bytes("float32")
-    )
-    cuda.get_device_properties.return_value.name = "Synthetic (not a GPU)"
-    cuda.memory_stats.return_value = {"requested_bytes.all.current": 10, "requested_bytes.all.peak": 30}
-    cuda.Event.return_value.elapsed_time.return_value = 1.0
-    monkeypatch.setattr(clock, "torch", mock.Mock(wraps=torch, cuda=cuda, float32=torch.float32))
-    monkeypatch.setattr(clock.Gpu, "device", torch.device("cpu"))
-    monkeypatch.setattr(run.workloads, "load", lambda: [known["pad_3"].shrunk()])
+def test_the_interpreter_is_never_timed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(UsageError, match="TRITON_INTERPRET"):
         clock.Gpu()
-    with mock.patch.dict("os.environ", TRITON_INTERPRET="0"):
-        gpu = clock.Gpu()
-
-    rows = rehearse(tmp_path, "pad_3", device=gpu)
-    # Four samples make four times the cache, and a replay runs them all.
-    assert [(row.status, row.device_us, row.peak_bytes) for row in rows] == [("ok", 250.0, 20)] * 3
-    assert all(row.wall_us > 0 and row.first_call_us > 0 for row in rows)
-    assert cuda.CUDAGraph.return_value.replay.call_count == 3 * (1 + gpu.device_rounds)
 
 
 @pytest.mark.gpu
@@ -180,3 +181,13 @@ def test_a_small_case_is_timed_on_the_gpu(tmp_path):
     )
     assert [(row.status, row.note) for row in rows] == [("ok", "")] * 5
     assert all(0 < row.device_p10_us <= row.device_us <= row.device_p90_us and row.peak_bytes for row in rows)
+
+
+@pytest.mark.gpu
+def test_every_form_of_a_small_step_is_timed_on_the_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "build_model", tiny_model)
+    monkeypatch.setattr(models, "SMALL_BATCHES", ())
+    rows = run.run(run.Selection(["resnet50"], dtypes=["float16"]), clock.Gpu(), tmp_path)
+    assert [(row.contender, row.status, row.note) for row in rows] == [
+        (n, "ok", "") for n in models.CONTENDERS
+    ]

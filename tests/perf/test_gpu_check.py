@@ -1,3 +1,4 @@
+import re
 import time
 
 import pytest
@@ -23,11 +24,15 @@ def test_a_rehearsal_carries_on_past_a_failure_and_ends_on_the_table(tmp_path, m
         "def test_fails(): assert False\n"
         "@pytest.mark.offline\n"
         "def test_left_out(): assert False\n"
+        "@pytest.mark.parametrize('n', range(2))\n"
+        "def test_needs_more(n): pytest.importorskip('no_such_samples')\n"
     )
+    absent = tmp_path / "test_absent.py"
+    absent.write_text("import pytest\npytest.skip('a whole file', allow_module_level=True)\n")
     monkeypatch.setattr(gpu_check, "QUICK_LAYERS", ("softmax_c21",))
-    monkeypatch.setattr(gpu_check, "_cores", lambda: 0)
+    monkeypatch.setattr(gpu_check, "cores", lambda: 0)
     monkeypatch.setattr(gpu_check, "_SELF_CHECK", ("-c", "import sys; print('a stand-in'); sys.exit(3)"))
-    assert main(["gpu-check", str(suite), "--rehearse", "--output", str(tmp_path)]) == 1
+    assert main(["gpu-check", str(suite), str(absent), "--rehearse", "--output", str(tmp_path)]) == 1
 
     output = capsys.readouterr().out
     timing, self_check, tests = output.splitlines()[-3:]
@@ -35,6 +40,13 @@ def test_a_rehearsal_carries_on_past_a_failure_and_ends_on_the_table(tmp_path, m
     assert "FAILED (exit 3)" in self_check and "a stand-in" in self_check
     assert "FAILED" in tests and "1 failed, 1 passed" in tests
     assert "::test_fails" in output and "nothing was timed" in output
+    assert re.search(r"^- could not import 'no_such_samples'.*: 2 in \S*test_made_up$", output, re.MULTILINE)
+    assert re.search(r"^- a whole file: all in \S*test_absent$", output, re.MULTILINE)
     rows = results.read_folder(tmp_path)
-    assert {row.contender for row in rows} == {"triton", "eager", "copy"}
+    assert {row.contender for row in rows} == {"triton", "cupy", "eager", "copy"}
     assert {(row.status, row.device_us) for row in rows} == {("rehearsed", None)}
+
+
+def test_the_tests_that_need_a_gpu_come_first(request):
+    on_gpu = [item.get_closest_marker("gpu") is not None for item in request.session.items]
+    assert on_gpu == sorted(on_gpu, reverse=True)

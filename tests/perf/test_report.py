@@ -37,7 +37,7 @@ def test_wins_losses_and_failures_are_all_shown(stored, tmp_path):
         "for softmax, geometric mean | met: 4.00x",
         "for LRN, geometric mean | **missed**: 0.50x",
         "partial sums | **missed** in 1 (2 measured)",
-        "default backend | met: 1.50x",
+        "default backend | met: lowest 1.50x",
         "| made_up_loss nhwc float16 | triton | **0.50x** | - | 2.00x | **700** |",
         "compile: Error: made up, with a comma",
         "in 1 of 2 timed passes",
@@ -55,6 +55,7 @@ def test_without_gpu_rows_it_shows_the_audit_and_says_so(stored, tmp_path):
     page, pictures = report(stored, tmp_path)
     assert "Nothing has been timed on a GPU" in page and "made_up_win" not in page
     assert "41 (missed)" in page and "a made-up reason" in page
+    assert "In 1 older passes, widths and instructions are **modelled**" in page
     assert len(pictures) == 2
 
 
@@ -62,3 +63,14 @@ def test_an_empty_folder_is_an_error(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     assert main(["report", "--results", str(tmp_path), "--output", str(tmp_path)]) == 2
     assert "no GPU rows and no audit" in capsys.readouterr().err
+
+
+def test_each_batch_is_a_case_of_its_own_and_small_ones_stay_out_of_the_target(stored):
+    pytest.importorskip("matplotlib")
+    from perf.report import targets
+
+    steps = [row for row in results.read_folder(stored) if row.kind == "model"]
+    small = [replace(row, shape="16x3x224x224", wall_us=1000.0) for row in steps]
+    cases = comparison.compare([*steps, *small], "model")
+    assert [case.speedup("fused", column="wall_us") for case in cases] == [1.5, 1]
+    assert "met: lowest 1.50x (1 timed)" in targets.verdicts([], cases)

@@ -1,5 +1,6 @@
 """Runs one call forward and backward on a target, and holds all that it returns against the reference."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,7 @@ class LayerCase(NamedTuple):
     layout: str = "nchw"
     grad_layout: str | None = None  # None: the output's
     keep_layout: bool = False
+    autocast: bool = False  # for the functions that then turn half input into float32
 
     __str__ = _case_id
 
@@ -63,7 +65,8 @@ class LayerCase(NamedTuple):
         """Return the input, the output, the output's gradient and the input's."""
         x = random(self.shape, self.dtype, device, self.layout).requires_grad_()
         options = {"keep_layout": True} if self.keep_layout else {}
-        y = getattr(functional, self.function)(x, *self.args, **options)
+        with torch.autocast(x.device.type, self.dtype) if self.autocast else nullcontext():
+            y = getattr(functional, self.function)(x, *self.args, **options)
         grad_output = random(y.shape, y.dtype, device, self.grad_layout or self.output_layout)
         return x, y, grad_output, torch.autograd.grad(y, x, grad_output)[0]
 
@@ -73,14 +76,14 @@ class LayerCase(NamedTuple):
         stock_backward = target.name == "torch" and op == "softmax"
         target.assert_ran(op, *([] if stock_backward else [f"{op}_backward"]))
 
-        assert_fresh(y, self.dtype, memory_format(self.output_layout))
+        assert_fresh(y, torch.float32 if self.autocast else self.dtype, memory_format(self.output_layout))
         assert_matches(y, getattr(reference, self.function)(array(x), *self.args))
         if not stock_backward:
             assert grad_input.is_contiguous(memory_format=memory_format(self.layout))
         backward = getattr(reference, f"{self.function}_backward")
         expected = backward(array(grad_output), array(x), *self.args)
         if op == "softmax":  # Its gradient is made from the rounded output, and its terms cancel.
-            assert_matches(grad_input, expected, self.dtype, np.abs(array(grad_output) * array(y)).max())
+            assert_matches(grad_input, expected, y.dtype, np.abs(array(grad_output) * array(y)).max())
         else:
             assert_matches(grad_input, expected)
 

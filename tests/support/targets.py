@@ -1,21 +1,19 @@
 """The backends under test, and what each needs in order to run on this machine."""
 
-import importlib
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import gpu_nn2d
 from gpu_nn2d._backends import log
+from perf.emulator import execution, launches
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 
-# Each module has a context manager `running(small_device)`. It makes the backend run here, under the
-# memory checks that this machine allows, and yields a list that grows by one entry per launch.
-_HARNESSES = {"triton": "tests.support.triton_harness", "cupy": "tests.support.cupy_harness"}
-KERNEL_NAMES = tuple(_HARNESSES)
+KERNEL_NAMES = ("triton", "cupy")
 NAMES = (*KERNEL_NAMES, "torch")
 
 
@@ -23,7 +21,7 @@ class Target(NamedTuple):
     name: str
     device: torch.device
     calls: list
-    launches: list
+    launches: list  # of `Executed`, whose `counts` are None on a GPU
 
     def assert_ran(self, *ops):
         """Check that exactly these ops ran since the last check, all on this backend."""
@@ -36,11 +34,24 @@ class Target(NamedTuple):
 
 
 @contextmanager
-def activate(name, small_device=False):
-    """Select a backend. With `small_device`, tiny tensors get the launch plans of large ones."""
+def activate(name, small_device=False, **emulation):
+    """Select a backend. With `small_device`, tiny tensors get the launch plans of large ones.
+
+    Without a GPU, each launch is executed as PTX, with `emulation` as the options of `execution.executing`.
+    """
     with ExitStack() as stack:
-        launches = []
-        if name in _HARNESSES:
-            launches = stack.enter_context(importlib.import_module(_HARNESSES[name]).running(small_device))
+        launched = []
+        if name in KERNEL_NAMES:
+            gpu = launches.small_device(name) if small_device else None
+            running = _on_the_gpu(name, gpu) if HAS_GPU else execution.executing(name, gpu, **emulation)
+            launched = stack.enter_context(running)
         stack.enter_context(gpu_nn2d.use_backend(name))
-        yield Target(name, DEVICE, stack.enter_context(log.recording()), launches)
+        yield Target(name, DEVICE, stack.enter_context(log.recording()), launched)
+
+
+@contextmanager
+def _on_the_gpu(name, gpu):
+    pytest.importorskip(name)
+    launched = []
+    with launches.observed(name, lambda launch: launched.append(execution.Executed(launch.plan, None)), gpu):
+        yield launched

@@ -66,6 +66,10 @@ _LRN = [
     _lrn((2, 37, 2, 2), 7, BF16, "nhwc", beta=0.5),
     _lrn((2, 37, 8, 8), 3, F16, "nhwc"),
     _lrn((2, 37, 2, 2), 17, F64, beta=0.5, cross=True, grad_layout="nhwc"),
+    # Half in and float32 out, in each kernel.
+    _lrn((2, 60, 4, 4), 5, BF16, autocast=True),
+    _lrn((2, 96, 3, 3), 5, F16, "nhwc", autocast=True),
+    _lrn((2, 24, 2, 2), 20, F16, autocast=True),
 ]
 
 
@@ -82,6 +86,11 @@ _SOFTMAX = [
     _softmax((2, 64, 8, 8), F64, "nhwc", keep_layout=True),
     _softmax((2, 1000, 6, 6), BF16),
     _softmax((2, 1000, 6, 6), F64, "nhwc"),
+    # Half in and float32 out.
+    _softmax((2, 21, 16, 16), F16, autocast=True),
+    _softmax((3, 19, 9, 9), BF16, "nhwc", autocast=True),
+    _softmax((2, 64, 8, 8), BF16, "nhwc", keep_layout=True, autocast=True),
+    _softmax((2, 1000, 6, 6), BF16, autocast=True),
 ]
 
 
@@ -129,8 +138,8 @@ CASES = {
     "pad": [(case, True) for case in _PAD],
     "pool": [(case, True) for case in _POOL],
 }
-# These also run with 64-bit offsets, which between them reach every kernel.
-WIDE_CASES = {
+# Between them these reach every kernel. They also run with 64-bit offsets, and as code for other GPUs.
+SAMPLE = {
     "batch_norm": [CASES["batch_norm"][i] for i in (4, 11, 21)],
     "lrn": [CASES["lrn"][i] for i in (1, 5, 7)],
     "softmax": [CASES["softmax"][i] for i in (3, 6)],

@@ -1,15 +1,11 @@
-"""Finds the launches of a call without running them."""
+"""Reaches into the planner of the Triton backend."""
 
 import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-import gpu_nn2d
 from gpu_nn2d import triton_kernels
-from gpu_nn2d._backends import choice
 from gpu_nn2d.triton_kernels import device, planning
-from perf.triton_compile import collecting
-from tests.support.triton_harness import SMALL_DEVICE
 
 
 def plan_caches():
@@ -30,22 +26,3 @@ def wide_offsets(wide=True):
                 cache.cache_clear()
                 stack.callback(cache.cache_clear)
         yield
-
-
-@contextmanager
-def planning_only(small_device=False):
-    """Select Triton for tensors on any device, and collect its launches instead of running them."""
-    gpu = SMALL_DEVICE if small_device else device.H100
-    backend = choice.Backend("triton", triton_kernels)
-    with (
-        mock.patch.object(choice, "resolve", lambda name, where: backend),
-        mock.patch.object(device, "describe", lambda index: gpu),
-        gpu_nn2d.use_backend("triton"),
-        collecting() as launches,
-    ):
-        yield launches
-
-
-def kernel_name(plan):
-    function = plan.kernel.fn
-    return f"{function.__module__.removeprefix(triton_kernels.__name__)}.{function.__name__}"[1:]

@@ -1,9 +1,7 @@
-"""Tensors past 2^31 elements, in the interpreter: only the programs at the far end are executed.
+"""Tensors past 2^31 elements, of which only the first and the last program are executed.
 
 The tensors are untouched virtual memory, apart from the last image.
 """
-
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,12 +9,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from triton.runtime import interpreter
-
 from gpu_nn2d import reference
 from gpu_nn2d import triton_kernels as kernels
 from gpu_nn2d.triton_kernels import device
-from perf.triton_interpreter import active_addresses, gpu_arithmetic
+from perf.emulator import execution
 from tests.support.tensors import array, assert_matches, memory_format, random
 
 pytestmark = pytest.mark.offline
@@ -25,58 +21,23 @@ _WINDOW = (2, 2, False, 0.2, 0.75, 1.0)
 
 
 def huge(shape, layout, filled=True):
-    """Return a float16 tensor with enough images of this shape to pass 2^31 elements."""
-    tensor = torch.empty(shape, dtype=torch.float16, memory_format=memory_format(layout))
-    if filled:
-        tensor[-1] = random(shape[1:], torch.float16)
+    """Return a float16 tensor whose last image is random or, unless `filled`, NaN."""
+    like = torch.empty(shape, dtype=torch.float16, device="meta", memory_format=memory_format(layout))
+    tensor = execution.untouched(like)
+    tensor[-1] = random(shape[1:], torch.float16) if filled else torch.nan
     return tensor
 
 
-def run_far_end(launcher, tensors, *arguments):
-    """Run the first and last programs of each launch. Return where they wrote in the last tensor."""
-    builder = interpreter.interpreter_builder
-    load, store, written = builder.create_masked_load, builder.create_masked_store, []
-
-    def launch(plan, index, *leading):
-        spans = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in leading if isinstance(t, torch.Tensor)]
-
-        def inside(pointers, mask):
-            addresses = active_addresses(pointers, mask)
-            assert not addresses.size or any(a <= addresses.min() and addresses.max() < b for a, b in spans)
-            return addresses
-
-        def checked_load(pointers, mask, *rest):
-            inside(pointers, mask)
-            return load(pointers, mask, *rest)
-
-        def checked_store(pointers, value, mask, *rest):
-            written.append(inside(pointers, mask))
-            return store(pointers, value, mask, *rest)
-
-        def choose_program(x, y, z):
-            builder.grid_dim, builder.grid_idx = (plan.programs, 1, 1), ((0, plan.programs - 1)[x], 0, 0)
-
-        assert plan.programs < 2**31
-        hooks = {"create_masked_load": checked_load, "create_masked_store": checked_store}
-        with gpu_arithmetic(), mock.patch.multiple(builder, set_grid_idx=choose_program, **hooks):
-            plan.kernel[(2,)](*leading, *plan.arguments)
-
+def both_ends():
     # With this many processors each program has only a few tiles.
     gpu = device.Device(processors=2**12)
-    with mock.patch.multiple(device, launch=launch, describe=lambda index: gpu):
-        launcher(*tensors, *arguments)
-    result = tensors[-1]
-    offsets = (np.concatenate(written) - result.data_ptr()) // result.itemsize
-    return offsets[(offsets >= 0) & (offsets < result.numel())]
+    return execution.executing("triton", gpu, choose_blocks=lambda blocks: sorted({0, blocks - 1}))
 
 
-def assert_last_image(result, offsets, expected):
+def assert_last_image(result, expected):
     """Check the elements of the last image that were written, of which the very last must be one."""
-    assert offsets.max() == result.numel() - 1
-    start = result.numel() - result[-1].numel()
-    was_written = torch.zeros(result[-1].numel(), dtype=torch.bool)
-    was_written[offsets[offsets >= start] - start] = True
-    was_written = was_written.as_strided(result[-1].shape, result[-1].stride())
+    was_written = ~result[-1].isnan()
+    assert was_written[-1, -1, -1]
     assert_matches(result[-1][was_written], expected[0][was_written.numpy()], rounded_to=torch.float16)
 
 
@@ -106,23 +67,30 @@ def test_layers(name, layout):
     shape = shape_of(image)
     x, y = huge(shape, layout), huge((shape[0], *output_image), layout, filled=False)
     expected = getattr(reference, function)(last(x), *reference_arguments)
-    assert_last_image(y, run_far_end(getattr(kernels, f"{op}_forward"), (x, y), *arguments), expected)
+    with both_ends():
+        getattr(kernels, f"{op}_forward")(x, y, *arguments)
+    assert_last_image(y, expected)
 
     y[-1] = torch.from_numpy(expected[0])
     grad_output, grad_input = huge(y.shape, layout), huge(shape, layout, filled=False)
     saved = {"lrn": (x,), "softmax": (y,)}.get(op, ())
-    offsets = run_far_end(getattr(kernels, f"{op}_backward"), (grad_output, *saved, grad_input), *arguments)
+    with both_ends():
+        getattr(kernels, f"{op}_backward")(grad_output, *saved, grad_input, *arguments)
     backward = getattr(reference, f"{function}_backward")
-    assert_last_image(grad_input, offsets, backward(last(grad_output), last(x), *reference_arguments))
+    assert_last_image(grad_input, backward(last(grad_output), last(x), *reference_arguments))
 
 
 def test_padding_backward_with_more_rows_than_one_launch_takes():
-    grad_output = torch.empty(1, 1, 2**31 + 8, 2, dtype=torch.float16)
-    grad_input = torch.empty(1, 1, 2**31 + 8, 1, dtype=torch.float16)
-    grad_output[..., -1, :] = torch.tensor([1.0, 2.0])
-    rows = run_far_end(kernels.pad_backward, (grad_output, grad_input), 0, 1)
-    assert rows.tolist() == [0, 2**31 - 2, 2**31 - 1, 2**31 + 7]
-    assert grad_input[..., -1, :].item() == 3
+    grad_output, grad_input = (
+        execution.untouched(torch.empty(1, 1, 2**31 + 8, width, dtype=torch.float16, device="meta"))
+        for width in (2, 1)
+    )
+    ends_of_both_launches = [0, 2**31 - 2, 2**31 - 1, 2**31 + 7]
+    grad_output[0, 0, ends_of_both_launches] = torch.arange(8.0).view(4, 2).half()
+    with both_ends() as executed:
+        kernels.pad_backward(grad_output, grad_input, 0, 1)
+    assert grad_input[0, 0, ends_of_both_launches, 0].tolist() == [1, 5, 9, 13]
+    assert [launch.counts.tensors[-1].written for launch in executed] == [4, 4]
 
 
 @pytest.mark.parametrize(
@@ -136,12 +104,16 @@ def test_batch_norm(image, layout):
     mean, var, stats = random(image[:1]), random(image[:1]).abs() + 1, torch.empty(3, image[0])
     options = {"residual": last(residual), "activation": "silu"}
 
-    def forward(y):
+    with both_ends():
         kernels.batch_norm_forward(
             x, residual, y, stats, None, None, mean, var, None, False, 0.0, 1e-5, "silu", 0.0, False, None
         )
 
-    def backward(grad_input):
+    expected = reference.batch_norm(last(x), array(mean), array(var), **options).output
+    assert_last_image(y, expected)
+
+    stats[0], stats[1] = mean, (var + 1e-5).rsqrt()
+    with both_ends():
         kernels.batch_norm_backward(
             grad_output,
             x,
@@ -159,9 +131,5 @@ def test_batch_norm(image, layout):
             0.0,
             None,
         )
-
-    expected = reference.batch_norm(last(x), array(mean), array(var), **options).output
-    assert_last_image(y, run_far_end(forward, (y,)), expected)
-    stats[0], stats[1] = mean, (var + 1e-5).rsqrt()
     expected = reference.batch_norm_backward(last(grad_output), last(x), array(mean), array(var), **options)
-    assert_last_image(grad_input, run_far_end(backward, (grad_input,)), expected.input)
+    assert_last_image(grad_input, expected.input)

@@ -1,4 +1,4 @@
-"""Launch plans, which need no GPU and no interpreter."""
+"""Launch plans, which need no GPU and no compiler."""
 
 import math
 import random
@@ -10,7 +10,8 @@ pytest.importorskip("triton")
 
 import gpu_nn2d
 from gpu_nn2d.triton_kernels import device, planning
-from tests.triton_kernels.plans import kernel_name, plan_caches, planning_only
+from tests.support import plans
+from tests.triton_kernels.plans import plan_caches
 
 LAYERS = {
     "batch_norm": lambda channels: gpu_nn2d.BatchNorm2d(channels, device="meta"),
@@ -22,15 +23,11 @@ LAYERS = {
     "pool": lambda channels: gpu_nn2d.AdaptiveAvgPool2d(3),
 }
 # These read only partial sums.
-MERGES = ("merge_kernel", "sum_kernel", "finish_kernel")
+MERGES = ("batch_norm.merge", "batch_norm.sum", "pool.finish")
 
 
-def plans_of(name, shape, layout, dtype=torch.bfloat16):
-    x = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout, requires_grad=True)
-    with planning_only() as launches:
-        y = LAYERS[name](shape[1])(x)
-        y.backward(torch.empty_like(y))
-    return [plan for plan, _ in launches]
+def launches_of(name, shape, layout, dtype=torch.bfloat16):
+    return plans.step("triton", lambda: LAYERS[name](shape[1])(plans.meta_image(shape, dtype, layout)))
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
@@ -43,8 +40,8 @@ def test_every_pass_over_a_large_input_fills_the_gpu(name, layout):
         shape = choose([1, 2, 8, 128]), choose([3, 16, 24, 27, 96, 256, 2048]), side, side
         shapes += [shape] * (2 * math.prod(shape) >= device.H100.large_bytes)
     for shape in shapes:
-        for plan in plans_of(name, shape, layout):
-            assert kernel_name(plan).endswith(MERGES) or plan.programs >= 132, (shape, kernel_name(plan))
+        for launch in launches_of(name, shape, layout):
+            assert launch.kernel in MERGES or launch.blocks >= 132, (shape, launch.kernel)
 
 
 def test_the_multiplier_divides_exactly():
@@ -64,7 +61,7 @@ def test_sizes_never_look_special_to_triton():
 
 def test_plan_caches_are_bounded():
     for width in range(2, 1002):
-        plans_of("softmax", (1, 3, 2, width), torch.contiguous_format)
+        launches_of("softmax", (1, 3, 2, width), torch.contiguous_format)
     infos = [cache.cache_info() for cache in plan_caches()]
     assert any(info.currsize >= 1000 for info in infos)
     assert all(info.maxsize is not None and info.currsize <= info.maxsize for info in infos)

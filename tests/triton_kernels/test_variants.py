@@ -1,10 +1,7 @@
-"""Every variant is executed against the reference, and compiled for a GPU."""
+"""Every variant is executed against the reference, and assembled for a GPU."""
 
-import json
-import os
-import subprocess
+import re
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,54 +10,70 @@ pytest.importorskip("triton")
 
 from gpu_nn2d import triton_kernels
 from perf import layers, workloads
+from perf.emulator import compilers, cubin, launches
 from tests.support import targets
-from tests.triton_kernels.cases import CASES, WIDE_CASES
-from tests.triton_kernels.plans import kernel_name, planning_only, wide_offsets
+from tests.triton_kernels.cases import CASES, SAMPLE
+from tests.triton_kernels.plans import wide_offsets
 
-ROOT = Path(__file__).parents[2]
 # Tile sizes and other numbers that select no code.
 _SIZES = {"channels", "pixels", "columns", "rows", "held", "packed", "before", "after"}
 _SIZES |= {"SEGMENTS", "EVEN", "ENTRIES"}
 
 
-def _parameters(cases, wide):
+def _parameters(cases, wide=False, capability=90):
+    marks = [] if capability == 90 else [pytest.mark.offline]
     return [
-        pytest.param(case, small, wide, id=f"{case}{'-wide' * wide}")
+        pytest.param(case, small, wide, capability, id=f"{case}{'-wide' * wide}-sm_{capability}", marks=marks)
         for group in cases.values()
         for case, small in group
     ]
 
 
-@pytest.mark.parametrize(
-    ("case", "small_device", "wide"), _parameters(CASES, False) + _parameters(WIDE_CASES, True)
-)
-def test_executes(case, small_device, wide):
-    with wide_offsets(wide), targets.activate("triton", small_device) as target:
+_FIELDS = "case", "small_device", "wide", "capability"
+_EXECUTED = _parameters(CASES) + _parameters(SAMPLE, wide=True) + _parameters(SAMPLE, capability=80)
+
+
+@pytest.mark.parametrize(_FIELDS, _EXECUTED)
+def test_executes(case, small_device, wide, capability):
+    with wide_offsets(wide), targets.activate("triton", small_device, capability=capability) as target:
         case.check(target)
 
 
-def _options(launches):
+@pytest.mark.offline
+@pytest.mark.parametrize(_FIELDS, _EXECUTED + _parameters(SAMPLE, capability=100))
+def test_assembles_without_spills_or_atomics(case, small_device, wide, capability):
+    with wide_offsets(wide):
+        found = _launches_of(case, small_device)
+    assert found
+    for launch in found:
+        compiled = compilers.compile_launch(launch, capability)
+        assert cubin.resources(compiled.cubin()).spill_bytes == 0, launch.kernel
+        assert not re.search(r"\b(atom|red)\.global", compiled.ptx), launch.kernel
+
+
+def _options(found_launches):
     """Return each kernel's compile-time options, as (kernel, option, value)."""
     found = set()
-    for plan, arguments in launches:
-        for name, value in zip(plan.kernel.arg_names, (*arguments, *plan.arguments), strict=True):
+    for launch in found_launches:
+        plan = launch.plan
+        for name, value in zip(plan.kernel.arg_names, (*launch.arguments, *plan.arguments), strict=True):
             if not name.isupper() or name == "ACTIVATION":
                 continue
             for field, setting in value._asdict().items() if hasattr(value, "_asdict") else [(name, value)]:
                 if field in _SIZES:
                     setting = setting > 0
-                found.add((kernel_name(plan), field, setting > 1 if "vector" in field else setting))
+                found.add((plan.kernel, field, setting > 1 if "vector" in field else setting))
+    return found
+
+
+def _launches_of(case, small_device):
+    with launches.collecting("triton", launches.small_device("triton") if small_device else None) as found:
+        case.run("cpu")
     return found
 
 
 def _launches(cases):
-    launches = []
-    for group in cases.values():
-        for case, small_device in group:
-            with planning_only(small_device) as some:
-                case.run("cpu")
-            launches += some
-    return launches
+    return [launch for group in cases.values() for each in group for launch in _launches_of(*each)]
 
 
 def test_the_cases_reach_every_kernel():
@@ -68,28 +81,16 @@ def test_the_cases_reach_every_kernel():
     kernels = {
         value for module in modules for name, value in vars(module).items() if name.endswith("_kernel")
     }
-    assert {plan.kernel for plan, _ in _launches(CASES)} == kernels
-    assert {plan.kernel for plan, _ in _launches(WIDE_CASES)} == kernels
+    assert {launch.plan.kernel for launch in _launches(CASES)} == kernels
+    assert {launch.plan.kernel for launch in _launches(SAMPLE)} == kernels
 
 
 def test_the_cases_reach_every_option_that_the_workloads_do():
-    with planning_only() as launches:
+    with launches.collecting("triton") as found:
         for workload in workloads.load():
             for layout in workloads.LAYOUTS:
                 y = layers.ours(workload, "meta")[0](
                     *layers.empty_inputs(workload, layout, "bfloat16", "meta")
                 )
                 y.backward(torch.empty_like(y))
-    assert _options(launches) - _options(_launches(CASES)) == set()
-
-
-@pytest.mark.offline
-@pytest.mark.parametrize("op", CASES)
-def test_compiles_without_spills_or_atomics(op):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.triton_kernels.compile_cases", op]
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    rows = json.loads(result.stdout)
-    assert {row["capability"] for row in rows} == {80, 90, 100}
-    assert [row for row in rows if row["spills"] or row["atomics"]] == []
+    assert _options(found) - _options(_launches(CASES)) == set()

@@ -3,8 +3,6 @@
 
 #define INLINE __device__ __forceinline__
 
-#ifdef __CUDACC_RTC__
-
 INLINE char* shared_memory() {
     extern __shared__ uint4 dynamic_shared[];
     return reinterpret_cast<char*>(dynamic_shared);
@@ -63,8 +61,6 @@ INLINE float fast_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
-
-#endif
 
 #if __CUDA_ARCH__ >= 800
 

@@ -1,0 +1,46 @@
+"""Turns a launch of either backend into what a GPU would be given."""
+
+import importlib
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from ..errors import UsageError
+from .launches import Launch
+
+H100_CAPABILITY = 90
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    shared_bytes: int  # dynamic
+    parameters: Callable[[], list[bytes]]  # returns the bytes of each of the kernel's parameters
+    cubin: Callable[[], bytes]
+
+
+def _compiler(backend: str) -> Any:
+    """Import a backend's compiler only when it is needed, since a machine may have just one."""
+    try:
+        return importlib.import_module(f".{backend}_compiler", __package__)
+    except ImportError as error:
+        needs = "Triton" if backend == "triton" else "cuda-bindings and NVRTC"
+        raise UsageError(
+            f"compiling the {backend} kernels needs {needs}, as in torch's CUDA wheels for Linux ({error})"
+        ) from error
+
+
+def version(backend: str) -> str:
+    """Name the compiler, on which registers, access widths and instructions depend."""
+    return _compiler(backend).version()
+
+
+def variant(launch: Launch) -> Hashable:
+    """Return a key that is equal for launches that share their code. It compiles nothing."""
+    return _compiler(launch.backend).variant(launch)
+
+
+def compile_launch(launch: Launch, capability: int = H100_CAPABILITY) -> Compiled:
+    """Compile for a GPU of this compute capability. Meta tensors will do."""
+    compiled = _compiler(launch.backend).compile_launch(launch, capability)
+    if f".target sm_{capability}" not in compiled.ptx:
+        raise RuntimeError(f"{launch.kernel} was not compiled for sm_{capability}")
+    return compiled

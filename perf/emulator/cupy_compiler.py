@@ -1,0 +1,76 @@
+"""Compiles the CuPy backend's launches with NVRTC, as CuPy would, but with no GPU, driver or CuPy."""
+
+import functools
+import pickle
+from collections.abc import Hashable
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from gpu_nn2d._cupy_kernels import source
+from gpu_nn2d._cupy_kernels.source import Kernel
+
+from . import cache
+from .compilers import Compiled
+from .launches import Launch
+
+_ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
+
+
+def version() -> str:
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"nvrtc {major}.{minor}"
+
+
+def variant(launch: Launch) -> Hashable:
+    return launch.plan.kernel
+
+
+def compile_launch(launch: Launch, capability: int) -> Compiled:
+    ptx, cubin = compile_kernel(launch.plan.kernel, capability)
+    tensors = [argument for argument in launch.arguments if not isinstance(argument, float)]
+    scalars = launch.arguments[len(tensors) :]
+    return Compiled(
+        ptx, launch.plan.shared_bytes, lambda: [launch.plan.pack(tensors, scalars)], lambda: cubin
+    )
+
+
+def compile_kernel(kernel: Kernel, capability: int) -> tuple[str, bytes]:
+    """Return the PTX and the cubin of one instantiation."""
+    options = *source.OPTIONS, *_ADDED_BY_CUPY, f"-arch=sm_{capability}"
+    return _cached(source.read(kernel.file), kernel, options)
+
+
+@functools.cache
+def _cached(code: str, kernel: Kernel, options: tuple[str, ...]) -> tuple[str, bytes]:
+    path = cache.built(
+        "nvrtc.pickle",
+        (code, kernel, options, version()),
+        lambda path: path.write_bytes(pickle.dumps(_compile(code, kernel, options))),
+    )
+    return pickle.loads(path.read_bytes())
+
+
+def _compile(code: str, kernel: Kernel, options: tuple[str, ...]) -> tuple[str, bytes]:
+    program = _checked(nvrtc.nvrtcCreateProgram(code.encode(), kernel.file.encode(), 0, [], []))
+    try:
+        _checked(nvrtc.nvrtcAddNameExpression(program, kernel.name.encode()))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = _output(program, "ProgramLog").decode()
+            raise RuntimeError(f"{kernel.name} does not compile with {' '.join(options)}:\n{log}")
+        return _output(program, "PTX").decode().rstrip("\0"), _output(program, "CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _output(program: Any, kind: str) -> bytes:
+    buffer = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+    _checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
+    return bytes(buffer)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"NVRTC failed with {result[0].name}")
+    return result[-1]

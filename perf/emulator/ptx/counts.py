@@ -1,0 +1,130 @@
+"""What a launch did. Every figure covers the blocks that ran."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .native import Counter, Job
+from .program import Program
+
+SECTOR = 32
+# The assembler removes most of these, so they are not counted as instructions.
+_FREE = ("mov", "ld.param", "st.param", "cvta", "ret", "exit")
+
+
+class Traffic(NamedTuple):
+    """Loads from global memory, or stores to it."""
+
+    requests: int  # one per warp and instruction
+    bytes: int  # distinct ones in each request
+    sectors: int
+    partial_sectors: int
+    lines: int  # of 128 bytes
+    # The same, with all the requests of a block merged, as a perfect L1 cache would.
+    block_sectors: int
+    block_bytes: int
+    block_partial_sectors: int
+
+    @property
+    def efficiency(self) -> float:
+        """The share of the sectors' bytes that their requests wanted."""
+        return self.bytes / (SECTOR * self.sectors) if self.sectors else 1.0
+
+    @property
+    def block_efficiency(self) -> float:
+        return self.block_bytes / (SECTOR * self.block_sectors) if self.block_sectors else 1.0
+
+
+class TensorTraffic(NamedTuple):
+    """What a launch did to one tensor, in bytes."""
+
+    size: int
+    read: int  # each byte once, however often it was loaded
+    written: int
+    # The bytes moved by accesses of each width: {16: 4096, 2: 6} is 256 vectors and three halves.
+    loads: dict[int, int]
+    stores: dict[int, int]
+
+
+class Site(NamedTuple):
+    """One instruction that reached memory."""
+
+    source: str
+    opcode: str
+    requests: int
+    bytes: int
+    sectors: int  # 0 for shared memory
+    conflicts: int
+
+
+@dataclass(frozen=True)
+class Counts:
+    kernel: str
+    blocks: int
+    blocks_run: int
+    threads: int  # per block
+    code_instructions: int  # in the kernel, run or not
+    warp_instructions: int
+    thread_instructions: int  # including those that a predicate turned off
+    loads: Traffic
+    stores: Traffic
+    shared_requests: int
+    bank_conflicts: int  # passes through shared memory beyond the fewest
+    barriers: int  # `bar.sync`, per warp
+    shuffles: int  # and `redux`, per warp
+    sites: tuple[Site, ...]
+    tensors: tuple[TensorTraffic, ...]
+
+    @property
+    def bytes_moved(self) -> int:
+        """Counting once what a block loads again."""
+        return self.loads.block_bytes + self.stores.block_bytes
+
+    @property
+    def instructions_per_byte(self) -> float:
+        return self.thread_instructions / max(self.bytes_moved, 1)
+
+
+def summarize(
+    program: Program, job: Job, counters: NDArray[np.uint64], tensors: tuple[TensorTraffic, ...]
+) -> Counts:
+    """`counters` has a row for each micro-op and a column for each `Counter`."""
+
+    def executed(counter: Counter, *prefixes: str) -> int:
+        return int(counters[program.rows(*prefixes), counter].sum())
+
+    accesses = np.flatnonzero(counters[:, Counter.REQUESTS]).tolist()
+    in_global = [row for row in accesses if counters[row, Counter.SECTORS]]
+    in_shared = counters[[row for row in accesses if not counters[row, Counter.SECTORS]]].sum(0).tolist()
+
+    def traffic(merged: Sequence[int], *prefixes: str) -> Traffic:
+        rows = [row for row in in_global if program.origins[row].opcode.startswith(prefixes)]
+        columns = [Counter.REQUESTS, Counter.BYTES, Counter.SECTORS, Counter.PARTIAL, Counter.LINES]
+        return Traffic(*counters[rows].sum(0)[columns].tolist(), *merged)
+
+    def site(row: int) -> Site:
+        columns = [Counter.REQUESTS, Counter.BYTES, Counter.SECTORS, Counter.CONFLICTS]
+        origin = program.origins[row]
+        return Site(origin.source, origin.opcode, *counters[row, columns].tolist())
+
+    return Counts(
+        kernel=program.name,
+        blocks=math.prod(job.grid),
+        blocks_run=job.block_count,
+        threads=math.prod(job.block),
+        code_instructions=len(program.starts) - len(program.rows(*_FREE)),
+        warp_instructions=executed(Counter.WARPS, "") - executed(Counter.WARPS, *_FREE),
+        thread_instructions=executed(Counter.THREADS, "") - executed(Counter.THREADS, *_FREE),
+        loads=traffic(job.traffic[0], "ld", "cp"),
+        stores=traffic(job.traffic[1], "st", "atom"),
+        shared_requests=in_shared[Counter.REQUESTS],
+        bank_conflicts=in_shared[Counter.CONFLICTS],
+        barriers=executed(Counter.WARPS, "bar.sync", "barrier"),
+        shuffles=executed(Counter.WARPS, "shfl", "redux"),
+        sites=tuple(map(site, accesses)),
+        tensors=tensors,
+    )

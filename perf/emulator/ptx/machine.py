@@ -1,0 +1,100 @@
+"""Launches PTX on CPU tensors."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from . import native
+from .counts import Counts, summarize
+from .errors import Fault
+from .lower import load
+from .program import Program
+from .regions import Regions
+
+# An H100's limits.
+_MOST_THREADS, _MOST_SHARED_BYTES = 1024, 227 * 1024
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+
+
+def parameter_sizes(ptx: str) -> list[int]:
+    """Return the bytes that each of the kernel's parameters takes."""
+    return [parameter.size for parameter in load(ptx).parameters]
+
+
+def launch(
+    ptx: str,
+    grid: Sequence[int],
+    block: Sequence[int],
+    parameters: Sequence[bytes],
+    tensors: Sequence[Tensor],
+    *,
+    shared_bytes: int = 0,
+    blocks: Sequence[int] | None = None,
+    both_orders: bool = True,
+    redundant_loads: bool = False,
+    single_stores: bool = False,
+) -> Counts:
+    """Run the kernel in `ptx`, which may touch `tensors` and nothing else. Raise Fault if it misbehaves.
+
+    `blocks` are the indices of the blocks to run, by default all.
+
+    With `both_orders`, blocks and warps first run last to first. That is undone, and running them first to
+    last must then store the same bits. Some races show in only one order.
+
+    A load that races with a store of another thread is a fault. `redundant_loads` is for Triton, which has
+    every thread of a block load a scalar that only one of them goes on to use and overwrite. Within a
+    block, a racing load then gives undefined bits, which are a fault only if they are used.
+
+    Two stores to one byte are a fault if they race or, with `single_stores`, in any case.
+    """
+    program = load(ptx)
+    grid, block = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
+    shared_bytes += program.static_shared_bytes
+    fits = all(0 < size <= most for size, most in zip(grid, _LARGEST_GRID, strict=True))
+    if not (fits and 0 < math.prod(block) <= _MOST_THREADS and shared_bytes <= _MOST_SHARED_BYTES):
+        raise Fault(f"refused: {program.name} with grid {grid}, block {block}, {shared_bytes} shared bytes")
+
+    regions = Regions(tensors)
+    arrays = {
+        "constants": np.array([(at, value) for value, at in program.constants.items()], np.uint64),
+        "blocks": np.array(range(math.prod(grid)) if blocks is None else blocks, np.uint64),
+        "parameters": np.frombuffer(_laid_out(program, parameters), np.uint8),
+        "counters": np.zeros((len(program.ops), len(native.Counter)), np.uint64),
+    }
+    job = native.Job(
+        ops=ctypes.addressof(program.code),
+        spans=ctypes.addressof(regions.spans),
+        **{name: array.ctypes.data for name, array in arrays.items()},
+        op_count=len(program.ops),
+        constant_count=len(program.constants),
+        span_count=len(regions.spans),
+        block_count=len(arrays["blocks"]),
+        parameter_bytes=len(arrays["parameters"]),
+        registers=program.registers,
+        shared_bytes=shared_bytes,
+        both_orders=both_orders,
+        redundant_loads=redundant_loads,
+        single_stores=single_stores,
+        grid=grid,
+        block=block,
+    )
+    if not native.library().run(ctypes.byref(job)):
+        where = program.name
+        if job.fault_op >= 0:
+            origin = program.origins[job.fault_op]
+            where += f", block {job.fault_block}, thread {job.fault_thread}: `{origin}` {origin.source}"
+        raise Fault(f"{job.fault.decode()}\n  in {where}")
+    return summarize(program, job, arrays["counters"], regions.traffic())
+
+
+def _laid_out(program: Program, parameters: Sequence[bytes]) -> bytes:
+    given, wanted = [len(each) for each in parameters], [each.size for each in program.parameters]
+    if given != wanted:
+        raise Fault(f"refused: {program.name} takes parameters of {wanted} bytes, not {given}")
+    packed = b""
+    for offset, parameter in zip(program.parameter_offsets, parameters, strict=True):
+        packed = packed.ljust(offset, b"\0") + parameter
+    return packed

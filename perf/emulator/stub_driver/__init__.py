@@ -1,0 +1,138 @@
+"""A CUDA driver that runs nothing, under which torch, Triton and CuPy do all else that they do on an H100.
+
+It gives true launches, host times, dtypes, layouts and errors, but no values, and no cuDNN or cuBLAS.
+It has to be preloaded, so it takes a new process: see `environment`.
+"""
+
+import ctypes
+import importlib.util
+import os
+import shutil
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, c_char_p, c_long, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...errors import UsageError
+from .. import cache
+
+_HERE = Path(__file__).parent
+_LIBRARY = "libcuda.so.1"
+
+
+def _headers(package: str, folder: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    for root in (spec and spec.submodule_search_locations) or ():
+        if (found := Path(root) / folder).is_dir():
+            return found
+    raise UsageError(f"it needs Linux and a torch built for CUDA 13, but {package}/{folder} is not installed")
+
+
+def _build() -> Path:
+    # The structs must be those of torch's runtime. Triton's headers add `crt/`, which that wheel lacks.
+    headers = _headers("nvidia", "cu13/include"), _headers("triton", "backends/nvidia/include")
+    if not shutil.which("gcc"):
+        raise UsageError("it needs gcc")
+    command = [
+        "gcc",
+        "-O2",
+        "-shared",
+        "-fPIC",
+        f"-Wl,-soname,{_LIBRARY}",
+        *(f"-I{each}" for each in headers),
+    ]
+    source = _HERE / "stub.c"
+    return cache.built(
+        _LIBRARY,
+        (source.read_bytes(), command, (headers[0] / "driver_types.h").read_bytes()),
+        lambda path: subprocess.run([*command, source, "-o", path], check=True),
+    )
+
+
+def environment() -> dict[str, str]:
+    """Return the environment of a process that is to run under the stub."""
+    library = _build()
+    unwanted = "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"
+    return {name: value for name, value in os.environ.items() if name not in unwanted} | {
+        "LD_PRELOAD": str(library),
+        "TRITON_LIBCUDA_PATH": str(library.parent),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_HERE / "startup"), os.environ.get("PYTHONPATH")])),
+    }
+
+
+def is_active() -> bool:
+    """Whether this process runs under the stub."""
+    return os.environ.get("LD_PRELOAD", "").startswith(str(cache.FOLDER))
+
+
+class _Kernel(ctypes.Structure):
+    _fields_ = (
+        ("image", c_void_p),
+        ("name", c_char_p),
+        *((name, c_long) for name in ("image_bytes", "device", "most_shared_bytes")),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", POINTER(_Kernel)),
+        ("stream", c_void_p),
+        ("parameters", POINTER(c_void_p)),
+        *((name, c_long * 3) for name in ("grid", "block")),
+        *((name, c_long) for name in ("shared_bytes", "captured")),
+    )
+
+
+class Received(NamedTuple):
+    """A launch as the driver got it."""
+
+    cubin: bytes
+    name: str  # of the kernel in it
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    parameters: list[bytes]  # as many, and as long, as the cubin declares
+    device: int
+    stream: int
+    captured: bool  # in a CUDA graph
+    thread: int  # as in `threading.get_ident`
+
+
+def _received(launch: Any) -> Received:
+    from .. import cubin  # It imports Triton, which `environment` should not wait for.
+
+    kernel = launch.kernel.contents
+    image = ctypes.string_at(kernel.image, kernel.image_bytes)
+    sizes = cubin.parameter_sizes(image)
+    return Received(
+        cubin=image,
+        name=kernel.name.decode(),
+        grid=tuple(launch.grid),
+        block=tuple(launch.block),
+        shared_bytes=launch.shared_bytes,
+        parameters=[ctypes.string_at(launch.parameters[index], size) for index, size in enumerate(sizes)],
+        device=kernel.device,
+        stream=launch.stream or 0,
+        captured=bool(launch.captured),
+        thread=threading.get_ident(),
+    )
+
+
+@contextmanager
+def recording() -> Iterator[list[Received]]:
+    """Collect Triton's and CuPy's launches as they reach the driver, from any thread."""
+    if not is_active():
+        raise UsageError("to use the stub, start this process with `python -m perf.emulator.stub_driver`")
+    received: list[Received] = []
+    hook = ctypes.CFUNCTYPE(None, POINTER(_Launch))(
+        lambda launch: received.append(_received(launch.contents))
+    )
+    slot = c_void_p.in_dll(ctypes.CDLL(_LIBRARY), "on_launch")
+    slot.value = ctypes.cast(hook, c_void_p).value
+    try:
+        yield received
+    finally:
+        slot.value = None

@@ -1,0 +1,85 @@
+"""Our own CUDA kernels, broken on purpose, must fail in the executor."""
+
+import pytest
+import torch
+
+from gpu_nn2d._cupy_kernels import source
+from perf.emulator import execution, launches
+from perf.emulator.ptx import Fault
+from tests.support import targets
+from tests.support.checks import BatchNormCase, LayerCase
+
+pytestmark = pytest.mark.offline
+
+PAD = LayerCase("replication_pad2d", (2, 9, 9, 7), (1,))
+SOFTMAX = LayerCase("softmax2d", (1, 19, 5, 7))
+NORM = BatchNormCase((3, 5, 7, 7), torch.bfloat16)
+
+BREAKS = {
+    "no barrier after loading": (
+        SOFTMAX,
+        "finish_copies();\n    __syncthreads();",
+        "finish_copies();",
+        "^(hazard|undefined)",
+    ),
+    "no barrier before storing": (
+        PAD,
+        "__syncthreads();\n    target.flush",
+        "target.flush",
+        "^(hazard|undefined)",
+    ),
+    "no barrier in a fold": (
+        NORM,
+        "__syncthreads();\n        Total total",
+        "Total total",
+        "^(hazard|undefined)",
+    ),
+    "barrier under a condition": (
+        PAD,
+        "__syncthreads();\n    target.flush",
+        "if (threadIdx.x) __syncthreads();\n    target.flush",
+        "^(divergence|hazard)",
+    ),
+    "shuffle under a condition": (
+        SOFTMAX,
+        "(thread & -WARP) >> shift",
+        "thread >> shift",
+        "^(divergence|undefined)",
+    ),
+    "read past the end": (NORM, "offset(spot) <= room - V", "true", "out of bounds"),
+    "write to a neighbour": (
+        NORM,
+        "y.at(spot), z, spot.lanes",
+        "y.at(spot), z, spot.lanes ? 255 : 0",
+        "^(hazard|out of bounds)",
+    ),
+    "misaligned pack": (SOFTMAX, "(first & -V) + pack * V", "first + pack * V", "misaligned"),
+    "ends left out": (PAD, "pack.store_lanes(target, lanes_within<V>(start, length));", "", "unwritten"),
+    "a field too many": (PAD, "Axis rows, columns;", "Axis rows, columns, depth;", "takes .* bytes"),
+}
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_a_broken_kernel_is_caught(monkeypatch, name):
+    case, right, wrong, message = BREAKS[name]
+    read = source.read
+    monkeypatch.setattr(source, "read", lambda file: read(file).replace(right, wrong))
+    with targets.activate("cupy") as target, pytest.raises(Fault, match=message):
+        case.check(target)
+
+
+def test_a_wrong_formula_is_caught(monkeypatch):
+    read = source.read
+    monkeypatch.setattr(source, "read", lambda file: read(file).replace("value.grad - dot", "value.grad"))
+    with targets.activate("cupy") as target, pytest.raises(AssertionError, match="Not equal to tolerance"):
+        SOFTMAX.check(target)
+
+
+def test_shared_memory_ends_where_the_plan_says():
+    def halved(launch):
+        execution.execute(
+            launch._replace(plan=launch.plan._replace(shared_bytes=launch.plan.shared_bytes // 2))
+        )
+
+    with launches.diverted("cupy", halved), pytest.raises(Fault, match="out of bounds"):
+        SOFTMAX.run("cpu")
