@@ -2,8 +2,8 @@
 
     python -m perf.guard
 
-It needs no GPU. The convolutions are left out, the kernels compute nothing and the tensors are tiny, so
-that only host code is timed.
+It needs no GPU. The convolutions are left out, Triton's launches are dropped and the tensors are tiny, so
+that only the host code above the launch is timed.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import gpu_nn2d
 
-from .saved_memory import idle_kernels
+from .emulator.launches import stubbed
 
 
 class Block(nn.Module):
@@ -58,7 +58,7 @@ def measure(rounds: int, calls: int = 10) -> dict[str, float]:
         "fused by hand": gpu_nn2d.convert(FusedByHand()),
     }
     best = dict.fromkeys(blocks, float("inf"))
-    with idle_kernels():
+    with stubbed("triton", lambda *launch: None):
         if not all(row.fused for row in gpu_nn2d.explain(blocks["fuse"], x)):
             raise RuntimeError("the block did not fuse, so there is nothing to time")
         timers = {

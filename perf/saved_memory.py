@@ -2,49 +2,21 @@
 
     python -m perf.saved_memory [MODEL ...]
 
-It needs no GPU. What is kept depends only on shapes, so the models run on meta tensors, with kernels that
-compute nothing.
+It needs no GPU. What is kept depends only on shapes, so the models run on meta tensors, and Triton's launches
+are dropped.
 """
 
 import argparse
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import gpu_nn2d
-from gpu_nn2d._backends import choice
+
+from .emulator.launches import collecting
 
 MODELS = ("resnet50", "densenet121", "mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0")
 SHAPE = (32, 3, 224, 224)
-
-
-class _IdleKernels:
-    """The forward launchers that these models need. Of all that they write, they allocate only the mask."""
-
-    def batch_norm_forward(self, x: Tensor, *arguments: Any) -> Tensor | None:
-        want_mask = arguments[-2]
-        return x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8) if want_mask else None
-
-    def pool_forward(self, x: Tensor, y: Tensor) -> None:
-        pass
-
-
-@contextmanager
-def idle_kernels() -> Iterator[None]:
-    """Run all of gpu_nn2d's host code above the launchers, on any device."""
-    choice.resolve.cache_clear()
-    try:
-        with (
-            mock.patch.dict(choice.LOADERS, triton=lambda device: _IdleKernels()),
-            gpu_nn2d.use_backend("triton"),
-        ):
-            yield
-    finally:
-        choice.resolve.cache_clear()
 
 
 def saved_bytes(model: nn.Module, x: Tensor) -> int:
@@ -68,7 +40,7 @@ def measure(name: str) -> tuple[int, int]:
 
     model, x = torchvision.models.get_model(name).to("meta"), torch.empty(SHAPE, device="meta")
     stock = saved_bytes(model, x)
-    with idle_kernels():
+    with collecting("triton"):
         return stock, saved_bytes(gpu_nn2d.fuse(model), x)
 
 

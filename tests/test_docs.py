@@ -13,7 +13,13 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.offline] * (page.name == "emulator.md"))
+        for page in filter(examples, PAGES)
+    ],
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     """The blocks of a page share one namespace, and hold their own assertions."""
     if any("torchvision" in example for example in examples(page)):

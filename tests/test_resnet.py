@@ -4,6 +4,7 @@ import copy
 import os
 
 import pytest
+import torch
 
 import gpu_nn2d
 from tests.support import targets
@@ -37,8 +38,7 @@ def test_agrees_with_stock(demo, pretrained, backend, mode, dtype):
     stock = copy.deepcopy(pretrained).double().train(training)
     fused = gpu_nn2d.fuse(copy.deepcopy(pretrained)).to(targets.DEVICE, dtype).train(training)
     expected = demo.run_pass(stock, photograph.double())
-    # Each kernel runs in both orders in other tests, on smaller tensors.
-    with targets.activate(backend, both_orders=False) as target:
+    with targets.activate(backend) as target:
         actual = demo.Pass(
             *(each.cpu() for each in demo.run_pass(fused, photograph.to(target.device, dtype)))
         )

@@ -31,7 +31,8 @@ def _count(workload: Workload, layout: str, dtype: str, backend: str) -> list[in
     inputs = layers.empty_inputs(workload, layout, dtype, "cpu")
     for each in inputs:
         each.detach().normal_()
-    modelled, counted = [], []
+    modelled: list[int] = []
+    counted: list[int] = []
 
     def execute(launch: launches.Launch) -> None:
         modelled.append(launch_bytes(launch.tensors))

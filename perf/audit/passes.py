@@ -1,6 +1,5 @@
 """Walks a workload at full size on meta tensors, and describes each launch."""
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -50,10 +49,9 @@ def trace(workload: Workload, layout: str, dtype: str, backend: str) -> list[Tra
     ]
 
 
-def _usual_width(bytes_by_width: Iterable[dict[int, int]]) -> int | None:
-    """Return the access width that moved most bytes, over all these tensors."""
-    total: Counter[int] = sum(map(Counter, bytes_by_width), Counter())
-    return max(total, key=total.__getitem__, default=None)
+def _narrowest(bytes_by_width: Iterable[dict[int, int]]) -> int | None:
+    """Find the access width that moved most of each tensor's bytes, and return the least of those."""
+    return min((max(moved, key=moved.__getitem__) for moved in bytes_by_width if moved), default=None)
 
 
 def describe(workload: Workload, launch: Launch, sample: Sample) -> Step:
@@ -69,8 +67,8 @@ def describe(workload: Workload, launch: Launch, sample: Sample) -> Step:
         kernel=launch.kernel,
         programs=launch.blocks,
         bytes=moved,
-        load_width=_usual_width(traffic.loads for _, traffic in images),
-        store_width=_usual_width(traffic.stores for _, traffic in images),
+        load_width=_narrowest(traffic.loads for _, traffic in images),
+        store_width=_narrowest(traffic.stores for _, traffic in images),
         registers=sample.resources.registers,
         spill_bytes=sample.resources.spill_bytes,
         instructions=counts.code_instructions,

@@ -14,9 +14,9 @@ VARIANT_LIMIT = 40
 _LEGEND = f"""\
 - **Counted** from the launch plans, made for an H100: launches, programs, kernel variants, and eager's ops.
 - **Counted** in the machine code for sm_90: registers and spilled bytes.
-- **Counted** by executing {SAMPLED_BLOCKS} blocks of each launch as PTX: the access width that moves most
-  bytes of image-sized tensors, and instructions per element. An element is four bytes of traffic. Moves are
-  left out, and what the assembler makes of the rest is not seen.
+- **Counted** by executing {SAMPLED_BLOCKS} blocks of each launch as PTX: instructions per element, and
+  access width. An element is four bytes of traffic. Moves are left out, and what the assembler makes of the
+  rest is not seen. The width is the one that moves most bytes of the image with the narrowest accesses.
 - **Modelled**: bytes, as each tensor argument read or written once, so one launch that makes both of batch
   norm's passes falls below the floor. Eager's bytes are a lower bound, from its ops' arguments.
 - **Measured on a CPU**: host time. It leaves out the launch itself, so the real cost is higher. It is not a

@@ -16,7 +16,8 @@ from .models import ModelCase
 
 # Each process holds a CUDA context, so a host with hundreds of cores must not start one for each.
 _MOST_PROCESSES = 16
-_GPU_BYTES_PER_PROCESS = 6e9  # about what ResNet-50 takes at batch 128 in half precision
+# GPU memory for a process and its context. ResNet-50 at batch 128 asks for 6 GB, and a large layer for 2.
+_MODEL_BYTES, _LAYER_BYTES = 8e9, 3e9
 
 
 def cores() -> int:
@@ -35,7 +36,10 @@ def run(jobs: Sequence[tuple[LayerCase | ModelCase, str]]) -> None:
     if not jobs:
         return
     start, (free_bytes, _) = time.monotonic(), torch.cuda.mem_get_info()
-    processes = max(min(cores(), len(jobs), int(free_bytes / _GPU_BYTES_PER_PROCESS)), 1)
+    fitting = int(
+        free_bytes / max(_MODEL_BYTES if case.kind == "model" else _LAYER_BYTES for case, _ in jobs)
+    )
+    processes = max(min(cores(), len(jobs), fitting), 1)
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
     try:
         done, _ = wait([pool.submit(_call_once, *job) for job in jobs])

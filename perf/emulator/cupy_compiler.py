@@ -10,6 +10,7 @@ from cuda.bindings import nvrtc
 from gpu_nn2d._cupy_kernels import source
 from gpu_nn2d._cupy_kernels.source import Kernel
 
+from ..errors import UsageError
 from . import cache
 from .compilers import Compiled
 from .launches import Launch
@@ -18,7 +19,10 @@ _ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
 
 
 def version() -> str:
-    _, major, minor = nvrtc.nvrtcVersion()
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise UsageError(f"compiling the cupy kernels needs NVRTC ({error})") from error
     return f"nvrtc {major}.{minor}"
 
 

@@ -17,6 +17,7 @@ from .ptx.regions import extent
 
 # The CuPy backend pads ReLU's bit mask to whole 4-byte words, for its atomics, and may leave that unwritten.
 _MASK_PADDING = 3
+_DEFAULT_SHARED_BYTES = 48 * 1024  # what a kernel gets without asking
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13.
 
 
@@ -77,8 +78,11 @@ def executing(
     """
     require(backend)
     executed: list[Executed] = []
+    gpu = gpu or launches.h100(backend)
 
     def run(launch: Launch) -> None:
+        if backend == "cupy" and launch.plan.shared_bytes > max(gpu.tile_bytes, _DEFAULT_SHARED_BYTES):
+            raise ptx.Fault(f"refused: {launch.kernel} takes more shared memory than its launcher asks for")
         blocks = choose_blocks(launch.blocks) if choose_blocks else None
         executed.append(Executed(launch.plan, execute(launch, capability, blocks, both_orders)))
 

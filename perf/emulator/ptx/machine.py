@@ -3,8 +3,10 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from . import native
@@ -58,7 +60,7 @@ def launch(
         raise Fault(f"refused: {program.name} with grid {grid}, block {block}, {shared_bytes} shared bytes")
 
     regions = Regions(tensors)
-    arrays = {
+    arrays: dict[str, NDArray[Any]] = {
         "constants": np.array([(at, value) for value, at in program.constants.items()], np.uint64),
         "blocks": np.array(range(math.prod(grid)) if blocks is None else blocks, np.uint64),
         "parameters": np.frombuffer(_laid_out(program, parameters), np.uint8),

@@ -140,7 +140,8 @@ API(cudaGetDeviceProperties, struct cudaDeviceProp* out) {
         .name = "Stub H100", .major = 9, .multiProcessorCount = 132, .warpSize = 32, .l2CacheSize = 50 << 20,
         .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048, .maxThreadsDim = {1024, 1024, 64},
         .maxGridSize = {0x7fffffff, 65535, 65535}, .totalGlobalMem = MEMORY_BYTES,
-        .sharedMemPerBlock = DEFAULT_SHARED_BYTES, .sharedMemPerMultiprocessor = 228 << 10};
+        .sharedMemPerBlock = DEFAULT_SHARED_BYTES, .sharedMemPerBlockOptin = MOST_SHARED_BYTES,
+        .sharedMemPerMultiprocessor = 228 << 10, .regsPerMultiprocessor = 65536};
     return 0;
 }
 
