@@ -27,6 +27,7 @@ _TOTAL_SECONDS = 330
 _TIMING_SECONDS = 120
 _GRACE_SECONDS = 8  # for pytest to list the failures that it has seen
 _LOG_LINES = 30
+_TIMED_OUT = "TIMED OUT"
 _SELF_CHECK = ("-m", "gpu_nn2d")
 
 
@@ -63,7 +64,7 @@ class Stage:
             code = self.process.wait(max(deadline - time.monotonic(), 0))
             result = f"FAILED (exit {code})" if code else "passed"
         except subprocess.TimeoutExpired:
-            result = "TIMED OUT"
+            result = _TIMED_OUT
             self._signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(_GRACE_SECONDS)
@@ -79,17 +80,18 @@ class Stage:
 
 def _skipped(report: Path) -> list[str]:
     """Return a line for each reason for which pytest's XML report says that it skipped tests."""
-    if not report.exists():
-        return ["pytest wrote no report, so what it skipped is not known."]
-    skipped: dict[str, Counter[str]] = defaultdict(Counter)
-    for case in ElementTree.parse(report).iter("testcase"):
+    try:
+        cases = ElementTree.parse(report).iter("testcase")
+    except (OSError, ElementTree.ParseError):
+        return ["pytest was ended before it wrote its report, so what it skipped is not known."]
+    skipped: dict[str, Counter[str]] = defaultdict(Counter)  # by reason and module; 0 stands for all
+    for case in cases:
         for skip in case.iterfind("skipped"):
             if module := case.get("classname"):
                 skipped[skip.attrib["message"]][module] += 1
-            else:  # A whole file was skipped as it was imported. The reason ends a tuple in the text.
-                skipped[ast.literal_eval(skip.text or "")[-1].removeprefix("Skipped: ")][
-                    case.attrib["name"]
-                ] = 0
+            else:  # A whole file was skipped as it was imported.
+                _file, _line, reason = ast.literal_eval(skip.text or "")
+                skipped[reason.removeprefix("Skipped: ")][case.attrib["name"]] = 0
     lines = [
         f"- {reason}: " + ", ".join(f"{count or 'all'} in {module}" for module, count in modules.items())
         for reason, modules in skipped.items()
@@ -111,23 +113,12 @@ def run(folder: Path, tests: Sequence[str] = (), rehearse: bool = False) -> bool
     bench += ["--rehearse", "--dtype", "float32"] if rehearse else []
     outcomes = [Stage("timing", bench, folder).finish(start + _TIMING_SECONDS)]
 
-    # The suite puts its most telling tests first. Handed out one at a time, all workers start there.
     report = folder / "tests.xml"
     report.unlink(missing_ok=True)
-    pytest = [
-        "-m",
-        "pytest",
-        "-n",
-        str(cores()),
-        "--dist",
-        "load",
-        "--maxschedchunk",
-        "1",
-        "-m",
-        "not offline",
-    ]
-    pytest += ["-q", "--tb=short", "-rfE", "--continue-on-collection-errors", f"--junitxml={report}"]
-    suite = Stage("tests", [*pytest, *tests], folder)
+    pytest = ["-m", "pytest", "-m", "not offline", "-q", "--tb=short", "-rfE", f"--junitxml={report}"]
+    # The suite puts its most telling tests first. Handed out one at a time, all workers start there.
+    workers = ["-n", str(cores()), "--dist=load", "--maxschedchunk=1"]
+    suite = Stage("tests", [*pytest, *workers, "--continue-on-collection-errors", *tests], folder)
     try:
         outcomes.append(
             Stage("self-check", _SELF_CHECK, folder).finish(start + _TOTAL_SECONDS - _GRACE_SECONDS)
@@ -146,6 +137,7 @@ def run(folder: Path, tests: Sequence[str] = (), rehearse: bool = False) -> bool
     ]
     print(f"\nLogs and rows are in {folder}", *comparison.failure_lines(rows), sep="\n")
     print(f"\n{comparison.summary(rows) or 'No layer was timed.'}\n")
-    print(*_skipped(report), "", sep="\n")
+    unreached = ["The tests ran out of time. Those that they did not reach are not listed."]
+    print(*_skipped(report), *unreached * (outcomes[-1].result == _TIMED_OUT), "", sep="\n")
     print(table(("Stage", "Result", "Ended after (s)", "Last line"), lines, aligned=True))
     return all(outcome.result == "passed" for outcome in outcomes)

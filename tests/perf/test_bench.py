@@ -62,8 +62,9 @@ def test_a_new_contender_is_measured_beside_the_others(tmp_path):
 
 
 def tiny_model(name):
-    stem = nn.Conv2d(3, 128, 16, 16), nn.BatchNorm2d(128), nn.ReLU()
-    return nn.Sequential(*stem, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    """It has 128 classes, one for each image of the largest batch."""
+    stem = nn.Conv2d(3, 8, 16, 16), nn.BatchNorm2d(8), nn.ReLU()
+    return nn.Sequential(*stem, nn.AdaptiveAvgPool2d(4), nn.Flatten())
 
 
 def break_ours(monkeypatch, change):

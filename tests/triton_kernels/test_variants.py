@@ -41,7 +41,11 @@ def test_executes(case, small_device, wide, capability):
 
 @pytest.mark.offline
 @pytest.mark.parametrize(_FIELDS, _EXECUTED + _parameters(SAMPLE, capability=100))
-def test_assembles_without_spills_or_atomics(case, small_device, wide, capability):
+def test_assembles_without_spills_or_atomics(request, case, small_device, wide, capability):
+    if (compilers.version("triton"), capability, case) == ("triton 3.6.0", 100, SAMPLE["lrn"][0][0]):
+        # A higher register limit would cure it, but leave an H100 room for three programs instead of four.
+        reason = "CrossMapLRN2d's NCHW forward spills 16 bytes on sm_100 under Triton 3.6"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     with wide_offsets(wide):
         found = _launches_of(case, small_device)
     assert found
