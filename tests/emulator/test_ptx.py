@@ -105,6 +105,16 @@ def test_the_gaps_of_a_slice_may_be_loaded_but_not_used_or_stored():
         run(every_other + "st.global.b32 [%mine+4], 0;", out=out)
 
 
+@pytest.mark.parametrize(("kind", "one"), [("f16x2", 0x3C00), ("bf16x2", 0x3F80)])
+@pytest.mark.parametrize(("pair", "expected"), [(0xBC00_4000, 2), (0x4000_8000, 1), (0x7FFF_0000, 1)])
+def test_a_packed_comparison_sets_a_predicate_for_each_half(kind, one, pair, expected):
+    """In both formats 0x4000 is 2, 0x8000 is -0, 0xBC00 is negative and 0x7FFF is NaN."""
+    body = f"""
+        mov.b32 %a, {pair}; mov.b32 %b, {one << 16 | one}; setp.le.{kind} %low|%high, %a, %b;
+        selp.b32 %v, 1, 0, %low; @%high add.s32 %v, %v, 2;"""
+    assert run(body)[0] == [expected] * 64
+
+
 def test_divergent_lanes_meet_at_a_shuffle():
     out, _ = run("""
         mov.b32 %n, 0; and.b32 %odd, %t, 1; setp.ne.s32 %p, %odd, 0; @%p bra count;

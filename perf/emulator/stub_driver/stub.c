@@ -196,7 +196,9 @@ API(cudaDeviceSynchronize, void) { return stub_cudaStreamSynchronize((Stream*)ca
 API(cudaSetDevice, int device) { return context = device + 1, 0; }
 API(cudaDeviceGetAttribute, int* out, int which) { return *out = attribute(which), 0; }
 API(cudaDeviceGetStreamPriorityRange, int* least, int* greatest) { return *least = *greatest = 0, 0; }
-API(cudaMemGetInfo, size_t* unused, size_t* total) { return *unused = *total = MEMORY_BYTES, ensure_context(); }
+API(cudaMemGetInfo, size_t* unused, size_t* total) {
+    return *unused = *total = MEMORY_BYTES, ensure_context();
+}
 GIVES(cudaGetDevice, int, current_device())
 GIVES(cudaGetDeviceCount, int, DEVICES)
 GIVES(cudaDeviceCanAccessPeer, int, 0)

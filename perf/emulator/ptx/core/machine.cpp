@@ -185,7 +185,8 @@ static void run_grid(Job& job, Memory& memory, bool reverse) {
             for (Runner& runner : runners) {
                 try {
                     at_barrier |= runner.run(), some_left |= runner.has_lost_lanes();
-                    if (at_barrier && some_left) fail(0, "divergence: only part of a block reaches a barrier");
+                    if (at_barrier && some_left)
+                        fail(0, "divergence: only part of a block reaches a barrier");
                 } catch (const Fault& fault) {
                     job.fault_op = runner.pc, job.fault_block = block;
                     job.fault_thread = runner.warp.thread(fault.lane);

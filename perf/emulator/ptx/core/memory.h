@@ -100,7 +100,7 @@ struct Memory {
     std::vector<u32> warp_barrier;          // the time of each thread's last one
     std::vector<u32*> touched[2];
     BlockTraffic traffic[2] = {};
-    std::vector<Snapshot>* overwritten = nullptr;  // Null if this run will not be undone.
+    std::vector<Snapshot>* overwritten = nullptr;         // Null if this run will not be undone.
     bool redundant_loads = false, single_stores = false;  // See `launch` in machine.py.
     u32 time = 0, block_start = 0, barrier = 0;
 
@@ -175,7 +175,8 @@ struct Memory {
     ) {
         for (u64 i = 0, offset = address - r.start; i < size; i++, offset++) {
             GlobalByte& byte = r.bytes[offset];
-            if (parcel.undefined[i]) fail(lane, "undefined: a value stored at offset %lu of a tensor", offset);
+            if (parcel.undefined[i])
+                fail(lane, "undefined: a value stored at offset %lu of a tensor", offset);
             if (r.in_gap(offset)) fail(lane, "out of bounds: a store in a gap, at offset %lu", offset);
             if (races(byte.read, warp, lane)) global_hazard("store", "loaded", offset, lane);
             const bool again = !atomic && byte.write.time && byte.write.warp != SEVERAL;
