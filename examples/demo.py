@@ -108,7 +108,7 @@ def compare_model(stock: nn.Module, photograph: Tensor) -> bool:
         print(
             f"  {mode}: logits differ from stock's by {logits:.0e}, gradients by {gradients:.0e}", flush=True
         )
-        agree &= max(logits, difference(ours.statistics, expected.statistics)) < TOLERANCE
+        agree &= logits < TOLERANCE and difference(ours.statistics, expected.statistics) < TOLERANCE
         agree &= gradients < GRADIENT_TOLERANCE
     rows = gpu_nn2d.explain(fused, photograph)
     backends = ", ".join(f"{count} on {name}" for name, count in Counter(row.backend for row in rows).items())

@@ -137,7 +137,9 @@ def run(folder: Path, tests: Sequence[str] = (), rehearse: bool = False) -> bool
     ]
     print(f"\nLogs and rows are in {folder}", *comparison.failure_lines(rows), sep="\n")
     print(f"\n{comparison.summary(rows) or 'No layer was timed.'}\n")
-    unreached = ["The tests ran out of time. Those that they did not reach are not listed."]
-    print(*_skipped(report), *unreached * (outcomes[-1].result == _TIMED_OUT), "", sep="\n")
+    print(*_skipped(report), sep="\n")
+    if outcomes[-1].result == _TIMED_OUT:
+        print("The tests ran out of time. Those that they did not reach are not listed.")
+    print()
     print(table(("Stage", "Result", "Ended after (s)", "Last line"), lines, aligned=True))
     return all(outcome.result == "passed" for outcome in outcomes)

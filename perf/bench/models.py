@@ -20,7 +20,7 @@ MODELS = ("resnet50", "mobilenet_v3_large", "efficientnet_b0")
 CONTENDERS = ("eager", "converted", "fused", "fused-graph", "compile", "reduce-overhead")
 COMPILED = ("compile", "reduce-overhead")
 BATCH, REHEARSAL_BATCH = (128, 3, 224, 224), (8, 3, 64, 64)
-SMALL_BATCHES = (32, 16)  # at which a step waits for the host more than for the GPU
+SMALL_BATCHES = (32, 16)  # The host's work stays the same as the batch shrinks, so these show its cost.
 # Stock batch norm uses cuDNN for float16 but never for bfloat16, which alone would flatter us.
 HALF_DTYPES = ("bfloat16", "float16")
 

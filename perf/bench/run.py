@@ -128,7 +128,8 @@ def run(selection: Selection, clock: Rehearsal, folder: Path, again: bool = Fals
 
 
 def _label(case: Case) -> str:
-    return "{workload} {shape} {} {}".format(case.layout, case.dtype, **case.columns())
+    columns = case.columns()
+    return f"{columns['workload']} {columns['shape']} {case.layout} {case.dtype}"
 
 
 def _pending(case: Case, names: list[str], done: list[Row]) -> list[str]:

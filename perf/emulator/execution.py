@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpu_nn2d._cupy_kernels.runtime import _DEFAULT_SHARED_BYTES
+
 from ..errors import UsageError
 from . import compilers, launches, ptx
 from .launches import Launch
@@ -17,7 +19,6 @@ from .ptx.regions import extent
 
 # The CuPy backend pads ReLU's bit mask to whole 4-byte words, for its atomics, and may leave that unwritten.
 _MASK_PADDING = 3
-_DEFAULT_SHARED_BYTES = 48 * 1024  # what a kernel gets without asking
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13.
 
 

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -121,5 +121,5 @@ def observed(backend: str, observe: Callable[[Launch], None], gpu: Any = None) -
         observe(describe(*arguments))
         real_launch(*arguments)
 
-    with mock.patch.object(module, "launch", launch), _planning_for(backend, gpu) if gpu else ExitStack():
+    with mock.patch.object(module, "launch", launch), _planning_for(backend, gpu) if gpu else nullcontext():
         yield

@@ -68,7 +68,7 @@ def variant(launch: Launch) -> Hashable:
 
 @contextmanager
 def _stopping_at_ptx(capability: int) -> Iterator[None]:
-    """Most callers never read the machine code, and ptxas would take a third of the time."""
+    """Leave out ptxas, since most callers never read the machine code. `assemble` runs it on request."""
     with (
         _lock,
         mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)),
@@ -89,7 +89,7 @@ def compile_launch(launch: Launch, capability: int) -> Compiled:
 
     def assemble() -> bytes:
         backend = _backend(capability)
-        with _lock:
+        with _lock:  # Another thread may have `make_cubin` patched out.
             return cache.built(
                 "kernel.cubin",
                 (text, options, version(), backend.hash()),

@@ -14,7 +14,9 @@ def gpu(monkeypatch):
     return clock.Gpu()
 
 
-def test_a_layer_is_captured_and_timed(gpu, tmp_path, received):
+def test_a_layer_is_captured_and_timed(gpu, tmp_path, received, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     selection = run.Selection(["pad_3"], ["nhwc"], ["float16"], without=["compile"])
     rows = run.run(selection, gpu, tmp_path)
     assert [row.contender for row in rows] == [*["triton"] * 2, *["cupy"] * 2, *["eager"] * 2, "copy"]
@@ -22,6 +24,8 @@ def test_a_layer_is_captured_and_timed(gpu, tmp_path, received):
     assert samples >= 2
     assert {(row.status, row.device_us) for row in rows} == {("ok", round(1000 / samples, 3))}
     assert all(row.wall_us > 0 and row.first_call_us > 0 and row.peak_bytes for row in rows)
+    assert rows[-1].peak_bytes == rows[-1].input_bytes  # The copy allocates its output and nothing else.
+    assert len(replays) == len(rows) * (1 + gpu.device_rounds)
 
 
 def test_a_fused_step_is_captured_once_and_then_only_replayed(gpu, tmp_path, monkeypatch, received):

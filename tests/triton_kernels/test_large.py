@@ -18,13 +18,14 @@ from tests.support.tensors import array, assert_matches, memory_format, random
 pytestmark = pytest.mark.offline
 
 _WINDOW = (2, 2, False, 0.2, 0.75, 1.0)
+_UNWRITTEN = 60_000.0  # No result comes near it. With NaN here, a kernel that wrote NaN would pass.
 
 
 def huge(shape, layout, filled=True):
-    """Return a float16 tensor whose last image is random or, unless `filled`, NaN."""
+    """Return a float16 tensor whose last image is random or, unless `filled`, marked as unwritten."""
     like = torch.empty(shape, dtype=torch.float16, device="meta", memory_format=memory_format(layout))
     tensor = execution.untouched(like)
-    tensor[-1] = random(shape[1:], torch.float16) if filled else torch.nan
+    tensor[-1] = random(shape[1:], torch.float16) if filled else _UNWRITTEN
     return tensor
 
 
@@ -36,7 +37,7 @@ def both_ends():
 
 def assert_last_image(result, expected):
     """Check the elements of the last image that were written, of which the very last must be one."""
-    was_written = ~result[-1].isnan()
+    was_written = result[-1] != _UNWRITTEN
     assert was_written[-1, -1, -1]
     assert_matches(result[-1][was_written], expected[0][was_written.numpy()], rounded_to=torch.float16)
 
