@@ -1,17 +1,4 @@
-"""The cache and the integer arithmetic that both backends' launch plans use."""
-
-import functools
-from collections.abc import Callable
-from typing import TypeVar
-
-# A ResNet has about 30 shapes per op, so this holds a hundred image sizes. A plan is under 1 KB.
-_CACHE_SIZE = 4096
-
-_Function = TypeVar("_Function", bound=Callable[..., object])
-
-
-def cached(plan: _Function) -> _Function:
-    return functools.lru_cache(maxsize=_CACHE_SIZE)(plan)  # type: ignore[return-value]
+"""The integer arithmetic that both backends' launch plans use."""
 
 
 def cdiv(size: int, block: int) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from . import comparison, gpu_check, results
 from .bench import run as benchmark
 from .bench.clock import Gpu, Rehearsal
+from .emulator import stub_driver
 from .errors import UsageError
 from .workloads import BACKENDS, DTYPES, LAYOUTS
 
@@ -44,6 +46,23 @@ def _audit(options: argparse.Namespace) -> bool:
     return run.command(selection, options.results or results.FOLDER, options.check, options.update)
 
 
+def _host(options: argparse.Namespace) -> bool:
+    if options.rounds < 1:
+        raise UsageError(f"--rounds must be at least 1, not {options.rounds}")
+    if not stub_driver.is_active():  # It has to be preloaded.
+        environment = stub_driver.environment()
+        environment["PYTHONPATH"] += f"{os.pathsep}{_ROOT}"
+        status = subprocess.call([sys.executable, "-m", "perf", *options.arguments], env=environment)
+        if status not in (0, 1):
+            raise SystemExit(status)
+        return not status
+    from .host import run
+
+    selection = run.Selection(options.workloads, options.backend, options.rounds)
+    run.command(selection, options.results or results.FOLDER, options.update)
+    return True
+
+
 def _report(options: argparse.Namespace) -> bool:
     try:
         from .report import page
@@ -68,22 +87,25 @@ def _add_list(parser: argparse.ArgumentParser, flag: str, choices: Sequence[str]
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m perf", description="See docs/performance.md.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    bench, audit, report, check = (
+    bench, audit, host, report, check = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in {
             "bench": "Time the layers and whole training steps on a GPU.",
             "audit": "Count launches, bytes and instructions, with no GPU.",
+            "host": "Time the CPU's share of each layer and of whole steps against stock's, with no GPU.",
             "report": "Write Markdown and plots from the stored results.",
             "gpu-check": "Run the timings, self-check and tests on a GPU, in under six minutes.",
         }.items()
     )
-    for command, handler in (bench, _bench), (audit, _audit), (report, _report), (check, _gpu_check):
+    handlers = {bench: _bench, audit: _audit, host: _host, report: _report, check: _gpu_check}
+    for command, handler in handlers.items():
         command.set_defaults(handler=handler)
-    for command in bench, audit:
+    for command in bench, audit, host:
         command.add_argument("workloads", nargs="*", help="names, or patterns such as 'bn_*'; default: all")
+    for command in bench, audit:
         _add_list(command, "--layout", tuple(LAYOUTS), "both")
         _add_list(command, "--dtype", tuple(DTYPES), "all" if command is bench else "bfloat16")
-    for command in bench, audit, report:
+    for command in bench, audit, host, report:
         command.add_argument("--results", type=Path, metavar="DIR", help="default: perf/results")
 
     _add_list(bench, "--contender", benchmark.CONTENDERS, "all")
@@ -107,6 +129,10 @@ def _parser() -> argparse.ArgumentParser:
     mode.add_argument("--check", action="store_true", help="fail if a figure is worse than the stored one")
     mode.add_argument("--update", action="store_true", help="store the figures")
 
+    _add_list(host, "--backend", BACKENDS, "both")
+    host.add_argument("--rounds", type=int, default=100, help="of each case; default: 100")
+    host.add_argument("--update", action="store_true", help="store the figures")
+
     report.add_argument("--output", type=Path, default=_ROOT / "docs", metavar="DIR", help="default: docs")
 
     check.add_argument("tests", nargs="*", help="paths for pytest; default: the whole suite")
@@ -123,6 +149,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    options.arguments = sys.argv[1:] if arguments is None else arguments
     try:
         return 0 if options.handler(options) else 1
     except UsageError as error:

@@ -1,16 +1,13 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.support import manual
+from tests.support.manual import ROOT, examples
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -25,9 +22,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     if any("torchvision" in example for example in examples(page)):
         pytest.importorskip("torchvision")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "example"}
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), namespace)
+    namespace = manual.run(page)
     assert {"gpu_nn2d", "perf"} & {
         getattr(value, "__module__", name).split(".")[0] for name, value in namespace.items()
     }

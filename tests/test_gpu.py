@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import gpu_nn2d
 from gpu_nn2d._backends import log
 from perf import workloads
-from tests.support import layers, targets
+from tests.fusion.models import batch, network, twins
+from tests.support import layers, manual, targets
 from tests.support.checks import BatchNormCase, LayerCase
 from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import random
@@ -51,6 +52,33 @@ def test_a_cuda_graph_captures_forward_and_backward(kernel_target, name):
     graph.replay()
     torch.testing.assert_close(captured, step(layer, values.requires_grad_()), rtol=0, atol=0)
     assert not cumulative or layer.num_batches_tracked.item() == 3
+
+
+def test_the_manuals_graph_trains_as_eager_steps_do(kernel_target):
+    graphed = manual.run(manual.ROOT / "docs/host-time.md")["graphed"]
+    eager, captured = twins(network(momentum=None), torch.float32)
+    gpu_nn2d.fuse(eager)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9) for model in (eager, captured)]
+    batches = [
+        (batch(dtype=torch.float32, layout="nhwc"), torch.randint(3, [3], device="cuda")) for _ in range(4)
+    ]
+
+    def train_eagerly(images, labels):
+        optimizers[0].zero_grad()
+        with kernel_target.autocast():
+            loss = F.cross_entropy(eager(images), labels)
+        loss.backward()
+        optimizers[0].step()
+        return loss.detach()
+
+    train = graphed(captured, optimizers[1], *batches[0])
+    assert {call.backend for call in kernel_target.calls} == {kernel_target.name}
+    for _ in range(3):  # as the manual's warm-up
+        train_eagerly(*batches[0])
+    for each in batches[1:]:
+        torch.testing.assert_close(train(*each), train_eagerly(*each))
+    torch.testing.assert_close(captured.state_dict(), eager.state_dict())
+    assert captured[1].num_batches_tracked == 6
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -6,6 +6,7 @@ import pytest
 
 from gpu_nn2d import _self_check, reference
 from gpu_nn2d._backends import choice
+from gpu_nn2d._ops import prepared
 from tests.support import targets
 
 ROOT = Path(__file__).parents[1]
@@ -16,8 +17,10 @@ def without_kernels(monkeypatch):
     for name in choice.LOADERS:
         monkeypatch.setitem(choice.LOADERS, name, lambda device, name=name: f"no {name} today")
     choice.resolve.cache_clear()
+    prepared.forget()
     yield
     choice.resolve.cache_clear()
+    prepared.forget()
 
 
 def test_checks_every_layer_on_the_kernels(monkeypatch):

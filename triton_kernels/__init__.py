@@ -1,11 +1,12 @@
 """The Triton kernels and their launch plans. Private: use them through `gpu_nn2d`.
 
-The launchers below make this package a `Kernels` backend, and that protocol documents their arguments.
+The functions below make this package a `Kernels` backend, and that protocol documents their arguments.
 Kernel arguments in capitals are fixed at compile time. Tensors are seen as `[channels, pixels]` tiles,
 where "pixels" runs over all images: `tiles` addresses them, and `planning` describes them.
 """
 
 from .batch_norm import batch_norm_backward, batch_norm_forward
+from .launching import bind
 from .lrn import lrn_backward, lrn_forward
 from .pad import pad_backward, pad_forward
 from .pool import pool_backward, pool_forward
@@ -14,6 +15,7 @@ from .softmax import softmax_backward, softmax_forward
 __all__ = [
     "batch_norm_backward",
     "batch_norm_forward",
+    "bind",
     "lrn_backward",
     "lrn_forward",
     "pad_backward",

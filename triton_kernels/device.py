@@ -1,4 +1,4 @@
-"""Everything that needs a real GPU: its description, and the launch."""
+"""What a launch plan knows of the GPU, and what it consists of."""
 
 import functools
 from typing import Any, NamedTuple
@@ -31,11 +31,20 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # the kernel's last arguments, which depend on the plan alone
     registers: int = ALL_REGISTERS
 
+    def by_name(self, **named: Any) -> list[Any]:
+        """Return the kernel's first arguments in order, with None for each one that is not named."""
+        names = self.kernel.arg_names[: len(self.kernel.arg_names) - len(self.arguments)]
+        if unknown := named.keys() - names:
+            raise TypeError(f"{self.kernel.__name__} has no parameter {min(unknown)}")
+        return [named.get(name) for name in names]
+
 
 @functools.cache
-def describe(index: int) -> Device:
-    """Describe CUDA device `index`. The interpreter's CPU tensors, at -1, get the plans of an H100."""
-    return H100 if index < 0 else Device(torch.cuda.get_device_properties(index).multi_processor_count)
+def describe(where: torch.device) -> Device:
+    """The interpreter's CPU tensors get the plans of an H100."""
+    if where.type != "cuda":
+        return H100
+    return Device(torch.cuda.get_device_properties(where).multi_processor_count)
 
 
 @functools.cache
@@ -45,15 +54,9 @@ def options(warps: int, registers: int) -> dict[str, int]:
     Left to choose its own register limit, ptxas sometimes spills to fit one more program on a processor.
     """
     limit = min(registers, _REGISTERS_PER_PROCESSOR // (32 * warps))
-    # Fused multiply-adds are not the default after Triton 3.9.
-    return {"num_warps": warps, "maxnreg": limit, "enable_fp_fusion": True}
-
-
-def launch(plan: Launch, index: int, *arguments: Any) -> None:
-    """Queue a kernel on the current stream of CUDA device `index`."""
-    kernel, programs, warps, planned, registers = plan
-    if index < 0 or index == torch.cuda.current_device():
-        kernel[(programs,)](*arguments, *planned, **options(warps, registers))
-    else:
-        with torch.cuda.device(index):
-            kernel[(programs,)](*arguments, *planned, **options(warps, registers))
+    return {
+        "num_warps": warps,
+        "maxnreg": limit,
+        "enable_fp_fusion": True,  # It is not the default after Triton 3.9.
+        "sanitize_overflow": False,  # Triton would build these checks and then, outside debugging, drop them.
+    }

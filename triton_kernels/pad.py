@@ -4,9 +4,9 @@ import math
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .._plan_tools import cached, cdiv, power_of_two
+from .._plan_tools import cdiv, power_of_two
+from .._schedule import Buffer, Schedule
 from . import device, tiles
 from .device import MAX_PROGRAMS, Device, Launch
 from .planning import (
@@ -142,7 +142,6 @@ def backward_kernel(
     tiles.store(grad_input, tiles.reveal(grad_input_strides, TILE.wide), channels, targets, total, GRAD_INPUT)
 
 
-@cached
 def _plan_forward(
     shape: Shape,
     strides: Shape,
@@ -167,7 +166,6 @@ def _plan_forward(
     return plan_resampling(forward_kernel, geometry, x, y, run, reach, itemsize, gpu)
 
 
-@cached
 def _plan_backward(
     padded: Shape, padded_strides: Shape, shape: Shape, strides: Shape, top: int, left: int, itemsize: int
 ) -> list[Launch]:
@@ -206,19 +204,16 @@ def _plan_backward(
     ]
 
 
-def pad_forward(x: Tensor, y: Tensor, top: int, left: int) -> None:
-    index = x.get_device()
-    plan = _plan_forward(
-        x.shape, x.stride(), y.shape, y.stride(), top, left, x.itemsize, device.describe(index)
-    )
-    device.launch(plan, index, x, y)
+def pad_forward(schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int) -> None:
+    gpu = device.describe(schedule.device)
+    schedule.launch(_plan_forward(x.shape, x.strides, y.shape, y.strides, top, left, x.itemsize, gpu), x, y)
 
 
-def pad_backward(grad_output: Tensor, grad_input: Tensor, top: int, left: int) -> None:
+def pad_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer, top: int, left: int) -> None:
     padded, shape = grad_output.shape, grad_input.shape
     if padded == shape and top == left == 0:
-        pad_forward(grad_output, grad_input, 0, 0)
+        pad_forward(schedule, grad_output, grad_input, 0, 0)
         return
-    layouts = padded, grad_output.stride(), shape, grad_input.stride()
+    layouts = padded, grad_output.strides, shape, grad_input.strides
     for plan in _plan_backward(*layouts, top, left, grad_input.itemsize):
-        device.launch(plan, grad_input.get_device(), grad_output, grad_input)
+        schedule.launch(plan, grad_output, grad_input)

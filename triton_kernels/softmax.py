@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .._plan_tools import cached, cdiv, floor_power_of_two, power_of_two
+from .._plan_tools import cdiv, floor_power_of_two, power_of_two
+from .._schedule import Buffer, Schedule
 from . import device, tiles
 from .device import Device, Launch
 from .planning import CHANNELS, VECTOR, Access, Image, Shape, is_wide, make_tile, shares
@@ -241,7 +241,6 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
     )
 
 
-@cached
 def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: int, gpu: Device) -> Launch:
     images = [Image.of(shape, each) for each in strides]
     accesses = [image.access for image in images]
@@ -252,14 +251,14 @@ def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: in
     return Launch(kernel, programs, warps, arguments)
 
 
-def softmax_forward(x: Tensor, y: Tensor) -> None:
-    index = x.get_device()
-    plan = _plan(forward_kernel, x.shape, (x.stride(), y.stride()), x.itemsize, device.describe(index))
-    device.launch(plan, index, x, y)
+def softmax_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:
+    plan = _plan(
+        forward_kernel, x.shape, (x.strides, y.strides), x.itemsize, device.describe(schedule.device)
+    )
+    schedule.launch(plan, x, y)
 
 
-def softmax_backward(grad_output: Tensor, y: Tensor, grad_input: Tensor) -> None:
-    index = y.get_device()
-    strides = grad_output.stride(), y.stride(), grad_input.stride()
-    plan = _plan(backward_kernel, y.shape, strides, grad_input.itemsize, device.describe(index))
-    device.launch(plan, index, grad_output, y, grad_input)
+def softmax_backward(schedule: Schedule, grad_output: Buffer, y: Buffer, grad_input: Buffer) -> None:
+    strides = grad_output.strides, y.strides, grad_input.strides
+    plan = _plan(backward_kernel, y.shape, strides, grad_input.itemsize, device.describe(schedule.device))
+    schedule.launch(plan, grad_output, y, grad_input)

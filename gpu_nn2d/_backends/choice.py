@@ -6,15 +6,13 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import cupy_backend, triton_backend
 from .log import record
-from .protocol import Kernels
-from .tracing import is_plain_backward
+from .protocol import Backend, Kernels
 
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -24,12 +22,6 @@ LOADERS: dict[str, Callable[[torch.device], Kernels | str]] = {
     "cupy": cupy_backend.load,
 }
 _NAMES = ("auto", *LOADERS, "torch")
-
-
-class Backend(NamedTuple):
-    name: str
-    kernels: Kernels | None  # None: torch ops
-    reason: str = ""  # why there are no kernels
 
 
 class _Setting(threading.local):
@@ -59,13 +51,6 @@ def use_backend(name: str) -> Iterator[None]:
         setting.name = previous
 
 
-def choose(op: str, x: Tensor, name: str | None = None) -> Backend:
-    """Return the backend for an eager call on `x`, and record it. `name` overrides the setting."""
-    backend = covering(x, name or setting.name)
-    record(op, backend.name, backend.reason)
-    return backend
-
-
 def covering(x: Tensor, name: str) -> Backend:
     """Return the backend that runs `x` under the setting `name`."""
     if x.dtype not in KERNEL_DTYPES:
@@ -78,16 +63,9 @@ def covering(x: Tensor, name: str) -> Backend:
 
 def torch_backend(op: str, reason: str) -> Backend:
     """Return the torch backend for a call that no kernel covers, and record why."""
-    record(op, "torch", reason)
-    return Backend("torch", None, reason)
-
-
-def backward_kernels(op: str, backend: Backend, grad_output: Tensor) -> Kernels | None:
-    """Return the forward pass's kernels, or None where this backward pass needs torch ops."""
-    if backend.kernels is not None and not is_plain_backward(grad_output):
-        backend = Backend("torch", None, "the backward pass is differentiated, batched or traced")
-    record(op, backend.name, backend.reason)
-    return backend.kernels
+    backend = Backend("torch", None, reason)
+    record(op, backend)
+    return backend
 
 
 @functools.cache

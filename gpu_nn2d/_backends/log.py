@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from .protocol import Backend
+
 
 class Call(NamedTuple):
     op: str  # such as "batch_norm" or "batch_norm_backward"
@@ -27,8 +29,8 @@ def recording(all_threads: bool = True) -> Iterator[list[Call]]:
         del _recordings[id(calls)]
 
 
-def record(op: str, backend: str, reason: str = "") -> None:
+def record(op: str, backend: Backend) -> None:
     if _recordings:
         for calls, thread in list(_recordings.values()):
             if thread in (None, threading.get_ident()):
-                calls.append(Call(op, backend, reason))
+                calls.append(Call(op, backend.name, backend.reason))

@@ -2,7 +2,11 @@
 
 import torch
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from .._schedule import ALIGNMENT, Signature
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -17,7 +21,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor's values are just what lies at its address and strides."""
     return (
         type(tensor) in ORDINARY_TYPES
-        and tensor.layout is torch.strided
+        and _has_storage(tensor)  # Sparse tensors have none, nor do those of `vmap` and `torch.func`.
         and not tensor.is_nested
         and not tensor.is_neg()
     )
@@ -25,31 +29,38 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode AD is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def eager_signature(tensor: Tensor) -> Signature | None:
+    """Return the signature of an ordinary tensor in a call that nothing traces or transforms, or else None.
+
+    Every pass of every op starts here, so `is_ordinary`, `is_transformed` and `signature` are written out.
+    """
+    if (
+        is_compiling()
+        or type(tensor) not in ORDINARY_TYPES
+        or tensor.is_nested
+        or tensor.is_neg()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+        or (_len_torch_dispatch_stack() and _has_tracing_mode())
+    ):
+        return None
+    try:
+        aligned = not tensor.data_ptr() % ALIGNMENT
+    except RuntimeError:  # It has no storage.
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned
 
 
 def is_eager(tensor: Tensor) -> bool:
-    """Whether this is an ordinary tensor in an ordinary call, which nothing traces or transforms."""
-    return not (
-        torch.compiler.is_compiling()
-        or not is_ordinary(tensor)
-        or is_transformed()
-        or torch._C._is_tracing()
-        or (
-            torch._C._len_torch_dispatch_stack()
-            and any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES)
-        )
-    )
+    return eager_signature(tensor) is not None
 
 
-def is_plain_backward(grad_output: Tensor) -> bool:
-    """Whether a backward pass may use kernels: it builds no graph, and is neither traced nor batched."""
-    return (
-        not torch.is_grad_enabled()
-        and is_eager(grad_output)
-        and torch._C._has_storage(grad_output)  # `is_grads_batched=True` passes tensors with none
-        and not grad_output._is_zerotensor()
-    )
+def _has_tracing_mode() -> bool:
+    return any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES)
 
 
 def _is_exporting() -> bool:

@@ -5,6 +5,7 @@ import shutil
 
 import torch
 
+from .._threads import side_by_side
 from .protocol import Kernels
 
 _MIN_CAPABILITY = (8, 0)
@@ -49,6 +50,9 @@ def _compiled_obstacle(device: torch.device) -> str | None:
 
 def _start_driver() -> None:
     """Make Triton compile and load its C helper, as the first launch would."""
-    from triton.runtime import driver
+    from triton.runtime import cache, driver
 
+    # Before its first kernel Triton also hashes its own library, which takes about as long as gcc.
+    if hasattr(cache, "triton_key"):
+        side_by_side(lambda job: job(), [lambda: driver.active, cache.triton_key])
     driver.active.get_current_target()

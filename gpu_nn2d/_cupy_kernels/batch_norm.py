@@ -1,132 +1,184 @@
 """Batch norm's launchers. `Kernels` in `_backends/protocol.py` describes their arguments."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from .._plan_tools import cdiv
+from .._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
+from .._plan_tools import cdiv, round_up
+from .._schedule import Buffer, Schedule
 from . import batch_norm_plan as plans
 from . import runtime
-from .plan import signature
 
 _WORD_BYTES = 4  # Atomics reach the mask's bytes through whole words.
 
+# The pointers and doubles of the kernels' structs, with the names and in the order that they have there.
+
+
+class ForwardImages(NamedTuple):
+    """The start of `Forward` in batch_norm.cu."""
+
+    x: Buffer
+    residual: Buffer | None = None
+    y: Buffer | None = None
+    mask: Buffer | None = None
+
+
+class Exchange(NamedTuple):
+    """The start of `Statistics` in batch_norm.cu."""
+
+    gathered: Buffer | None = None
+    local: Buffer | None = None
+
+
+class ForwardLayer(NamedTuple):
+    """`Layer` in batch_norm.cu, which follows either."""
+
+    partials: Buffer | None = None
+    stats: Buffer | None = None
+    weight: Buffer | None = None
+    bias: Buffer | None = None
+    running_mean: Buffer | None = None
+    running_var: Buffer | None = None
+    counter: Buffer | None = None
+    momentum: Any = 0.0
+    eps: float = 0.0
+    slope: float = 0.0
+
+
+class BackwardImages(NamedTuple):
+    """The start of `Backward` in batch_norm_backward.cu."""
+
+    grad_output: Buffer
+    x: Buffer | None = None
+    extra: Buffer | None = None  # ReLU's output, or else the residual
+    mask: Buffer | None = None
+    grad_input: Buffer | None = None
+    grad_residual: Buffer | None = None
+
+
+class BackwardLayer(NamedTuple):
+    """`Layer` in batch_norm_backward.cu. It follows the images, and is the start of `Totals`."""
+
+    partials: Buffer | None = None
+    means: Buffer | None = None
+    stats: Buffer | None = None
+    weight: Buffer | None = None
+    bias: Buffer | None = None
+    grad_weight: Buffer | None = None
+    grad_bias: Buffer | None = None
+    slope: float = 0.0
+
 
 def batch_norm_forward(
-    x: Tensor,
-    residual: Tensor | None,
-    y: Tensor,
-    stats: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    counter: Tensor | None,
+    schedule: Schedule,
+    x: Buffer,
+    y: Buffer,
+    affine: Affine[Buffer],
+    running: Running[Buffer],
+    epilogue: Epilogue[Buffer],
+    *,
+    stats: Buffer | None,
     training: bool,
-    momentum: float | None,
     eps: float,
-    activation: str | None,
-    slope: float,
-    want_mask: bool,
-    all_gather: Callable[[Tensor], Tensor] | None,
-) -> Tensor | None:
-    device, described = x.device, signature(x)
-    as_image = _as_image(x, running_mean, weight, bias)
-    cumulative = training and momentum is None and counter is not None and running_mean is not None
-    first, merge, last, partials_shape, wide = plans.forward(
-        described,
-        None if residual is None else signature(residual),
-        training,
-        activation,
-        as_image,
-        cumulative,
-        all_gather is not None,
-        runtime.describe(device),
+    want_mask: bool = False,
+    all_gather: Callable[[Buffer], Buffer] | None = None,
+) -> Buffer | None:
+    as_image = _as_image(x, running.mean, affine.weight, affine.bias)
+    cumulative = training and running.momentum is None and running.mean is not None
+    plan = plans.forward(
+        x,
+        epilogue.residual,
+        training=training,
+        activation=epilogue.activation,
+        as_image=as_image,
+        cumulative=cumulative,
+        shared=all_gather is not None,
+        device=runtime.describe(schedule.device),
     )
-    mask = padded_mask = None
-    if want_mask and wide:
-        size = cdiv(x.numel(), 8)
-        padded_mask = x.new_empty(size + -size % _WORD_BYTES, dtype=torch.uint8)
-        mask = padded_mask[:size] if size % _WORD_BYTES else padded_mask
+    mask = None
+    if want_mask and plan.wide:
+        mask = schedule.empty((round_up(cdiv(x.numel, 8), _WORD_BYTES),), torch.uint8)
 
-    images = x, residual, y, padded_mask
-    vectors = stats, weight, bias, running_mean, running_var, counter
-    scalars = momentum or 0.0, eps, slope
-    if merge is None or last is None:
-        runtime.launch(device, first, (*images, None, *vectors), scalars)
+    images = ForwardImages(x=x, residual=epilogue.residual, y=y, mask=mask)
+    applying = ForwardLayer(
+        stats=stats, weight=affine.weight, bias=affine.bias, eps=eps, slope=epilogue.slope
+    )
+    updating = applying._replace(
+        running_mean=running.mean,
+        running_var=running.var,
+        counter=running.counter,
+        momentum=0.0 if running.momentum is None else running.momentum,
+    )
+    if plan.merge is None or plan.last is None:
+        schedule.launch(plan.first, *images, *updating)
         return mask
 
     assert stats is not None
-    partials = stats.new_empty(partials_shape)
-    runtime.launch(device, first, (x, None, None, None, partials, *[None] * 5, counter), scalars)
-    gathered = None
+    partials = schedule.empty(plan.partials, stats.dtype)
+    schedule.launch(plan.first, *ForwardImages(x), *ForwardLayer(partials=partials, counter=running.counter))
+    merge, gathered = plan.merge, None
     if all_gather is not None:
-        local = torch.empty_like(stats)
-        runtime.launch(device, merge, (None, local, partials, *[None] * 6), scalars)
-        gathered = all_gather(local).contiguous()
-        merge = plans.merge_processes(described, len(gathered), as_image, cumulative)
-    runtime.launch(device, merge, (gathered, None, partials, *vectors), scalars)
-    runtime.launch(device, last, (*images, None, stats, weight, bias, None, None, None), scalars)
+        local = schedule.empty_like(stats)
+        schedule.launch(merge, *Exchange(local=local), *ForwardLayer(partials=partials))
+        gathered = all_gather(local)
+        merge = plans.merge_processes(x, gathered.shape[0], as_image, cumulative)
+    schedule.launch(merge, *Exchange(gathered=gathered), *updating._replace(partials=partials))
+    schedule.launch(plan.last, *images, *applying)
     return mask
 
 
 def batch_norm_backward(
-    grad_output: Tensor,
-    x: Tensor | None,
-    residual: Tensor | None,
-    gate: Tensor | None,
-    stats: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    grad_input: Tensor | None,
-    grad_residual: Tensor | None,
-    grad_weight: Tensor | None,
-    grad_bias: Tensor | None,
+    schedule: Schedule,
+    grad_output: Buffer,
+    grads: Gradients[Buffer],
+    saved: Saved[Buffer],
+    affine: Affine[Buffer],
+    epilogue: Epilogue[Buffer],
+    *,
     training: bool,
-    activation: str | None,
-    slope: float,
-    all_reduce: Callable[[Tensor], None] | None,
+    all_reduce: Callable[[Buffer], None] | None = None,
 ) -> None:
-    device = grad_output.device
-    gated = gate is not None and gate.dtype is not torch.uint8
-    mask, extra = (None, gate) if gated else (gate, residual)
-    like = x if x is not None else grad_residual if grad_input is None else grad_input
+    gated = saved.gate is not None and saved.gate.dtype is not torch.uint8
+    mask, extra = (None, saved.gate) if gated else (saved.gate, epilogue.residual)
+    like = saved.x or grads.input or grads.residual
     assert like is not None
-    applies = training and grad_input is not None
-    first, merge, last, partials_shape, _ = plans.backward(
-        signature(like),
-        signature(grad_output),
-        None if extra is None else signature(extra),
-        training,
-        activation,
-        gated,
-        _as_image(grad_output, weight, bias, grad_bias),
-        applies or grad_weight is not None or grad_bias is not None or all_reduce is not None,
-        grad_residual is not None,
-        all_reduce is not None,
-        runtime.describe(device),
+    two_passes = training and grads.input is not None
+    plan = plans.backward(
+        like,
+        grad_output,
+        extra,
+        training=training,
+        activation=epilogue.activation,
+        gated=gated,
+        as_image=_as_image(grad_output, affine.weight, affine.bias, grads.bias),
+        sums=bool(two_passes or grads.weight or grads.bias or all_reduce),
+        stores_dz=grads.residual is not None,
+        shared=all_reduce is not None,
+        device=runtime.describe(schedule.device),
     )
-    inputs, vectors, scalars = (grad_output, x, extra, mask), (stats, weight, bias), (slope,)
-    if merge is None:
-        tensors = *inputs, grad_input, grad_residual, None, None, *vectors, grad_weight, grad_bias
-        runtime.launch(device, first, tensors, scalars)
+    images = BackwardImages(grad_output, saved.x, extra, mask, grads.input, grads.residual)
+    layer = BackwardLayer(stats=saved.stats, weight=affine.weight, bias=affine.bias, slope=epilogue.slope)
+    if plan.merge is None:
+        schedule.launch(plan.first, *images, *layer._replace(grad_weight=grads.weight, grad_bias=grads.bias))
         return
 
-    partials = stats.new_empty(partials_shape)
-    means = stats.new_empty((2, stats.shape[1])) if training else None
-    outputs = None if training else grad_input, grad_residual, partials, None
-    runtime.launch(device, first, (*inputs, *outputs, *vectors, None, None), scalars)
-    runtime.launch(device, merge, (partials, means, stats, None, None, grad_weight, grad_bias), scalars)
-    if all_reduce is not None and means is not None:
-        all_reduce(means)
-    if applies and last is not None:
-        if grad_residual is not None:
-            inputs = grad_residual, x, None, None
-        runtime.launch(device, last, (*inputs, grad_input, None, None, means, *vectors, None, None), scalars)
+    partials, both_means = schedule.scratch(saved.stats.dtype, plan.partials, (2, like.shape[1]))
+    means = both_means if training else None
+    summing = images._replace(grad_input=None) if training else images
+    schedule.launch(plan.first, *summing, *layer._replace(partials=partials))
+    totals = BackwardLayer(partials, means, saved.stats, grad_weight=grads.weight, grad_bias=grads.bias)
+    schedule.launch(plan.merge, *totals)
+    if all_reduce is not None:
+        all_reduce(both_means)
+    if two_passes and plan.last is not None:
+        if grads.residual is not None:  # It is dz, so nothing else needs to be read or recomputed.
+            images = BackwardImages(grad_output=grads.residual, x=saved.x, grad_input=grads.input)
+        schedule.launch(plan.last, *images, *layer._replace(means=means))
 
 
-def _as_image(image: Tensor, *vectors: Tensor | None) -> bool:
+def _as_image(image: Buffer, *vectors: Buffer | None) -> bool:
     """Whether the per-channel tensors have the image's dtype, rather than its accumulator's."""
     for vector in vectors:
         if vector is not None:

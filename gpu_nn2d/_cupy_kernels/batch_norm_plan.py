@@ -3,10 +3,11 @@
 import enum
 from typing import Any, NamedTuple
 
-from .._plan_tools import cached, cdiv, power_of_two
+from .._plan_tools import cdiv, power_of_two
+from .._schedule import Buffer, accumulator
 from . import batch_norm_tiling as tilings
 from .batch_norm_tiling import APPLYING_STEPS, REDUCING_STEPS, Tiling
-from .plan import THREADS, Device, Launch, Operand, Signature, accumulator, divisor
+from .plan import THREADS, Device, Launch, Operand, divisor
 from .source import instantiate
 
 # In the order of `Activation` in activation.cuh.
@@ -72,10 +73,10 @@ _FORWARD = _Direction("batch_norm.cu", "batch_norm_forward", "batch_norm_statist
 _BACKWARD = _Direction("batch_norm_backward.cu", "batch_norm_backward", "batch_norm_sums", 2)
 
 
-@cached
 def forward(
-    x: Signature,
-    residual: Signature | None,
+    x: Buffer,
+    residual: Buffer | None,
+    *,
     training: bool,
     activation: str | None,
     as_image: bool,
@@ -108,17 +109,16 @@ def forward(
     )
 
 
-@cached
-def merge_processes(x: Signature, processes: int, as_image: bool, cumulative: bool) -> Launch:
+def merge_processes(x: Buffer, processes: int, as_image: bool, cumulative: bool) -> Launch:
     dense = Operand.of(x)
     return _FORWARD.merge(dense, processes, (dense.channels, as_image, cumulative))
 
 
-@cached
 def backward(
-    like: Signature,
-    grad_output: Signature,
-    extra: Signature | None,
+    like: Buffer,
+    grad_output: Buffer,
+    extra: Buffer | None,
+    *,
     training: bool,
     activation: str | None,
     gated: bool,

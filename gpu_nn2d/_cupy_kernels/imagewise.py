@@ -3,28 +3,33 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
-
+from .._plan_tools import cdiv
+from .._schedule import Buffer, Schedule
 from . import runtime
-from .plan import INT32_LIMIT, Launch, signature
+from .plan import INT32_LIMIT, Launch
 
 
 def launch(
+    schedule: Schedule,
     planner: Callable[..., Launch],
-    tensors: tuple[Tensor, ...],
+    tensors: tuple[Buffer, ...],
     settings: tuple[Any, ...] = (),
     scalars: tuple[float, ...] = (),
 ) -> None:
-    """Launch what `planner(signatures, *settings, device)` plans."""
-    device = tensors[0].device
-    plan = planner(tuple(map(signature, tensors)), *settings, runtime.describe(device))
+    """Launch what `planner(tensors, *settings, device)` plans."""
+    plan = planner(tensors, *settings, runtime.describe(schedule.device))
     if plan.grid < INT32_LIMIT:
-        runtime.launch(device, plan, tensors, scalars)
+        schedule.launch(plan, *tensors, *scalars)
     else:
         for half in halves(tensors):
-            launch(planner, half, settings, scalars)
+            launch(schedule, planner, half, settings, scalars)
 
 
-def halves(tensors: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, ...]]:
+def halves(tensors: tuple[Buffer, ...]) -> Iterator[tuple[Buffer, ...]]:
     """Cut a batch that has more tiles than a grid has blocks."""
-    return zip(*(tensor.chunk(2) for tensor in tensors), strict=True)
+    images = tensors[0].shape[0]
+    middle = cdiv(images, 2)
+    for first, count in (0, middle), (middle, images - middle):
+        yield tuple(
+            each.view((count, *each.shape[1:]), each.strides, first * each.strides[0]) for each in tensors
+        )

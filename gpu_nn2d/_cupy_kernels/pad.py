@@ -1,25 +1,23 @@
 """Replication padding's plan and launchers."""
 
 import torch
-from torch import Tensor
 
-from .._plan_tools import cached
+from .._schedule import Buffer, Schedule
 from . import imagewise
 from .gather_plan import Axis, gather
-from .plan import Device, Launch, Operand, Signature
+from .plan import Device, Launch, Operand
 from .source import instantiate
 
 
-def pad_forward(x: Tensor, y: Tensor, top: int, left: int) -> None:
-    imagewise.launch(_plan, (x, y), (top, left, True))
+def pad_forward(schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int) -> None:
+    imagewise.launch(schedule, _plan, (x, y), (top, left, True))
 
 
-def pad_backward(grad_output: Tensor, grad_input: Tensor, top: int, left: int) -> None:
-    imagewise.launch(_plan, (grad_output, grad_input), (top, left, False))
+def pad_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer, top: int, left: int) -> None:
+    imagewise.launch(schedule, _plan, (grad_output, grad_input), (top, left, False))
 
 
-@cached
-def _plan(tensors: tuple[Signature, ...], top: int, left: int, forward: bool, device: Device) -> Launch:
+def _plan(tensors: tuple[Buffer, ...], top: int, left: int, forward: bool, device: Device) -> Launch:
     source, target = map(Operand.of, tensors)
     dtype = source.dtype
     if forward:  # It copies bits, so the half types share a kernel.

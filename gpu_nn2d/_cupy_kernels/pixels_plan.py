@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._plan_tools import cdiv, floor_power_of_two, power_of_two
+from .._schedule import Buffer
 from .plan import (
     LINE_BYTES,
     SECTOR_BYTES,
@@ -12,7 +13,6 @@ from .plan import (
     WARP,
     Device,
     Operand,
-    Signature,
     clamp,
     divisor,
 )
@@ -34,7 +34,7 @@ class PixelTiling(NamedTuple):
     fields: tuple[Any, ...]
 
 
-def tiling(op: str, tensors: Sequence[Signature], shares: tuple[int, int], device: Device) -> PixelTiling:
+def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], device: Device) -> PixelTiling:
     """`tensors` are the input (two for backward), then the output.
 
     `shares` are the fewest channels worth a thread, and the most that one can take from a staged tile.

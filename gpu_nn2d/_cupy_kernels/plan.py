@@ -1,14 +1,13 @@
 """What all launch plans are made of. A plan is a pure function of operands and a `Device`."""
 
-import functools
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._plan_tools import cdiv
+from .._schedule import Buffer
 from .source import Kernel
 
 THREADS = 256  # the most in a block, as in numeric.cuh
@@ -38,6 +37,8 @@ H100 = Device.of(132, 228 * 1024)
 
 
 class Launch(NamedTuple):
+    """A kernel's one argument is a struct of pointers, then doubles, then these 64-bit integers."""
+
     kernel: Kernel
     grid: int
     block: int
@@ -52,28 +53,10 @@ class Launch(NamedTuple):
         flat = list(_flatten(integers))
         return cls(kernel, grid, block, shared_bytes, struct.pack(f"{len(flat)}q", *flat))
 
-    def pack(self, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> bytes:
-        """Return the kernel's one argument: a struct of pointers, then doubles, then 64-bit integers."""
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        return _packer(len(tensors), len(scalars)).pack(*addresses, *scalars) + self.integers
-
-
-@functools.cache
-def _packer(pointers: int, doubles: int) -> struct.Struct:
-    return struct.Struct(f"{pointers}Q{doubles}d")
-
 
 def _flatten(values: Sequence[Any]) -> Iterator[int]:
     for value in values:
         yield from _flatten(value) if isinstance(value, tuple) else (value,)
-
-
-# All that a plan may know of an image tensor: shape, strides, dtype, and whether it starts on a pack.
-Signature = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]
-
-
-def signature(tensor: Tensor) -> Signature:
-    return tensor.shape, tensor.stride(), tensor.dtype, not tensor.data_ptr() % PACK_BYTES
 
 
 class Operand(NamedTuple):
@@ -90,9 +73,10 @@ class Operand(NamedTuple):
     aligned: bool
 
     @classmethod
-    def of(cls, tensor: Signature) -> "Operand":
+    def of(cls, tensor: Buffer) -> "Operand":
         """Torch leaves the stride of a size of one arbitrary. Here it is what a dense tensor would have."""
-        (images, channels, height, width), (image, channel, row, column), dtype, aligned = tensor
+        images, channels, height, width = tensor.shape
+        image, channel, row, column = tensor.strides
         pixels, pixel = height * width, column if width > 1 else row
         if channels == 1:
             pixel = pixel if pixels > 1 else 1
@@ -101,7 +85,7 @@ class Operand(NamedTuple):
             pixel = channels * channel
         if images == 1:
             image = max(channels * channel, pixels * pixel)
-        return cls(images, channels, height, width, image, channel, pixel, dtype, aligned)
+        return cls(images, channels, height, width, image, channel, pixel, tensor.dtype, tensor.aligned)
 
     @property
     def pixels(self) -> int:
@@ -129,10 +113,6 @@ class Operand(NamedTuple):
         strides = self.image_stride, self.channel_stride, self.pixel_stride
         sizes = self.images, self.channels, self.pixels
         return (*strides, 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)))
-
-
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype is torch.float64 else torch.float32
 
 
 def divisor(value: int) -> tuple[int, int, int]:

@@ -1,25 +1,23 @@
 """Adaptive average pooling's launchers."""
 
-from torch import Tensor
-
+from .._schedule import Buffer, Schedule, accumulator
 from . import imagewise, runtime
 from . import pool_plan as plans
-from .plan import INT32_LIMIT, accumulator, signature
+from .plan import INT32_LIMIT
 
 
-def pool_forward(x: Tensor, y: Tensor) -> None:
-    device = x.device
-    first, merge, parts = plans.forward(signature(x), signature(y), runtime.describe(device))
+def pool_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:
+    first, merge, parts = plans.forward(x, y, runtime.describe(schedule.device))
     if first.grid >= INT32_LIMIT:
         for half in imagewise.halves((x, y)):
-            pool_forward(*half)
+            pool_forward(schedule, *half)
     elif merge is None:
-        runtime.launch(device, first, (x, y, None) if parts else (x, y))
+        schedule.launch(first, *((x, y, None) if parts else (x, y)))
     else:
-        partials = y.new_empty((parts, y.numel()), dtype=accumulator(y.dtype))
-        runtime.launch(device, first, (x, None, partials))
-        runtime.launch(device, merge, (partials, y))
+        partials = schedule.empty((parts, y.numel), accumulator(y.dtype))
+        schedule.launch(first, x, None, partials)
+        schedule.launch(merge, partials, y)
 
 
-def pool_backward(grad_output: Tensor, grad_input: Tensor) -> None:
-    imagewise.launch(plans.backward, (grad_output, grad_input))
+def pool_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer) -> None:
+    imagewise.launch(schedule, plans.backward, (grad_output, grad_input))

@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from .._plan_tools import cached, cdiv, floor_power_of_two, power_of_two, round_up
+from .._plan_tools import cdiv, floor_power_of_two, power_of_two, round_up
+from .._schedule import Buffer
 from .gather_plan import Axis, gather
 from .plan import (
     INT32_LIMIT,
@@ -14,7 +15,6 @@ from .plan import (
     Device,
     Launch,
     Operand,
-    Signature,
     clamp,
     divisor,
 )
@@ -37,9 +37,8 @@ class Plan(NamedTuple):
     parts: int = 0  # of each window; 0 where `first` is a gather
 
 
-@cached
-def forward(x_signature: Signature, y_signature: Signature, device: Device) -> Plan:
-    x, y = Operand.of(x_signature), Operand.of(y_signature)
+def forward(source: Buffer, target: Buffer, device: Device) -> Plan:
+    x, y = Operand.of(source), Operand.of(target)
     rows, columns = Axis(x.height, y.height), Axis(x.width, y.width)
     height, width = _reach(rows, 1), _reach(columns, 1)
     joined = y.width == 1
@@ -100,8 +99,7 @@ def forward(x_signature: Signature, y_signature: Signature, device: Device) -> P
     )
 
 
-@cached
-def backward(tensors: tuple[Signature, ...], device: Device) -> Launch:
+def backward(tensors: tuple[Buffer, ...], device: Device) -> Launch:
     source, target = map(Operand.of, tensors)
     dense = source.strides[:2] == (source.channels, 1)
     if target.by_pixel:

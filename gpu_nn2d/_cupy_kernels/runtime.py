@@ -1,18 +1,22 @@
-"""All that needs a real GPU. Tests and audits replace `describe` and `launch`."""
+"""All that needs a real GPU: its description, compiling and launching."""
 
+import array
 import functools
-from collections.abc import Sequence
+import struct
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
+from .._schedule import STREAM, Buffer, KernelStep, PointerStep, Schedule, Upcoming
+from .._threads import side_by_side
 from . import source
-from .plan import Device, Launch
+from .plan import Device
 from .source import Kernel
 
 _DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask before it takes more.
+_POINTER_BYTES = 8
+
+_functions: dict[tuple[Kernel, torch.device], Any] = {}
 
 
 def _query(device: torch.device) -> Device:
@@ -23,59 +27,57 @@ def _query(device: torch.device) -> Device:
 describe = functools.cache(_query)
 
 
-def launch(
-    device: torch.device, plan: Launch, tensors: Sequence[Tensor | None], scalars: Sequence[float] = ()
-) -> None:
-    """Run a kernel on torch's current stream for `device`."""
-    packed = plan.pack(tensors, scalars)
-    if torch._C._cuda_getDevice() == device.index:
-        _enqueue(device, plan, packed)
-    else:
-        with torch.cuda.device(device):
-            _enqueue(device, plan, packed)
+def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[PointerStep]]:
+    device, steps = schedule.device, schedule.launches
+
+    def missing(steps: list[KernelStep]) -> set[Kernel]:
+        return {step.plan.kernel for step in steps if (step.plan.kernel, device) not in _functions}
+
+    new = missing(steps)
+    if new and upcoming:
+        new |= missing(upcoming().launches)
+    side_by_side(functools.partial(_compile, device), new)
+    return [[_direct(step, _functions[step.plan.kernel, device], device.index)] for step in steps]
 
 
-def _enqueue(device: torch.device, plan: Launch, packed: bytes) -> None:
-    # CuPy passes a NumPy array of one element by value, whatever that element's size.
-    argument = np.frombuffer(packed, _opaque(len(packed)))
-    stream = _stream(torch._C._cuda_getCurrentRawStream(device.index))
-    _compiled(plan.kernel, device)(
-        (plan.grid,), (plan.block,), (argument,), shared_mem=plan.shared_bytes, stream=stream
-    )
-
-
-@functools.cache
-def _compiled(kernel: Kernel, device: torch.device) -> Any:
-    """Compile a kernel, or load it from CuPy's disk cache. `device` must be the current one."""
+def _compile(device: torch.device, kernel: Kernel) -> None:
+    """Compile a kernel, or load it from CuPy's disk cache."""
     import cupy
 
-    module = cupy.RawModule(
-        code=source.read(kernel.file), options=source.OPTIONS, name_expressions=(kernel.name,)
-    )
-    function = module.get_function(kernel.name)
-    tile_bytes = _query(device).tile_bytes
-    if tile_bytes > _DEFAULT_SHARED_BYTES:
-        function.max_dynamic_shared_size_bytes = tile_bytes
-    return function
+    with torch.cuda.device(device):
+        module = cupy.RawModule(
+            code=source.read(kernel.file), options=source.OPTIONS, name_expressions=(kernel.name,)
+        )
+        function = module.get_function(kernel.name)
+        tile_bytes = _query(device).tile_bytes
+        if tile_bytes > _DEFAULT_SHARED_BYTES:
+            function.max_dynamic_shared_size_bytes = tile_bytes
+        # `function` stands for the kernel on any device. `function.kernel` is its code on the current one.
+        _functions[kernel, device] = function.kernel
 
 
-@functools.cache
-def _opaque(size: int) -> np.dtype:
-    return np.dtype((np.void, size))
+def _direct(step: KernelStep, function: Any, index: int) -> PointerStep:
+    """Launch through CuPy's binding of `cuLaunchKernel`, in a fifth of the time of a `RawKernel` call.
 
+    The driver takes an array with a pointer to each parameter. Our kernels have one, so a launch fills
 
-class _BorrowedStream:
-    """A stream handle in the form of the CUDA stream protocol. CuPy never destroys such a stream."""
+        [address of the struct][struct: pointers, doubles, the plan's integers]
+    """
+    from cupy import cuda
 
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
+    plan, handle = step.plan, function.ptr
+    grid, block, shared_bytes = plan.grid, plan.block, plan.shared_bytes
+    codes = ("Q" if each is None or isinstance(each, Buffer) else "d" for each in step.arguments)
+    head = struct.Struct("Q" + "".join(codes))
+    template = array.array("Q", bytes(head.size) + plan.integers)
+    fill, has_context, launch_kernel = head.pack_into, cuda.driver.ctxGetCurrent, cuda.driver.launchKernel
 
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
+    def launch(stream: int, *values: Any) -> None:
+        parameters = template[:]  # Other threads may be making the same launch.
+        address = parameters.buffer_info()[0]
+        fill(parameters, 0, address + _POINTER_BYTES, *values)
+        if not has_context():  # A new thread has none until it calls the runtime.
+            cuda.Device(index).use()
+        launch_kernel(handle, grid, 1, 1, block, 1, 1, shared_bytes, stream, address, 0)
 
-
-@functools.cache
-def _stream(handle: int) -> Any:
-    import cupy
-
-    return cupy.cuda.Stream.from_external(_BorrowedStream(handle))
+    return PointerStep(launch, (STREAM, *(0 if each is None else each for each in step.arguments)), function)

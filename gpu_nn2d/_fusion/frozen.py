@@ -5,29 +5,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activation import parse
 from .._backends.choice import covering, setting, torch_backend
-from .._backends.torch_ops.batch_norm import add_and_activate
 from .._backends.tracing import is_eager
+from .._norm_arguments import Affine, Epilogue, Running
 from .._ops import batch_norm
 from .._ops.batch_norm_checks import EVAL_ALLOWS_ZERO_EPS
-from .deferred import Activation
 from .layer import Fusable, report
 
 
 class Frozen(Fusable):
     """`x * scale + shift`, from four buffers and `eps`."""
 
-    def _normalize(self, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+    def _normalize(self, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
         layer: Any = self
         backend = covering(input, setting.name)
         if backend.kernels is None:  # torch's batch norm would keep the input for backward, and this does not
             torch_backend("batch_norm", backend.reason)
             scale = layer.weight * (layer.running_var + layer.eps).rsqrt()
             z = input * scale[:, None, None] + (layer.bias - layer.running_mean * scale)[:, None, None]
-            return add_and_activate(z, residual, *parse(activation))
-        vectors = layer.running_mean, layer.running_var, None, layer.weight, layer.bias
-        return batch_norm.run(input, *vectors, False, 0.0, layer.eps, residual, activation)
+            return batch_norm.finish(z, epilogue)
+        affine, running = Affine(layer.weight, layer.bias), Running(layer.running_mean, layer.running_var)
+        return batch_norm.run(input, affine, running, epilogue, training=False, eps=layer.eps)
 
 
 def admit(layer: Any, x: Tensor) -> Tensor | None:

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._device import DeviceContext
 
+from .. import _activation
+from .._backends.torch_ops.batch_norm import Arguments
 from .._backends.tracing import is_eager
+from .._norm_arguments import Affine, Epilogue, Running
 from .._ops import batch_norm, sync_batch_norm
 from .._ops.peers import peers_of
 from . import bytecode
 from .deferred import Activation, Deferred, Unshared
-from .lookahead import LookAhead
+from .lookahead import decide
 
 # Set on each layer by `fuse`. Pickled models hold this name, and nothing else about fusion.
 FUSED = "_gpu_nn2d_fused"
@@ -30,8 +33,8 @@ observers: list[Callable[[nn.Module, Tensor, Tensor | None, Activation, str], No
 class Fusable(nn.Module):
     """A layer that defines `_normalize`, and whose `forward` ends in `return call(self, input)`."""
 
-    def _normalize(self, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
-        """Return `activation(bn(input) + residual)`."""
+    def _normalize(self, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
+        """Return the batch norm of `input`, with `epilogue` applied."""
         raise NotImplementedError
 
 
@@ -53,12 +56,8 @@ def _tensors_of(layer: Any) -> tuple[Any, ...]:
 class FusableBatchNorm(Fusable):
     """For subclasses of torch's batch norms."""
 
-    def _arguments(
-        self: Any,
-    ) -> tuple[
-        Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, bool, float | None, float
-    ]:
-        """Return what `batch_norm.run` takes between the input and the residual."""
+    def _arguments(self: Any) -> Arguments:
+        """Return what `torch_ops.batch_norm.forward` takes after the input."""
         training = self.training
         tracking = training and self.track_running_stats
         if not torch.jit.is_scripting():
@@ -79,23 +78,28 @@ class FusableBatchNorm(Fusable):
             self.eps,
         )
 
-    def _normalize(self, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
-        return batch_norm.run(input, *self._arguments(), residual, activation)
+    def _normalize(self, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
+        mean, var, counter, weight, bias, training, momentum, eps = self._arguments()
+        running = Running(mean, var, counter, momentum)
+        return batch_norm.run(input, Affine(weight, bias), running, epilogue, training=training, eps=eps)
 
 
 class FusableSyncBatchNorm(FusableBatchNorm):
     """For subclasses of torch's SyncBatchNorm."""
 
-    def _normalize(self: Any, input: Tensor, residual: Tensor | None, activation: Activation) -> Tensor:
+    def _normalize(self: Any, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
         self._check_input_dim(input)
         self._check_non_zero_input_channels(input)
         peers = peers_of(self.process_group) if self.training else None
         if peers is None:
-            return FusableBatchNorm._normalize(self, input, residual, activation)
+            return FusableBatchNorm._normalize(self, input, epilogue)
         run: Callable[..., Tensor] = sync_batch_norm.run
         if torch.compiler.is_compiling():  # Compiled and eager processes must make the same collectives.
             run = torch.compiler.disable(run)
-        return run(input, *self._arguments(), residual, activation, peers)
+        mean, var, counter, weight, bias, _, momentum, eps = self._arguments()
+        return run(
+            input, Affine(weight, bias), Running(mean, var, counter, momentum), epilogue, eps=eps, peers=peers
+        )
 
 
 def stock_forward(stock: type[nn.Module]) -> Any:
@@ -109,7 +113,7 @@ def stock_forward(stock: type[nn.Module]) -> Any:
 def call(layer: Fusable, x: Tensor, residual: Tensor | None = None, activation: Activation = None) -> Any:
     """Run `layer`, or defer it. The caller must return the result at once, as it may be no tensor."""
     if torch.compiler.is_compiling():
-        return layer._normalize(x, residual, activation)
+        return layer._normalize(x, Epilogue(residual, *_activation.parse(activation)))
     if residual is not None or activation is not None:
         reason = ""
     elif FUSED not in layer.__dict__:
@@ -117,17 +121,16 @@ def call(layer: Fusable, x: Tensor, residual: Tensor | None = None, activation: 
     else:
         reason = _obstacle(x)
         if not reason:
-            ahead = LookAhead(sys._getframe(1))
-            reason = ahead.reason
-            if ahead.activates or ahead.adds:
-                return Deferred(functools.partial(_run, layer), x, ahead.activates, reason)
-            if ahead.awaits_shortcut:
+            adds, activates, awaits_shortcut, reason = decide(layer, sys._getframe(1))
+            if activates or adds:
+                return Deferred(functools.partial(_run, layer), x, activates, reason)
+            if awaits_shortcut:
                 return Unshared(_run(layer, x, None, None, reason))
     return _run(layer, x, residual, activation, reason)
 
 
 def _run(layer: Fusable, x: Tensor, residual: Tensor | None, activation: Activation, reason: str) -> Tensor:
-    y = layer._normalize(x, residual, activation)
+    y = layer._normalize(x, Epilogue(residual, *_activation.parse(activation)))
     if observers:
         report(layer, x, residual, activation, reason)
     return y

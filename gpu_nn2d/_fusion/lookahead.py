@@ -4,17 +4,18 @@ The steps have no effects. They end at the first instruction that might run othe
 to anything but an add or an activation.
 """
 
-import sys
-from types import FrameType, FunctionType, MethodType
-from typing import Any
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._backends.tracing import ORDINARY_TYPES
+from .._ops.prepared import Cache
 from . import peek
 from .callees import ACTIVATES, ADDS_TWO, MODULE_CALL, PASSES, role_of
 from .deferred import METHODS, Unshared
-from .peek import UNKNOWN
+from .facts import UNKNOWN, Facts
+from .peek import Scope
 from .program import Program, program_of
 
 _RESULT: Any = object()  # stands for the batch norm's result
@@ -22,8 +23,8 @@ _RESULT: Any = object()  # stands for the batch norm's result
 _CALL_IMPL = nn.Module._call_impl.__code__
 _WRAPPED_CALL_IMPL = MODULE_CALL.__code__
 _HOOK_RUNNERS = [constant for constant in _CALL_IMPL.co_consts if type(constant) is type(_CALL_IMPL)]
-_LOCALS_ARE_A_SNAPSHOT = sys.version_info < (3, 13)
 _MAX_JUMPS = 64  # ends `while True: pass`
+_MOST_SITES = 8  # that are remembered for one layer, as for a head that runs on each level of a pyramid
 
 _USED_AGAIN = "its result is used again"
 _OTHER_CODE = "other code runs before any add or activation"
@@ -40,30 +41,53 @@ class _Method:
         self._name = name
 
 
-class LookAhead:
-    """What is certain to be done next to the value that `frame` is about to return."""
+class Decision(NamedTuple):
+    """What is certain to be done next to a value."""
 
-    adds = False  # an add, after which the value itself is dead
-    activates = False  # an activation, perhaps after an add, after which the value is dead
-    awaits_shortcut = False  # other calls, and then `value += ...`, after which the value itself is dead
-    reason = ""  # why no activation
+    adds: bool  # an add, after which the value itself is dead
+    activates: bool  # an activation, perhaps after an add, after which the value is dead
+    awaits_shortcut: bool  # other calls, and then `value += ...`, after which the value itself is dead
+    reason: str  # why no activation
 
-    _has_added = False
+
+# By the layer's id. That only narrows the search: a decision's facts alone say whether it applies.
+_remembered: Cache[list[tuple[Facts, Decision]]] = Cache()
+
+
+def decide(layer: nn.Module, frame: FrameType) -> Decision:
+    """Return what will happen to the result of `layer`, which `frame` is about to return."""
+    earlier = _remembered.get(id(layer), ())
+    for facts, decision in earlier:
+        if facts.hold(frame):
+            return decision
+    ahead = _LookAhead(frame)
+    if ahead.facts.is_complete:
+        _remembered.add(id(layer), [(ahead.facts, ahead.decision), *earlier][:_MOST_SITES])
+    return ahead.decision
+
+
+class _LookAhead:
+    adds = activates = awaits_shortcut = _has_added = False
+    reason = ""
 
     def __init__(self, frame: FrameType) -> None:
+        self.facts = Facts(frame)
         try:
             while not self.activates:
                 frame = self._return_from(frame)
         except _Stop as stop:
             self.reason = stop.args[0]
+        self.decision = Decision(self.adds, self.activates, self.awaits_shortcut, self.reason)
 
     def _return_from(self, frame: FrameType) -> FrameType:
         """Step through the caller of `frame` until it activates or returns the value, and return it."""
-        code, caller = frame.f_code, frame.f_back
+        code, caller = frame.f_code, self.facts.caller_of(frame)
         through_module = caller is not None and caller.f_code is _CALL_IMPL
         if through_module:
-            caller = caller.f_back  # type: ignore[union-attr]
-            caller = caller.f_back if caller is not None and caller.f_code is _WRAPPED_CALL_IMPL else None
+            wrapper = self.facts.caller_of(caller)  # type: ignore[arg-type]
+            caller = (
+                self.facts.caller_of(wrapper) if wrapper and wrapper.f_code is _WRAPPED_CALL_IMPL else None
+            )
         if caller is None:
             raise _Stop("its result leaves the model")
 
@@ -76,29 +100,14 @@ class LookAhead:
                 raise _Stop("its result leaves the model")
             raise _Stop(f"its result goes to code that cannot be followed, in {caller.f_code.co_name}")
 
-        live_variables = caller.f_locals
-        variables = live_variables.copy()
-        if _LOCALS_ARE_A_SNAPSHOT:
-            live_variables.clear()  # or the frame would keep all these tensors until it returns
-
         # C code has no frame. So check that the caller called `frame` itself, and not `map` or the like.
-        callee = peek.evaluate(site.callee, caller, variables)
-        if through_module:
-            kind = type(callee)
-            callee = callee.__dict__.get("forward", kind.forward) if kind.__call__ is MODULE_CALL else None
-        if type(callee) not in (MethodType, FunctionType) or callee.__code__ is not code:
+        scope = Scope(caller, self.facts)
+        if not self.facts.read(_runs, scope.evaluate(site.callee), code, through_module):
             raise _Stop(f"it is called indirectly, in {caller.f_code.co_name}")
-
-        stack = []
-        for expression in site.below:
-            stack.append(peek.evaluate(expression, caller, variables))
-        stack.append(_RESULT)
-        self._step(program, site.resume, caller, variables, stack)
+        self._step(program, site.resume, scope, [*map(scope.evaluate, site.below), _RESULT])
         return caller
 
-    def _step(
-        self, program: Program, index: int, frame: FrameType, variables: dict[str, Any], stack: list[Any]
-    ) -> None:
+    def _step(self, program: Program, index: int, scope: Scope, stack: list[Any]) -> None:
         """Run instructions on copies of the variables and of the known top of the stack."""
         instructions = program.instructions
         holders: list[str] = []  # variables that were given the result
@@ -108,9 +117,9 @@ class LookAhead:
             kind, argument, target = instructions[index]
             index += 1
             if kind == "local" or kind == "cell":
-                value = variables.get(argument, UNKNOWN)
+                value = scope.variable(argument)
             elif kind == "store":
-                value = variables[argument] = stack.pop() if stack else UNKNOWN
+                value = scope.assigned[argument] = stack.pop() if stack else UNKNOWN
                 if value is _RESULT:
                     holders.append(argument)
                 elif type(value) is _Method:
@@ -118,21 +127,21 @@ class LookAhead:
                 continue
             elif kind == "attribute":
                 owner = stack.pop() if stack else UNKNOWN
-                value = _method(argument) if owner is _RESULT else peek.attribute(owner, argument)
+                value = _method(argument) if owner is _RESULT else scope.attribute(owner, argument)
             elif kind == "call" or kind == "add":
-                role, operands, in_place = _operation(kind, argument, stack)
+                role, operands, in_place = _operation(kind, argument, stack, scope)
                 if role is PASSES:
                     stack.append(operands[0])
                     continue
                 if role is not ACTIVATES and role is not ADDS_TWO:
                     stack.append(UNKNOWN)
                     if not self._has_added:
-                        names = {name for name in holders if variables[name] is _RESULT}
+                        names = {name for name in holders if scope.assigned[name] is _RESULT}
                         self.awaits_shortcut = _only_use_is_iadd(program, index, names, stack)
                     raise _Stop(f"{role} runs before its result is used")
                 shared = any(map(_holds_result, stack)) if stack else False
                 for name in holders:
-                    shared = shared or (variables[name] is _RESULT and program.is_live(name, index))
+                    shared = shared or (scope.assigned[name] is _RESULT and program.is_live(name, index))
                 self._consume(role, shared, in_place)
                 if self.activates:
                     return
@@ -143,19 +152,19 @@ class LookAhead:
                 break
             elif kind == "next":
                 if index not in loops:
-                    loops[index] = _remaining(program, index - 1, frame, variables)
+                    loops[index] = _remaining(program, index - 1, scope)
                 if not loops[index]:
                     del loops[index]
                     index = target  # type: ignore[assignment]
                     continue
                 value = loops[index].pop(0)
             elif kind == "jump" or kind == "branch":
-                if kind == "jump" or _is_taken(argument, stack.pop() if stack else UNKNOWN):
+                if kind == "jump" or _is_taken(argument, stack.pop() if stack else UNKNOWN, scope):
                     index = target  # type: ignore[assignment]
                     jumps += 1
                 continue
             elif kind == "builtin_or_global":
-                value = peek.global_name(frame, argument)
+                value = scope.global_name(argument)
             elif kind == "constant":
                 value = argument
             elif kind == "pop":
@@ -165,9 +174,9 @@ class LookAhead:
                 stack.extend(reversed(stack.pop()))
                 continue
             elif kind == "item":
-                value = peek.item(*_take(stack, 2))
+                value = scope.item(*_take(stack, 2))
             elif kind == "compare":
-                value = peek.compare(argument, *_take(stack, 2))
+                value = scope.compare(argument, *_take(stack, 2))
             else:
                 break
             if value is UNKNOWN:
@@ -187,6 +196,14 @@ class LookAhead:
             self._has_added, self.adds = True, not shared
 
 
+def _runs(callee: Any, code: CodeType, through_module: bool) -> bool:
+    """Whether a call of `callee` runs `code`: at once or, with `through_module`, by `Module.__call__`."""
+    if through_module:
+        kind = type(callee)
+        callee = callee.__dict__.get("forward", kind.forward) if kind.__call__ is MODULE_CALL else None
+    return type(callee) in (MethodType, FunctionType) and callee.__code__ is code
+
+
 def _holds_result(value: Any) -> bool:
     return value is _RESULT or type(value) is _Method
 
@@ -203,7 +220,7 @@ def _method(name: str) -> _Method:
     return _Method(name)
 
 
-def _operation(kind: str, argument: Any, stack: list[Any]) -> tuple[str, list[Any], bool]:
+def _operation(kind: str, argument: Any, stack: list[Any], scope: Scope) -> tuple[str, list[Any], bool]:
     """Take a call or an add off the stack. Return its role, its operands, and whether it is in place."""
     if kind == "add":
         role, operands, in_place = ADDS_TWO, _take(stack, 2), argument
@@ -215,11 +232,11 @@ def _operation(kind: str, argument: Any, stack: list[Any]) -> tuple[str, list[An
         if type(callee) is _Method:
             callee, operands, in_place = METHODS[callee._name], [_RESULT, *operands], callee._name == "add_"
         if callee is getattr and not any(map(_holds_result, operands)):
-            value = peek.call_getattr(operands)
+            value = scope.call_getattr(operands)
             if value is UNKNOWN:
                 raise _Stop(_OTHER_CODE)
             return PASSES, [value], False
-        role = role_of(callee)
+        role = scope.facts.read(role_of, callee)
 
     uses = sum(map(_holds_result, operands))
     is_first = len(operands) > len(keywords) and operands[0] is _RESULT
@@ -270,17 +287,17 @@ def _only_use_is_iadd(program: Program, index: int, holders: set[str], values: l
     return False
 
 
-def _is_taken(condition: str, value: Any) -> bool:
+def _is_taken(condition: str, value: Any, scope: Scope) -> bool:
     if value is not UNKNOWN and condition in ("NONE", "NOT_NONE"):
         return (value is None) == (condition == "NONE")
-    truth = peek.truth(value)
+    truth = scope.facts.read(peek.truth, value)
     if truth is UNKNOWN:
         raise _Stop("a condition that cannot be read ahead comes first")
     return truth == (condition == "TRUE")
 
 
-def _remaining(program: Program, head: int, frame: FrameType, variables: dict[str, Any]) -> list[Any]:
-    items = peek.remaining(program.loops[head], frame, variables) if head in program.loops else UNKNOWN
+def _remaining(program: Program, head: int, scope: Scope) -> list[Any]:
+    items = scope.remaining(program.loops[head]) if head in program.loops else UNKNOWN
     if items is UNKNOWN:
         raise _Stop("it is called in a loop whose next item cannot be told")
     return items

@@ -1,11 +1,12 @@
 """Argument handling that several ops share."""
 
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.choice import Backend
+from .._backends.choice import covering, setting
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -22,19 +23,20 @@ def is_integer(value: object) -> bool:
     )
 
 
-def needs_grad(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
+def plain_integer(value: Any) -> Any:
+    """Return one that `is_integer` accepts as an int, unless it is a traced size."""
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
-def autocast_dtype(x: Tensor, backend: Backend | None = None) -> torch.dtype:
-    """Return the output dtype of an op that CUDA's autocast runs in float32.
-
-    Kernels that run on CPU tensors stand in for a GPU, so they also follow CUDA's switch.
-    """
-    if x.dtype not in HALF_DTYPES:
-        return x.dtype
-    device_type = "cuda" if x.is_cuda else x.device.type
-    enabled = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    if not enabled and backend is not None and backend.kernels is not None:
+def autocast_dtype(x: Tensor, eager: bool = True) -> torch.dtype:
+    """Return the output dtype of an op that CUDA's autocast runs in float32."""
+    dtype = x.dtype
+    if dtype not in HALF_DTYPES:
+        return dtype
+    if x.is_cuda:
         enabled = torch.is_autocast_enabled("cuda")
-    return torch.float32 if enabled else x.dtype
+    else:
+        enabled = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+        if not enabled and eager and torch.is_autocast_enabled("cuda"):
+            enabled = covering(x, setting.name).kernels is not None  # Kernels on the CPU stand in for a GPU.
+    return torch.float32 if enabled else dtype

@@ -1,18 +1,29 @@
 """Batch norm, fused with an add and an activation."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _activation
-from .._backends.choice import Backend, backward_kernels, choose, torch_backend
+from .._backends.choice import covering, setting
+from .._backends.log import record
+from .._backends.protocol import Backend
 from .._backends.torch_ops import batch_norm as torch_ops
-from .._backends.tracing import is_eager
+from .._backends.tracing import ORDINARY_TYPES, eager_signature
+from .._norm_arguments import Affine, Epilogue, Running, Saved
+from .._schedule import ALIGNMENT, Signature
 from .arguments import check_tensor
-from .batch_norm_checks import check_batch_size, check_counter, check_residual, check_scalars, check_vectors
-from .layout import as_image, empty, layout_of
+from .autograd import backward_runner, direct_apply
+from .batch_norm_checks import check_batch_size, check_residual, check_scalars, check_vectors
+from .batch_norm_schedules import Call, Context, plan_backward, prepare
+from .layout import layout_of, to_layout
 from .peers import Peers
+from .prepared import Cache
+
+# Only calls that run wholly on kernels. All others are checked each time.
+calls: Cache[Call] = Cache()
 
 
 def batch_norm(
@@ -35,133 +46,137 @@ def batch_norm(
     """
     if momentum is None:
         raise TypeError("momentum must be a number; for a cumulative average use BatchNorm2d(momentum=None)")
-    return run(
-        input, running_mean, running_var, None, weight, bias, training, momentum, eps, residual, activation
-    )
+    running = Running(running_mean, running_var, counter=None, momentum=momentum)
+    epilogue = Epilogue(residual, *_activation.parse(activation))
+    return run(input, Affine(weight, bias), running, epilogue, training=training, eps=eps)
 
 
 def run(
     x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    counter: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
+    epilogue: Epilogue[Tensor],
+    *,
     training: bool,
-    momentum: float | None,
     eps: float,
-    residual: Tensor | None,
-    activation: str | nn.Module | None,
 ) -> Tensor:
-    """`batch_norm` that also raises `counter`, and takes `momentum=None` for a cumulative average."""
-    name, slope = _activation.parse(activation)
-    arguments = running_mean, running_var, counter, weight, bias, training, momentum, eps
-    if not is_eager(x):
+    """`batch_norm` that also raises the counter, and takes `momentum=None` for a cumulative average."""
+    described = eager_signature(x)
+    if described is None:
         check_tensor(x, "input")
-        return torch_ops.add_and_activate(torch_ops.forward(x, *arguments), residual, name, slope)
+        return finish(torch_ops.forward(x, *_flat(affine, running, training, eps)), epilogue)
 
-    if x.dim() < 2 and not x.numel():
-        torch_backend("batch_norm", "the input is empty")
-        return torch_ops.add_and_activate(torch_ops.forward(x, *arguments), residual, name, slope)
+    key = key_of(x, described, affine, running, epilogue, training, eps)
+    call = calls.get(key)
+    if call is None:
+        reason = _check(x, affine, running, training, eps)
+        fusable = epilogue.residual is None or check_residual(x, epilogue.residual)
+        backend = Backend("torch", None, reason) if reason else covering(x, setting.name)
+        if backend.kernels is None:
+            record("batch_norm", backend)
+            z = torch_ops.forward_eager(x, *_flat(affine, running, training, eps), may_centre=not reason)
+            if x.dim() == 4:  # torch's CUDA code would keep the strides of a transposed input.
+                z = z.contiguous(memory_format=layout_of(x))
+            return finish(z, epilogue)
+        if not fusable:
+            return finish(run(x, affine, running, Epilogue(), training=training, eps=eps), epilogue)
+        call = calls.add(
+            key, prepare(backend, x, affine, running, epilogue, training=bool(training), eps=float(eps))
+        )
+    return apply(call, x, affine, running, epilogue)
+
+
+def key_of(
+    x: Tensor,
+    described: Signature,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
+    epilogue: Epilogue[Tensor],
+    training: bool,
+    eps: float,
+    processes: int = 1,
+) -> Hashable:
+    """Return all that the checks and `prepare` depend on. The momentum's value is given to each run."""
+    momentum = running.momentum
+    if type(eps) is not float or type(momentum) is not float:
+        check_scalars(training, momentum, eps)
+    return (
+        described,
+        x.requires_grad,
+        _tensor_key(affine.weight),
+        _tensor_key(affine.bias),
+        _tensor_key(running.mean),
+        _tensor_key(running.var),
+        _tensor_key(running.counter),
+        momentum is None,
+        _tensor_key(epilogue.residual),
+        epilogue.activation,
+        epilogue.slope,
+        bool(training),
+        float(eps),
+        processes,
+        torch.is_grad_enabled(),
+        setting.name,
+    )
+
+
+def _tensor_key(tensor: Tensor | None) -> Hashable:
+    """What is no ordinary tensor gives False, which no prepared call has in its key."""
+    if tensor is None:
+        return None
+    if type(tensor) not in ORDINARY_TYPES or tensor.is_neg():
+        return False
+    try:
+        aligned = not tensor.data_ptr() % ALIGNMENT
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.requires_grad
+    except RuntimeError:  # It is sparse or nested, or has no storage.
+        return False
+
+
+def _check(x: Tensor, affine: Affine[Tensor], running: Running[Tensor], training: bool, eps: float) -> str:
+    """Raise on a bad argument. Return why no kernel takes these, or ""."""
     if x.dim() < 2:
+        if not x.numel():
+            return "the input is empty"
         raise RuntimeError(f"input must have a channel dimension, but has shape {tuple(x.shape)}")
-    check_scalars(training, momentum, eps)
+    check_scalars(training, running.momentum, eps)
     if training:
         check_batch_size(x.shape)
-    reason = check_vectors(x, (running_mean, running_var, weight, bias), training) or check_counter(
-        x, counter
-    )
-    fusable = residual is None or check_residual(x, residual)
-    if x.dim() != 4:
-        reason = f"no kernel for {x.dim()}D input"
-
-    backend = torch_backend("batch_norm", reason) if reason else choose("batch_norm", x)
-    if backend.kernels is None:
-        z = torch_ops.forward_eager(x, *arguments, may_centre=not reason)
-        if x.dim() == 4:  # As from the kernels. torch's CUDA code keeps the strides of a transposed input.
-            z = z.contiguous(memory_format=layout_of(x))
-        return torch_ops.add_and_activate(z, residual, name, slope)
-
-    if momentum is not None or counter is None:
-        momentum = float(momentum or 0.0)
-    buffers = running_mean, running_var, counter
-    if fusable:
-        call = Call(backend, bool(training), momentum, float(eps), name, slope)
-        return apply(x, residual, weight, bias, buffers, call)
-    z = apply(x, None, weight, bias, buffers, Call(backend, bool(training), momentum, float(eps), None, 0.0))
-    return torch_ops.add_and_activate(z, residual, name, slope)
+    reason = check_vectors(x, affine, running, training)
+    return reason if x.dim() == 4 else f"no kernel for {x.dim()}D input"
 
 
-class Call(NamedTuple):
-    """All that a kernel call takes besides tensors. `Kernels.batch_norm_forward` explains the fields."""
-
-    backend: Backend
-    training: bool
-    momentum: float | None
-    eps: float
-    activation: str | None
-    slope: float
-    peers: Peers | None = None
+def _flat(
+    affine: Affine[Tensor], running: Running[Tensor], training: bool, eps: float
+) -> torch_ops.Arguments:
+    vectors = running.mean, running.var, running.counter, affine.weight, affine.bias
+    return *vectors, training, running.momentum, eps
 
 
-# running_mean, running_var and the counter
-Buffers = tuple[Tensor | None, Tensor | None, Tensor | None]
+def finish(z: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
+    """Apply the epilogue as torch ops."""
+    return torch_ops.add_and_activate(z, epilogue.residual, epilogue.activation, epilogue.slope)
 
 
 def apply(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    buffers: Buffers,
     call: Call,
+    x: Tensor,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
+    epilogue: Epilogue[Tensor],
+    peers: Peers | None = None,
 ) -> Tensor:
-    """Run checked arguments through the kernels, under autograd only if a gradient is needed."""
-    if torch.is_grad_enabled():
-        for tensor in (x, weight, bias, residual):
-            if tensor is not None and tensor.requires_grad:
-                return _BatchNorm.apply(x, residual, weight, bias, buffers, call)
-    x = x.contiguous(memory_format=layout_of(x))
-    return _forward(x, residual, weight, bias, buffers, call, want_stats=call.training, want_mask=False)[0]
+    """Run a prepared call, under autograd only if a gradient is needed."""
+    record("batch_norm", call.context.backend)
+    # Autograd looks for tensors only among the direct arguments. The running statistics are not its concern.
+    tensors = x, epilogue.residual, affine.weight, affine.bias
+    others = running.mean, running.var, running.counter, float(running.momentum or 0.0), peers
+    if call.differentiable:
+        return _apply(*tensors, others, call)
+    return call.forward(*tensors, *others)
 
 
-def _forward(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    buffers: Buffers,
-    call: Call,
-    want_stats: bool,
-    want_mask: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """`x` must be dense."""
-    backend, training, momentum, eps, activation, slope, peers = call
-    assert backend.kernels is not None
-    y = torch.empty_like(x)
-    stats = None
-    if want_stats:
-        stats = x.new_empty((3, x.shape[1]), dtype=x.dtype if x.dtype is torch.float64 else torch.float32)
-    mask = backend.kernels.batch_norm_forward(
-        x,
-        None if residual is None else as_image(residual),
-        y,
-        stats,
-        weight,
-        bias,
-        *buffers,
-        training,
-        momentum,
-        eps,
-        activation,
-        slope,
-        want_mask,
-        peers.all_gather if peers else None,
-    )
-    return y, stats, mask
-
-
-class _BatchNorm(torch.autograd.Function):
+class BatchNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -169,89 +184,41 @@ class _BatchNorm(torch.autograd.Function):
         residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        buffers: Buffers,
+        others: tuple[Any, ...],
         call: Call,
     ) -> Tensor:
-        # Backward recomputes the activation from x. ReLU keeps a bit per element instead where that
-        # spares keeping a whole tensor: the residual, or the input of a frozen layer.
-        sums_x = call.training or ctx.needs_input_grad[2] or ctx.needs_input_grad[3]
-        gated = call.activation == "relu" and (residual is not None or not sums_x)
-        recomputed = call.activation is not None and not gated
-
-        layout = layout_of(x)
-        y, stats, mask = _forward(
-            x.contiguous(memory_format=layout), residual, weight, bias, buffers, call, True, gated
-        )
-        ctx.save_for_backward(
-            x if sums_x or recomputed else None,
-            residual if recomputed else None,
-            y if gated and mask is None else mask,
-            stats,
-            weight,
-            bias if recomputed else None,
-        )
-        ctx.call = call, layout, None if bias is None else bias.dtype
+        y, *saved = call.forward(x, residual, weight, bias, *others)
+        ctx.save_for_backward(*saved)
+        ctx.context, ctx.peers = call.context, others[-1]
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, residual, gate, stats, weight, bias = ctx.saved_tensors
-        call, layout, bias_dtype = ctx.call
-        backend, training, _, eps, activation, slope, peers = call
-        wants_input, wants_residual, wants_weight, wants_bias = ctx.needs_input_grad[:4]
+        context, saved = ctx.context, ctx.saved_tensors
+        run = backward_runner("batch_norm_backward", plan_backward, context, grad_output, saved)
+        if run is None:
+            return *_torch_backward(context, grad_output, saved, ctx.peers), None, None
+        return *run(grad_output, *saved, ctx.peers), None, None
 
-        kernels = backward_kernels("batch_norm_backward", backend, grad_output)
-        if kernels is None:
-            passed = None if gate is None else _passed(gate, grad_output.shape, layout)
-            grads = torch_ops.backward(
-                grad_output,
-                x,
-                residual,
-                passed,
-                stats,
-                weight,
-                bias,
-                training,
-                eps,
-                activation,
-                slope,
-                peers.total if peers else None,
-            )
-            return (
-                *(g if wanted else None for g, wanted in zip(grads, ctx.needs_input_grad, strict=False)),
-                None,
-                None,
-            )
 
-        shape = grad_output.shape
-        grad_input = empty(grad_output, shape, layout) if wants_input else None
-        grad_residual = empty(grad_output, shape, layout) if wants_residual and activation else None
-        grad_weight = torch.empty_like(weight) if wants_weight else None
-        grad_bias = stats.new_empty(shape[1], dtype=bias_dtype) if wants_bias else None
-        if wants_input or wants_weight or wants_bias or grad_residual is not None or peers:
-            # Saved-tensor hooks, such as offloading, may hand tensors back in another layout.
-            if gate is not None and gate.dim() == 4:
-                gate = gate.contiguous(memory_format=layout)
-            kernels.batch_norm_backward(
-                as_image(grad_output),
-                None if x is None else x.contiguous(memory_format=layout),
-                None if residual is None else as_image(residual),
-                gate,
-                stats,
-                weight,
-                bias,
-                grad_input,
-                grad_residual,
-                grad_weight,
-                grad_bias,
-                training,
-                activation,
-                slope,
-                peers.all_reduce if peers else None,
-            )
-        if wants_residual and not activation:
-            grad_residual = grad_output
-        return grad_input, grad_residual, grad_weight, grad_bias, None, None
+_apply = direct_apply(BatchNormFunction)
+
+
+def _torch_backward(
+    context: Context, grad_output: Tensor, saved: tuple[Any, ...], peers: Peers | None
+) -> list[Tensor | None]:
+    x, residual, gate, stats, weight, bias = saved
+    grad_input, *others = torch_ops.backward(
+        grad_output,
+        Saved(stats, x, None if gate is None else _passed(gate, grad_output.shape, context.layout)),
+        Affine(weight, bias),
+        Epilogue(residual, context.activation, context.slope),
+        training=context.training,
+        eps=context.eps,
+        total=peers.total if peers else None,
+    )
+    grads = to_layout(grad_input, context.layout), *others
+    return [grad if wanted else None for grad, wanted in zip(grads, context.wanted, strict=True)]
 
 
 def _passed(gate: Tensor, shape: torch.Size, layout: torch.memory_format) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._backends.tracing import is_ordinary
+from .._norm_arguments import Affine, Running
 from .arguments import HALF_DTYPES, check_tensor
 
 EVAL_ALLOWS_ZERO_EPS = torch.__version__ >= "2.12.0.dev0"  # compared as versions
@@ -30,9 +31,10 @@ def check_batch_size(shape: torch.Size) -> None:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
 
 
-def check_vectors(x: Tensor, vectors: tuple[Tensor | None, ...], training: bool) -> str:
-    """Check running_mean, running_var, weight and bias. Return why no kernel takes them, or ""."""
-    running_mean, running_var = vectors[:2]
+def check_vectors(x: Tensor, affine: Affine[Tensor], running: Running[Tensor], training: bool) -> str:
+    """Check the parameters and the running statistics. Return why no kernel takes them, or ""."""
+    running_mean, running_var = running.mean, running.var
+    vectors = running_mean, running_var, affine.weight, affine.bias
     if running_mean is None or running_var is None:
         if not training:
             missing = "running_mean" if running_mean is None else "running_var"
@@ -63,10 +65,10 @@ def check_vectors(x: Tensor, vectors: tuple[Tensor | None, ...], training: bool)
     if running_mean is not None and running_var is not None:  # noqa: SIM102
         if running_mean.requires_grad or running_var.requires_grad:
             return "the running statistics require a gradient"
-    return reason
+    return reason or _check_counter(x, running.counter)
 
 
-def check_counter(x: Tensor, counter: Tensor | None) -> str:
+def _check_counter(x: Tensor, counter: Tensor | None) -> str:
     """Return why no kernel takes this `num_batches_tracked`, or ""."""
     if counter is None or (
         is_ordinary(counter)

@@ -1,4 +1,4 @@
-"""Memory layouts: which one a tensor has, and how tensors are handed to kernels."""
+"""Memory layouts: which one a tensor has, and which one a result gets."""
 
 import functools
 
@@ -12,7 +12,7 @@ CHANNELS_LAST = torch.channels_last
 def layout_of(x: Tensor) -> torch.memory_format:
     """Return the layout that stock torch gives to an output made from `x`, dense or not."""
     if torch.compiler.is_compiling() or type(x) is not Tensor:  # symbolic sizes cannot be cached
-        return _layout_of(x.shape, x.stride())
+        return layout_of_strides(x.shape, x.stride())
     if torch._C._is_tracing():  # `jit.trace` gives sizes as tensors, and warns when they are compared
         return (
             CHANNELS_LAST if x.is_contiguous(memory_format=CHANNELS_LAST) and not x.is_contiguous() else NCHW
@@ -20,7 +20,7 @@ def layout_of(x: Tensor) -> torch.memory_format:
     return _cached_layout_of(x.shape, x.stride())
 
 
-def _layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.memory_format:
+def layout_of_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.memory_format:
     if len(shape) not in (4, 5) or strides[1] == 0:
         return NCHW
     # channels_last means that strides grow along C, W, H, N. Ties go to NCHW.
@@ -32,7 +32,7 @@ def _layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.memory
     return CHANNELS_LAST if len(shape) == 4 else torch.channels_last_3d
 
 
-_cached_layout_of = functools.lru_cache(maxsize=1024)(_layout_of)
+_cached_layout_of = functools.lru_cache(maxsize=1024)(layout_of_strides)
 
 
 def layout_for(channels_last: bool) -> torch.memory_format:
@@ -43,21 +43,6 @@ def empty(
     like: Tensor, shape: tuple[int, ...], layout: torch.memory_format, dtype: torch.dtype | None = None
 ) -> Tensor:
     return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
-
-
-def as_image(x: Tensor) -> Tensor:
-    """Return a `[C, H, W]` or `[N, C, H, W]` tensor as 4D with evenly spaced pixels.
-
-    That is a view for both dense layouts, for slices of them along N or C and for expanded scalars.
-    Anything else, such as a crop or a transpose, is copied.
-    """
-    if x.dim() == 3:
-        x = x.unsqueeze(0)
-    _, _, height, width = x.shape
-    _, _, row_stride, column_stride = x.stride()
-    if row_stride == width * column_stride or height == 1 or width == 1:
-        return x
-    return x.contiguous(memory_format=layout_of(x))
 
 
 def to_layout(y: Tensor, layout: torch.memory_format) -> Tensor:

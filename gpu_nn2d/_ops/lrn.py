@@ -1,28 +1,44 @@
 """LocalResponseNorm and CrossMapLRN2d, which differ only in their windows."""
 
+import functools
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.choice import (
-    KERNEL_DTYPES,
-    Backend,
-    backward_kernels,
-    choose,
-    covering,
-    setting,
-    torch_backend,
-)
+from .._backends.choice import KERNEL_DTYPES, covering, setting, torch_backend
+from .._backends.log import record
+from .._backends.protocol import Backend, Kernels
 from .._backends.torch_ops import lrn as torch_ops
-from .._backends.tracing import is_compiled, is_eager
-from .arguments import autocast_dtype, check_tensor, is_integer, needs_grad
-from .layout import NCHW, as_image, empty, layout_of, to_layout
+from .._backends.tracing import eager_signature, is_compiled
+from .._schedule import Schedule, Signature, signature
+from .arguments import autocast_dtype, check_tensor, is_integer
+from .autograd import backward_runner, direct_apply
+from .buffers import as_image, as_saved
+from .layout import NCHW, empty, layout_of, layout_of_strides, to_layout
+from .prepared import Cache
+from .runner import Runner, runner
 
 # before, after, keep_first, coefficient, beta, k: see `Kernels.lrn_forward`.
 _Window = tuple[int, int, bool, float, float, float]
+
+
+class _Context(NamedTuple):
+    """What backward needs to know of the forward pass."""
+
+    backend: Backend
+    window: _Window
+    dtype: torch.dtype  # of the input
+
+
+class _Call(NamedTuple):
+    context: _Context
+    forward: Runner
+
+
+_calls: Cache[_Call] = Cache()
 
 
 def local_response_norm(
@@ -96,12 +112,11 @@ def _window(
 
 
 def _run(x: Tensor, window: _Window, keep_layout: bool, autocasts: bool) -> Tensor:
-    backend = choose("lrn", x) if is_eager(x) else None
-    dtype = autocast_dtype(x, backend) if autocasts else x.dtype
-    if backend is not None and x.dtype in KERNEL_DTYPES:
-        if needs_grad(x):
-            return _Lrn.apply(x, window, keep_layout, dtype, backend)
-        return _forward(x, window, keep_layout, dtype, backend)
+    described = eager_signature(x)
+    dtype = autocast_dtype(x, eager=described is not None) if autocasts else x.dtype
+    if described:
+        call = _prepared(x, described, window, bool(keep_layout), dtype, setting.name)
+        return _apply(x, call) if x.requires_grad and x.dtype in KERNEL_DTYPES else call.forward(x)
     if is_compiled(x) and x.dtype in KERNEL_DTYPES:
         return _lrn_op(x, *window, keep_layout, dtype, setting.name)
     return _torch_forward(x, window, keep_layout, dtype)
@@ -111,40 +126,63 @@ def _torch_forward(x: Tensor, window: _Window, keep_layout: bool, dtype: torch.d
     return to_layout(torch_ops.forward(x, *window).to(dtype), layout_of(x) if keep_layout else NCHW)
 
 
-def _as_image(x: Tensor) -> Tensor:
-    return as_image(x if x.dim() == 4 else x.flatten(2).unsqueeze(2))
+def _prepared(
+    x: Tensor, described: Signature, window: _Window, keep_layout: bool, dtype: torch.dtype, backend_name: str
+) -> _Call:
+    key = described, window, keep_layout, dtype, backend_name
+    call = _calls.get(key) or _calls.add(key, _prepare(x, window, keep_layout, dtype, backend_name))
+    record("lrn", call.context.backend)
+    return call
 
 
-def _forward(x: Tensor, window: _Window, keep_layout: bool, dtype: torch.dtype, backend: Backend) -> Tensor:
-    if backend.kernels is None:
-        return _torch_forward(x, window, keep_layout, dtype)
-    y = empty(x, x.shape, layout_of(x) if keep_layout else NCHW, dtype)
-    backend.kernels.lrn_forward(_as_image(x), _as_image(y), *window)
-    return y
-
-
-def _backward(grad_output: Tensor, x: Tensor, window: _Window, backend: Backend) -> Tensor:
-    kernels = backward_kernels("lrn_backward", backend, grad_output)
+def _prepare(x: Tensor, window: _Window, keep_layout: bool, dtype: torch.dtype, backend_name: str) -> _Call:
+    context = _Context(covering(x, backend_name), window, x.dtype)
+    kernels = context.backend.kernels
     if kernels is None:
-        return to_layout(torch_ops.backward(grad_output, x, *window).to(x.dtype), layout_of(x))
-    grad_input = empty(x, x.shape, layout_of(x))
-    kernels.lrn_backward(_as_image(grad_output), _as_image(x), _as_image(grad_input), *window)
-    return grad_input
+        return _Call(
+            context, functools.partial(_torch_forward, window=window, keep_layout=keep_layout, dtype=dtype)
+        )
+    schedule, like_x = Schedule(x.device), signature(x)
+    source = schedule.input(like_x)
+    y = schedule.empty(x.shape, dtype, layout_of(x) if keep_layout else NCHW)
+    kernels.lrn_forward(schedule, as_image(schedule, source), as_image(schedule, y), *window)
+    schedule.results = (y,)
+    like_y = schedule.signature_of(y)
+    return _Call(context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y, like_x)))
+
+
+def _plan_backward(kernels: Kernels, context: _Context, grad_output: Signature, x: Signature) -> Schedule:
+    schedule = Schedule.on_device_of(grad_output)
+    grad, saved = schedule.input(grad_output), schedule.input(x)
+    saved = as_saved(schedule, saved, grad.shape, context.dtype)
+    grad_input = schedule.empty(saved.shape, saved.dtype, layout_of_strides(saved.shape, saved.strides))
+    grad, saved = as_image(schedule, grad), as_image(schedule, saved)
+    kernels.lrn_backward(schedule, grad, saved, as_image(schedule, grad_input), *context.window)
+    schedule.results = (grad_input,)
+    return schedule
+
+
+def _backward(grad_output: Tensor, x: Tensor, context: _Context) -> Tensor:
+    run = backward_runner("lrn_backward", _plan_backward, context, grad_output, (x,))
+    if run is None:
+        return to_layout(torch_ops.backward(grad_output, x, *context.window).to(x.dtype), layout_of(x))
+    return run(grad_output, x)
 
 
 class _Lrn(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, window: _Window, keep_layout: bool, dtype: torch.dtype, backend: Backend
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, call: _Call) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.call = window, backend
-        return _forward(x, window, keep_layout, dtype, backend)
+        ctx.context = call.context
+        return call.forward(x)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        return _backward(grad_output, x, *ctx.call), None, None, None, None
+        return _backward(grad_output, x, ctx.context), None
+
+
+_apply = direct_apply(_Lrn)
 
 
 # What `torch.compile` sees.
@@ -164,7 +202,7 @@ def _lrn_op(
     backend: str,
 ) -> Tensor:
     window = before, after, keep_first, coefficient, beta, k
-    return _forward(x, window, keep_layout, dtype, choose("lrn", x, backend))
+    return _prepared(x, signature(x), window, keep_layout, dtype, backend).forward(x)
 
 
 @_lrn_op.register_fake
@@ -185,7 +223,8 @@ def _lrn_backward_op(
     k: float,
     backend: str,
 ) -> Tensor:
-    return _backward(grad_output, x, (before, after, keep_first, coefficient, beta, k), covering(x, backend))
+    window = before, after, keep_first, coefficient, beta, k
+    return _backward(grad_output, x, _Context(covering(x, backend), window, x.dtype))
 
 
 @_lrn_backward_op.register_fake

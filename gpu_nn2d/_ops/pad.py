@@ -1,25 +1,43 @@
 """ReplicationPad2d."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.choice import (
-    KERNEL_DTYPES,
-    Backend,
-    backward_kernels,
-    choose,
-    covering,
-    setting,
-    torch_backend,
-)
+from .._backends.choice import KERNEL_DTYPES, covering, setting, torch_backend
+from .._backends.log import record
+from .._backends.protocol import Backend, Kernels
 from .._backends.torch_ops import pad as torch_ops
-from .._backends.tracing import is_compiled, is_eager
-from .arguments import check_tensor, is_integer, needs_grad
-from .layout import NCHW, as_image, empty, layout_for, layout_of, to_layout
+from .._backends.tracing import eager_signature, is_compiled
+from .._schedule import Schedule, Shape, Signature, signature
+from .arguments import check_tensor, is_integer, plain_integer
+from .autograd import backward_runner, direct_apply
+from .buffers import as_batch
+from .layout import NCHW, empty, layout_for, layout_of, to_layout
+from .prepared import Cache
+from .runner import Runner, runner
+
+
+class _Context(NamedTuple):
+    """What backward needs to know of the forward pass."""
+
+    backend: Backend
+    shape: Shape  # of the input
+    layout: torch.memory_format
+    top: int
+    left: int
+
+
+class _Call(NamedTuple):
+    context: _Context
+    forward: Runner
+
+
+_calls: Cache[_Call] = Cache()
 
 
 def replication_pad2d(input: Tensor, padding: int | Sequence[int], *, keep_layout: bool = False) -> Tensor:
@@ -27,44 +45,52 @@ def replication_pad2d(input: Tensor, padding: int | Sequence[int], *, keep_layou
 
     The result is NCHW, as stock's is on CUDA, unless `keep_layout` asks for the input's layout.
     """
-    check_tensor(input, "input")
-    widths: Any = (padding,) * 4 if is_integer(padding) else padding
-    if isinstance(input, torch.fx.Proxy):
-        return F.pad(input, widths, "replicate")
+    widths = _widths(padding)
+    described = eager_signature(input)
+    if described:
+        key = described, widths, not keep_layout, setting.name
+        call = _calls.get(key)
+        if call is None and widths is not None and _is_covered(input):
+            call = _calls.add(key, _prepare(input, widths, keep_layout, setting.name))
+        if call is not None:
+            record("pad", call.context.backend)
+            return _apply(input, call) if input.requires_grad else call.forward(input)
+        torch_backend("pad", "no kernel for this rank, dtype or padding")
+    else:
+        check_tensor(input, "input")
+        if widths is not None and not isinstance(input, torch.fx.Proxy) and _is_covered(input):
+            if not torch.jit.is_tracing():  # `jit.trace` cannot branch
+                _check_output(input.shape, widths)
+            layout = layout_of(input) if keep_layout else NCHW
+            if is_compiled(input):
+                return _pad_op(input, widths, layout != NCHW, setting.name)
+            return _torch_forward(input, widths, layout)
+    return F.pad(input, widths or padding, "replicate")  # type: ignore[arg-type]
 
-    eager = is_eager(input)
-    if not _is_covered(input, widths):
-        if eager:
-            torch_backend("pad", "no kernel for this rank, dtype or padding")
-        return F.pad(input, widths, "replicate")
-    if eager:
-        widths = tuple(map(int, widths))
-    height, width = _output_shape(input.shape, widths)[-2:]
-    if not torch.jit.is_tracing() and (height < 1 or width < 1):  # `jit.trace` cannot branch
+
+def _widths(padding: Any) -> Shape | None:
+    """Return `(left, right, top, bottom)`, or None where stock must give the result or the error."""
+    if type(padding) is tuple and len(padding) == 4:  # the usual case, quickly
+        left, right, top, bottom = padding
+        if type(left) is type(right) is type(top) is type(bottom) is int:
+            return padding
+    widths = (padding,) * 4 if is_integer(padding) else padding
+    if isinstance(widths, (tuple, list)) and len(widths) == 4 and all(map(is_integer, widths)):
+        return tuple(map(plain_integer, widths))
+    return None
+
+
+def _is_covered(x: Tensor) -> bool:
+    return x.dim() in (3, 4) and x.dtype in KERNEL_DTYPES
+
+
+def _check_output(shape: Sequence[int], padding: Sequence[int]) -> None:
+    height, width = _output_shape(shape, padding)[-2:]
+    if height < 1 or width < 1:
         raise RuntimeError(
-            f"padding {tuple(widths)} leaves an output of {height}x{width} from input of shape "
-            f"{tuple(input.shape)}; both sizes must be at least 1"
+            f"padding {tuple(padding)} leaves an output of {height}x{width} from input of shape "
+            f"{tuple(shape)}; both sizes must be at least 1"
         )
-
-    layout = layout_of(input) if keep_layout else NCHW
-    if eager:
-        backend = choose("pad", input)
-        if needs_grad(input):
-            return _Pad.apply(input, widths, layout, backend)
-        return _forward(input, widths, layout, backend)
-    if is_compiled(input):
-        return _pad_op(input, widths, layout != NCHW, setting.name)
-    return to_layout(F.pad(input, widths, "replicate"), layout)
-
-
-def _is_covered(x: Tensor, padding: Any) -> bool:
-    return (
-        x.dim() in (3, 4)
-        and x.dtype in KERNEL_DTYPES
-        and isinstance(padding, (tuple, list))
-        and len(padding) == 4
-        and all(map(is_integer, padding))
-    )
 
 
 def _output_shape(shape: Sequence[int], padding: Sequence[int]) -> tuple[int, ...]:
@@ -73,42 +99,57 @@ def _output_shape(shape: Sequence[int], padding: Sequence[int]) -> tuple[int, ..
     return (*leading, height + top + bottom, width + left + right)
 
 
-def _forward(x: Tensor, padding: Sequence[int], layout: torch.memory_format, backend: Backend) -> Tensor:
-    if backend.kernels is None:
-        return to_layout(F.pad(x, padding, "replicate"), layout)
-    y = empty(x, _output_shape(x.shape, padding), layout)
-    backend.kernels.pad_forward(as_image(x), as_image(y), padding[2], padding[0])
-    return y
+def _torch_forward(x: Tensor, padding: Sequence[int], layout: torch.memory_format) -> Tensor:
+    return to_layout(F.pad(x, padding, "replicate"), layout)
 
 
-def _backward(
-    grad_output: Tensor,
-    shape: Sequence[int],
-    padding: Sequence[int],
-    layout: torch.memory_format,
-    backend: Backend,
-) -> Tensor:
+def _prepare(x: Tensor, padding: Shape, keep_layout: bool, backend_name: str) -> _Call:
+    _check_output(x.shape, padding)
     left, _, top, _ = padding
-    kernels = backward_kernels("pad_backward", backend, grad_output)
+    context = _Context(covering(x, backend_name), tuple(x.shape), layout_of(x), top, left)
+    kernels, layout = context.backend.kernels, context.layout if keep_layout else NCHW
     if kernels is None:
-        grad_input = torch_ops.backward(grad_output, shape[-2], shape[-1], top, left)
-        return to_layout(grad_input.to(grad_output.dtype), layout)
-    grad_input = empty(grad_output, tuple(shape), layout)
-    kernels.pad_backward(as_image(grad_output), as_image(grad_input), top, left)
-    return grad_input
+        return _Call(context, functools.partial(_torch_forward, padding=padding, layout=layout))
+    schedule = Schedule(x.device)
+    source = schedule.input(signature(x))
+    y = schedule.empty(_output_shape(x.shape, padding), x.dtype, layout)
+    kernels.pad_forward(schedule, as_batch(schedule, source), as_batch(schedule, y), top, left)
+    schedule.results = (y,)
+    like_y = schedule.signature_of(y)
+    return _Call(context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y)))
+
+
+def _plan_backward(kernels: Kernels, context: _Context, grad_output: Signature) -> Schedule:
+    schedule = Schedule.on_device_of(grad_output)
+    grad = schedule.input(grad_output)
+    grad_input = schedule.empty(context.shape, grad.dtype, context.layout)
+    images = as_batch(schedule, grad), as_batch(schedule, grad_input)
+    kernels.pad_backward(schedule, *images, context.top, context.left)
+    schedule.results = (grad_input,)
+    return schedule
+
+
+def _backward(grad_output: Tensor, context: _Context) -> Tensor:
+    run = backward_runner("pad_backward", _plan_backward, context, grad_output)
+    if run is None:
+        height, width = context.shape[-2:]
+        grad_input = torch_ops.backward(grad_output, height, width, context.top, context.left)
+        return to_layout(grad_input.to(grad_output.dtype), context.layout)
+    return run(grad_output)
 
 
 class _Pad(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, padding: Sequence[int], layout: torch.memory_format, backend: Backend
-    ) -> Tensor:
-        ctx.call = x.shape, padding, layout_of(x), backend
-        return _forward(x, padding, layout, backend)
+    def forward(ctx: Any, x: Tensor, call: _Call) -> Tensor:
+        ctx.context = call.context
+        return call.forward(x)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None]:
-        return _backward(grad_output, *ctx.call), None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return _backward(grad_output, ctx.context), None
+
+
+_apply = direct_apply(_Pad)
 
 
 # What `torch.compile` sees. Eager calls avoid these, which cost 30 us more on the host.
@@ -116,7 +157,10 @@ class _Pad(torch.autograd.Function):
 
 @torch.library.custom_op("gpu_nn2d::pad", mutates_args=())
 def _pad_op(x: Tensor, padding: Sequence[int], channels_last: bool, backend: str) -> Tensor:
-    return _forward(x, padding, layout_for(channels_last), choose("pad", x, backend))
+    key = signature(x), tuple(padding), not channels_last, backend
+    call = _calls.get(key) or _calls.add(key, _prepare(x, tuple(padding), channels_last, backend))
+    record("pad", call.context.backend)
+    return call.forward(x)
 
 
 @_pad_op.register_fake
@@ -128,7 +172,9 @@ def _(x: Tensor, padding: Sequence[int], channels_last: bool, backend: str) -> T
 def _pad_backward_op(
     grad_output: Tensor, shape: Sequence[int], padding: Sequence[int], channels_last: bool, backend: str
 ) -> Tensor:
-    return _backward(grad_output, shape, padding, layout_for(channels_last), covering(grad_output, backend))
+    left, _, top, _ = padding
+    context = _Context(covering(grad_output, backend), tuple(shape), layout_for(channels_last), top, left)
+    return _backward(grad_output, context)
 
 
 @_pad_backward_op.register_fake

@@ -12,12 +12,10 @@ class Peers(NamedTuple):
     size: int
     has_data: bool = True  # False: this process runs a stand-in pixel, and sends zeros in its place
 
-    def all_gather(self, moments: Tensor) -> Tensor:
-        """Return `[processes, *moments.shape]`."""
-        gathered = moments.new_empty((self.size * len(moments), *moments.shape[1:]))
+    def all_gather(self, gathered: Tensor, moments: Tensor) -> None:
+        """Fill the contiguous `[processes, *moments.shape]`."""
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
-        gather(gathered, moments if self.has_data else moments.zero_(), self.group)
-        return gathered.view(self.size, *moments.shape)
+        gather(gathered.flatten(0, 1), moments if self.has_data else moments.zero_(), self.group)
 
     def all_reduce(self, sums: Tensor) -> None:
         dist.all_reduce(sums if self.has_data else sums.zero_(), group=self.group)

@@ -3,77 +3,97 @@
 Whatever its input and backend, a process makes one all-gather forward and one all-reduce backward.
 """
 
-from typing import cast
+import functools
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from .. import _activation
-from .._backends import log
-from .._backends.choice import KERNEL_DTYPES, Backend, resolve, setting
-from .._backends.protocol import Kernels
-from .._backends.torch_ops import batch_norm as torch_ops
-from .._backends.torch_ops import sync_batch_norm as synchronised_ops
-from .._backends.tracing import is_eager
-from .batch_norm import Buffers, Call, apply
-from .batch_norm_checks import check_counter, check_residual, check_scalars, check_vectors
+from .._backends.choice import KERNEL_DTYPES, resolve, setting
+from .._backends.log import record
+from .._backends.protocol import Backend
+from .._backends.torch_ops import sync_batch_norm as torch_ops
+from .._backends.tracing import eager_signature
+from .._norm_arguments import Affine, Epilogue, Running
+from .batch_norm import BatchNormFunction, apply, calls, finish, key_of
+from .batch_norm_checks import check_residual, check_scalars, check_vectors
+from .batch_norm_schedules import Call, Context, context_of, prepare
 from .peers import Peers
 
 
 def run(
     x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    counter: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    training: bool,
-    momentum: float | None,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
+    epilogue: Epilogue[Tensor],
+    *,
     eps: float,
-    residual: Tensor | None,
-    activation: str | nn.Module | None,
     peers: Peers,
 ) -> Tensor:
     """`batch_norm.run` in training, for input of two or more dimensions."""
-    name, slope = _activation.parse(activation)
+    described = eager_signature(x)
+    key = described and key_of(x, described, affine, running, epilogue, True, eps, peers.size)
+    call = calls.get(key)
+    if call is not None:
+        return apply(call, x, affine, running, epilogue, peers)
+
     if x.dtype not in KERNEL_DTYPES:
         raise RuntimeError(f"SyncBatchNorm: input must be floating point, not {x.dtype}")
-    check_scalars(training, momentum, eps)
-    reason = check_vectors(x, (running_mean, running_var, weight, bias), training) or check_counter(
-        x, counter
-    )
-    fusable = residual is None or check_residual(x, residual)
-    backend = _choose(x, reason)
-    if momentum is not None or counter is None:
-        momentum = float(momentum or 0.0)
-    buffers = running_mean, running_var, counter
-    plain = Call(backend, True, momentum, float(eps), None, 0.0, peers)
-
+    check_scalars(True, running.momentum, eps)
+    reason = check_vectors(x, affine, running, training=True)
+    fusable = epilogue.residual is None or check_residual(x, epilogue.residual)
     if not x.numel():
-        z = _join_without_data(x, weight, bias, residual, buffers, plain)
-    elif x.dim() != 4:
-        z = apply(x.reshape(*x.shape[:2], 1, -1), None, weight, bias, buffers, plain).reshape(x.shape)
-    elif fusable:
-        return apply(x, residual, weight, bias, buffers, plain._replace(activation=name, slope=slope))
-    else:
-        z = apply(x, None, weight, bias, buffers, plain)
-    return torch_ops.add_and_activate(z, residual, name, slope)
+        return finish(_join_without_data(x, affine, running, epilogue.residual, eps, peers), epilogue)
+    if x.dim() != 4 or not fusable:
+        image = x if x.dim() == 4 else x.reshape(*x.shape[:2], 1, -1)
+        z = run(image, affine, running, Epilogue(), eps=eps, peers=peers)
+        return finish(z if x.dim() == 4 else z.reshape(x.shape), epilogue)
 
-
-def _choose(x: Tensor, reason: str) -> Backend:
-    if not is_eager(x):
+    if key is None:
         reason = "the input is a tensor subclass, or the call is traced"
     backend = Backend("torch", None, reason) if reason else resolve(setting.name, x.device)
-    log.record("batch_norm", backend.name, backend.reason)
-    return backend if backend.kernels else backend._replace(kernels=cast(Kernels, synchronised_ops))
+    if backend.kernels is not None:
+        call = prepare(
+            backend, x, affine, running, epilogue, training=True, eps=float(eps), processes=peers.size
+        )
+        return apply(calls.add(key, call), x, affine, running, epilogue, peers)
+
+    record("batch_norm", backend)
+    context = context_of(backend, x, affine, epilogue, training=True, eps=float(eps), shared=True)
+    call = Call(context, differentiable=True, forward=functools.partial(_torch_forward, context))
+    return BatchNormFunction.apply(x, epilogue.residual, affine.weight, affine.bias, (running, peers), call)
+
+
+def _torch_forward(
+    context: Context,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Any,
+    bias: Any,
+    running: Running[Tensor],
+    peers: Peers,
+) -> tuple[Tensor | None, ...]:
+    def all_gather(moments: Tensor) -> Tensor:
+        gathered = moments.new_empty((peers.size, *moments.shape))
+        peers.all_gather(gathered, moments)
+        return gathered
+
+    z, stats = torch_ops.forward(x, Affine(weight, bias), running, context.eps, all_gather)
+    y = finish(z, Epilogue(residual, context.activation, context.slope))
+    y = y.to(x.dtype).contiguous(memory_format=context.layout)
+    if context.activation is None:
+        return y, x, None, None, stats, weight, None
+    if context.activation == "relu" and residual is not None:  # The output is the gate, as with kernels.
+        return y, x, None, y, stats, weight, None
+    return y, x, residual, None, stats, weight, bias
 
 
 def _join_without_data(
     x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
     residual: Tensor | None,
-    buffers: Buffers,
-    call: Call,
+    eps: float,
+    peers: Peers,
 ) -> Tensor:
     """Return the empty result, having run one stand-in pixel that counts for nothing.
 
@@ -81,9 +101,8 @@ def _join_without_data(
     sum over all the arguments, so that backward reaches it whenever it reaches the others' layers.
     """
     pixel = x.new_zeros((1, x.shape[1], 1, 1))
-    for tensor in (x, weight, bias, residual):
+    for tensor in (x, affine.weight, affine.bias, residual):
         if tensor is not None:
             pixel = pixel + tensor.flatten()[:0].sum().to(x.dtype)
-    assert call.peers is not None
-    y = apply(pixel, None, None, None, buffers, call._replace(peers=call.peers._replace(has_data=False)))
+    y = run(pixel, Affine(), running, Epilogue(), eps=eps, peers=peers._replace(has_data=False))
     return x + y.view(-1, *[1] * (x.dim() - 2))

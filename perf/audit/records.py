@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "audit.json"
 SAMPLED_BLOCKS = 8  # of each launch, for the figures that come from executing it
 
@@ -58,11 +58,11 @@ class Pass:
     floor_bytes: int
     eager_bytes: int
     eager_ops: int
-    host_us: float
     torch_ops: list[str]  # that we run besides our own launches
     launches: list[Launch]
     findings: list[Finding] = field(default_factory=list)
     method: str = MODELLED
+    host_us: float | None = None  # format 1 only
 
     @property
     def label(self) -> str:
@@ -78,7 +78,7 @@ class Audit:
     passes: list[Pass] = field(default_factory=list)
     # By scenario, and then by backend.
     variants: dict[str, dict[str, int]] = field(default_factory=dict)
-    # Host time over stock batch norm's: by layer, and then by backend.
+    # Format 1 only. Its host times left out the launch, so they are kept but not reported.
     host_ratios: dict[str, dict[str, float]] = field(default_factory=dict)
     # Modelled bytes, the executor's count, and by how much they may differ: by small workload.
     byte_checks: dict[str, list[int]] = field(default_factory=dict)
@@ -121,6 +121,11 @@ def read(path: Path) -> Audit:
 def write(path: Path, audit: Audit) -> None:
     """Write a pass to a line, so that a diff shows which ones changed."""
     stored = {"format": FORMAT, **asdict(audit)}
+    for each in stored["passes"]:
+        if each["host_us"] is None:
+            del each["host_us"]
+    if not audit.host_ratios:
+        del stored["host_ratios"]
     passes = ",\n".join(json.dumps(each, separators=(",", ":")) for each in stored.pop("passes"))
     head = "".join(f"{json.dumps(name)}: {json.dumps(value)},\n" for name, value in stored.items())
     path.parent.mkdir(parents=True, exist_ok=True)

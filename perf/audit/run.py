@@ -11,7 +11,6 @@ from ..workloads import BACKENDS, DIRECTIONS, LAYOUTS, Workload
 from . import (
     byte_checks,
     findings,
-    host_time,
     passes,
     records,
     regressions,
@@ -42,8 +41,6 @@ def run(selection: Selection) -> Audit:
 
     audit = Audit(_passes(chosen, layouts, dtypes, names))
     for backend in names:
-        for layer, ratio in host_time.ratios(chosen, backend).items():
-            audit.host_ratios.setdefault(layer, {})[backend] = ratio
         audit.byte_checks |= byte_checks.count(chosen, layouts, dtypes[0], backend)
     for layout, backend in itertools.product(() if selection.patterns else layouts, names):
         for scenario, count in variants.count(layout, backend).items():
@@ -61,7 +58,6 @@ def _passes(
 
     audited = []
     for (workload, layout, dtype, backend), both in zip(cases, traces, strict=True):
-        host = host_time.per_call(workload, layout, dtype, backend)
         for index, (direction, trace) in enumerate(zip(DIRECTIONS, both, strict=True)):
             steps = [passes.describe(workload, launch, samples[id(launch)]) for launch in trace.launches]
             found = Pass(
@@ -69,7 +65,6 @@ def _passes(
                 workload.input_bytes(dtype),
                 workload.floor_bytes(dtype, direction),
                 *eager[workload.id, dtype][index],
-                round(host[index], 1),
                 trace.torch_ops,
                 [step.figures for step in steps],
                 method=EXECUTED,

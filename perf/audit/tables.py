@@ -8,7 +8,6 @@ from ..text import figure, table
 from . import findings
 from .records import MODELLED, SAMPLED_BLOCKS, Audit, Pass
 
-HOST_LIMIT = 1.5  # times stock batch norm
 VARIANT_LIMIT = 40
 
 _LEGEND = f"""\
@@ -18,9 +17,7 @@ _LEGEND = f"""\
   access width. An element is four bytes of traffic. Moves are left out, and what the assembler makes of the
   rest is not seen. The width is the one that moves most bytes of the image with the narrowest accesses.
 - **Modelled**: bytes, as each tensor argument read or written once, so one launch that makes both of batch
-  norm's passes falls below the floor. Eager's bytes are a lower bound, from its ops' arguments.
-- **Measured on a CPU**: host time. It leaves out the launch itself, so the real cost is higher. It is not a
-  GPU time."""
+  norm's passes falls below the floor. Eager's bytes are a lower bound, from its ops' arguments."""
 
 
 def legend(audit: Audit) -> str:
@@ -46,7 +43,7 @@ def passes(audited: Iterable[Pass], aligned: bool = False) -> str:
             "Bytes / floor",
             "Eager / bytes",
         ),
-        *("Load width", "Store width", "Registers", "Spills", "Instr. / element", "Host (us)"),
+        *("Load width", "Store width", "Registers", "Spills", "Instr. / element"),
     )
     lines = [
         (
@@ -63,7 +60,6 @@ def passes(audited: Iterable[Pass], aligned: bool = False) -> str:
             _each(each, lambda launch: launch.registers),
             sum(launch.spill_bytes for launch in each.launches),
             _each(each, lambda launch: figure(launch.per_element, "{:.0f}")),
-            f"{each.host_us:.0f}",
         )
         for each in audited
     ]
@@ -106,10 +102,6 @@ def targets(audit: Audit, aligned: bool = False) -> str:
         return name, limit, *(f"{each} (missed)" if each and each > limit else each for each in found)
 
     lines = [line(f"Variants: {name}", each, VARIANT_LIMIT) for name, each in audit.variants.items()]
-    lines += [
-        line(f"Host time / stock BatchNorm2d's: {name}", each, HOST_LIMIT)
-        for name, each in audit.host_ratios.items()
-    ]
     return table(("Target", "At most", *backends(audit)), lines, aligned)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 from unittest import mock
 
 from gpu_nn2d import triton_kernels
+from gpu_nn2d._ops import prepared
+from gpu_nn2d._schedule import Schedule
 from gpu_nn2d.triton_kernels import device
 
 from ..errors import UsageError
@@ -50,32 +52,25 @@ def parse(setting: str) -> tuple[ModuleType | None, str, float]:
     return module, name, factor
 
 
-def _forget_plans() -> None:
-    for module in _modules().values():
-        for value in vars(module).values():
-            if isinstance(value, functools._lru_cache_wrapper) and module is not device:
-                value.cache_clear()
-
-
 @contextmanager
 def tuned(setting: str) -> Iterator[None]:
     """Plan and launch under one setting."""
     home, name, factor = parse(setting)
-    launch = device.launch
+    launch = Schedule.launch
 
-    def with_other_warps(plan: device.Launch, *arguments: Any) -> None:
-        launch(plan._replace(warps=min(max(int(plan.warps * factor), 1), 32)), *arguments)
+    def with_other_warps(schedule: Schedule, plan: device.Launch, *arguments: Any) -> None:
+        launch(schedule, plan._replace(warps=min(max(int(plan.warps * factor), 1), 32)), *arguments)
 
     with ExitStack() as stack:
-        stack.callback(_forget_plans)
+        stack.callback(prepared.forget)
         if home is None:
-            stack.enter_context(mock.patch.object(device, "launch", with_other_warps))
+            stack.enter_context(mock.patch.object(Schedule, "launch", with_other_warps))
         else:
             value = getattr(home, name)
             for module in _modules().values():  # A public constant may have been imported by name.
                 if module is home or (not name.startswith("_") and vars(module).get(name) == value):
                     stack.enter_context(mock.patch.object(module, name, max(int(value * factor), 1)))
-        _forget_plans()
+        prepared.forget()
         yield
 
 

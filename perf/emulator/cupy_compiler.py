@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import struct
 from collections.abc import Hashable
 from typing import Any
 
@@ -32,11 +33,17 @@ def variant(launch: Launch) -> Hashable:
 
 def compile_launch(launch: Launch, capability: int) -> Compiled:
     ptx, cubin = compile_kernel(launch.plan.kernel, capability)
-    tensors = [argument for argument in launch.arguments if not isinstance(argument, float)]
-    scalars = launch.arguments[len(tensors) :]
-    return Compiled(
-        ptx, launch.plan.shared_bytes, lambda: [launch.plan.pack(tensors, scalars)], lambda: cubin
-    )
+
+    def parameters() -> list[bytes]:
+        fields = (
+            struct.pack("d", each)
+            if isinstance(each, float)
+            else struct.pack("Q", 0 if each is None else each.data_ptr())
+            for each in launch.arguments
+        )
+        return [b"".join(fields) + launch.plan.integers]
+
+    return Compiled(ptx, launch.plan.shared_bytes, parameters, lambda: cubin)
 
 
 def compile_kernel(kernel: Kernel, capability: int) -> tuple[str, bytes]:

@@ -1,7 +1,8 @@
 """Catches a backend's launches. This is the one file of the emulator that patches gpu_nn2d."""
 
+import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 from unittest import mock
@@ -10,6 +11,8 @@ from torch import Tensor
 
 import gpu_nn2d
 from gpu_nn2d._backends import choice
+from gpu_nn2d._ops import prepared
+from gpu_nn2d._schedule import Schedule, Step, TensorStep, Upcoming
 
 
 class Launch(NamedTuple):
@@ -17,7 +20,7 @@ class Launch(NamedTuple):
 
     backend: str
     plan: Any  # the backend's own `Launch`
-    arguments: tuple[Any, ...]  # Triton: the kernel's first arguments. CuPy: its tensors, then its scalars.
+    arguments: tuple[Any, ...]  # the kernel's tensors, with None for absent ones, and then its scalars
     kernel: str  # such as "batch_norm.moments" or "softmax_forward"
     blocks: int
     threads: int  # of a block
@@ -27,20 +30,20 @@ class Launch(NamedTuple):
         return [argument for argument in self.arguments if isinstance(argument, Tensor)]
 
 
-def _from_triton(plan: Any, index: int, *arguments: Any) -> Launch:
+def _from_triton(plan: Any, *arguments: Any) -> Launch:
     op = plan.kernel.module.removeprefix("gpu_nn2d.triton_kernels.").split(".")[0]
     name = f"{op}.{plan.kernel.__name__.removesuffix('_kernel')}"
     return Launch("triton", plan, arguments, name, plan.programs, 32 * plan.warps)
 
 
-def _from_cupy(device: Any, plan: Any, tensors: Sequence[Any], scalars: Sequence[float] = ()) -> Launch:
+def _from_cupy(plan: Any, *arguments: Any) -> Launch:
     name = plan.kernel.name.split("<")[0]
-    return Launch("cupy", plan, (*tensors, *map(float, scalars)), name, plan.grid, plan.block)
+    return Launch("cupy", plan, arguments, name, plan.grid, plan.block)
 
 
 class _Backend(NamedTuple):
     package: str  # the launchers
-    device_module: str  # within it, the module that has `describe` and `launch`
+    device_module: str  # within it, the module that has `describe`
     plan_module: str  # and the one that has `H100`
     describe_launch: Callable[..., Launch]
     small_device: dict[str, int]  # how it differs from the H100
@@ -70,36 +73,46 @@ def small_device(backend: str) -> Any:
     return h100(backend)._replace(**_BACKENDS[backend].small_device)
 
 
-def _device_module(backend: str) -> Any:
-    return _module(backend, _BACKENDS[backend].device_module)
-
-
-def _planning_for(backend: str, gpu: Any) -> Any:
-    return mock.patch.object(_device_module(backend), "describe", lambda device: gpu)
-
-
 @contextmanager
-def stubbed(backend: str, launch: Callable[..., None], gpu: Any = None) -> Iterator[None]:
-    """Select `backend` for tensors on any device, with `launch` in place of its own launch function.
+def _intercepted(backend: str, handle: Callable[[Launch], None], gpu: Any, launching: bool) -> Iterator[None]:
+    """Give each launch to `handle` and then, if `launching`, to the driver."""
+    described = _BACKENDS[backend]
+    kernels: Any = importlib.import_module(described.package)
+    real_bind = kernels.bind
 
-    Plans are made for `gpu`, by default an H100.
-    """
-    launchers = importlib.import_module(_BACKENDS[backend].package)
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(choice.LOADERS, {backend: lambda device: launchers}))
-        choice.resolve.cache_clear()
-        stack.callback(choice.resolve.cache_clear)
-        stack.enter_context(_planning_for(backend, gpu or h100(backend)))
-        stack.enter_context(mock.patch.object(_device_module(backend), "launch", launch))
-        stack.enter_context(gpu_nn2d.use_backend(backend))
-        yield
+    def show(plan: Any, *arguments: Any) -> None:
+        handle(described.describe_launch(plan, *arguments))
+
+    def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
+        planned = schedule.launches
+        real = real_bind(schedule, upcoming) if launching else [()] * len(planned)
+        return [
+            [TensorStep(functools.partial(show, step.plan), step.arguments), *steps]
+            for step, steps in zip(planned, real, strict=True)
+        ]
+
+    planning = mock.patch.object(_module(backend, described.device_module), "describe", lambda device: gpu)
+    with mock.patch.object(kernels, "bind", bind), planning if gpu else nullcontext():
+        prepared.forget()
+        try:
+            yield
+        finally:
+            prepared.forget()
 
 
 @contextmanager
 def diverted(backend: str, handle: Callable[[Launch], None], gpu: Any = None) -> Iterator[None]:
-    """As `stubbed`, but `handle` gets each launch in the form that both backends share."""
-    describe = _BACKENDS[backend].describe_launch
-    with stubbed(backend, lambda *arguments: handle(describe(*arguments)), gpu):
+    """Select `backend` for tensors on any device, and give its launches to `handle` in place of a driver.
+
+    Plans are made for `gpu`, by default an H100.
+    """
+    kernels = importlib.import_module(_BACKENDS[backend].package)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(choice.LOADERS, {backend: lambda device: kernels}))
+        choice.resolve.cache_clear()
+        stack.callback(choice.resolve.cache_clear)
+        stack.enter_context(_intercepted(backend, handle, gpu or h100(backend), launching=False))
+        stack.enter_context(gpu_nn2d.use_backend(backend))
         yield
 
 
@@ -114,12 +127,5 @@ def collecting(backend: str, gpu: Any = None) -> Iterator[list[Launch]]:
 @contextmanager
 def observed(backend: str, observe: Callable[[Launch], None], gpu: Any = None) -> Iterator[None]:
     """Show `observe` each launch on its way to a real driver. Plans are made for `gpu`, if one is given."""
-    module, describe = _device_module(backend), _BACKENDS[backend].describe_launch
-    real_launch = module.launch
-
-    def launch(*arguments: Any) -> None:
-        observe(describe(*arguments))
-        real_launch(*arguments)
-
-    with mock.patch.object(module, "launch", launch), _planning_for(backend, gpu) if gpu else nullcontext():
+    with _intercepted(backend, observe, gpu, launching=True):
         yield

@@ -8,6 +8,8 @@ from matplotlib.figure import Figure
 from .. import results
 from ..audit import records, tables
 from ..errors import UsageError
+from ..host import records as host_records
+from ..host import tables as host_tables
 from ..text import folded
 from . import plots, targets, timed
 
@@ -21,7 +23,9 @@ def write(folder: Path, output: Path) -> Path:
     rows = [row for row in stored if row.gpu not in rehearsals]
     audit_path = folder / records.FILE_NAME
     audit = records.read(audit_path) if audit_path.exists() else None
-    if not rows and audit is None:
+    host_path = folder / host_records.FILE_NAME
+    host = host_records.read(host_path) if host_path.exists() else None
+    if not rows and audit is None and host is None:
         raise UsageError(f"{folder} holds no GPU rows and no audit; run `bench` or `audit --update` first")
 
     pictures = output / _NAME
@@ -42,11 +46,27 @@ def write(folder: Path, output: Path) -> Path:
     for gpu in dict.fromkeys(row.gpu for row in rows):
         own = [row for row in rows if row.gpu == gpu]
         parts += timed.section(gpu, own, functools.partial(show, results.path_for(folder, gpu).stem))
+    if host is not None:
+        parts += _host_section(host)
     if audit is not None:
         parts += _audit_section(audit, functools.partial(show, "audit"))
     page = output / f"{_NAME}.md"
     page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     return page
+
+
+def _host_section(times: host_records.HostTimes) -> list[str]:
+    machines = dict.fromkeys([row.machine for row in times.ratios] + [row.machine for row in times.first_use])
+    parts = ["## Host time", f"On {'; '.join(machines)}."]
+    if times.ratios:
+        parts += [f"{host_tables.LEGEND}\nA group of layers shows its geometric mean and its highest ratio."]
+        parts += [
+            host_tables.summary(times.ratios),
+            folded("Every case", host_tables.every_case(times.ratios)),
+        ]
+    if times.first_use:
+        parts += ["### First use", host_tables.first_use(times.first_use)]
+    return parts
 
 
 def _audit_section(audit: records.Audit, show: timed.Show) -> list[str]:

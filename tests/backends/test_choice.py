@@ -16,6 +16,7 @@ import torch
 import gpu_nn2d
 from gpu_nn2d import _cupy_kernels, functional, use_backend
 from gpu_nn2d._backends import choice, cupy_backend, log, triton_backend
+from gpu_nn2d._ops import prepared
 from tests.support import targets
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -24,8 +25,10 @@ CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 @pytest.fixture(autouse=True)
 def _forget_choices():
     choice.resolve.cache_clear()
+    prepared.forget()
     yield
     choice.resolve.cache_clear()
+    prepared.forget()
 
 
 @pytest.fixture
@@ -205,7 +208,9 @@ def test_backward_keeps_the_backend_of_its_forward(kernel_target):
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_auto_never_hides_a_failed_launch(monkeypatch, direction):
-    kernels = mock.Mock(**{f"softmax_{direction}.side_effect": RuntimeError("illegal memory access")})
+    kernels = mock.Mock(bind=lambda schedule, upcoming: [])
+    failure = mock.Mock(side_effect=RuntimeError("illegal memory access"))
+    getattr(kernels, f"softmax_{direction}").side_effect = lambda schedule, *buffers: schedule.call(failure)
     monkeypatch.setattr(choice, "_first_usable", lambda device: choice.Backend("cupy", kernels))
     x = torch.ones(1, 2, 3, 3, requires_grad=True)
     for _ in range(2):

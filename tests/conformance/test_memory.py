@@ -8,6 +8,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpu_nn2d._ops import prepared
+from perf.emulator import launches
 from tests.support import layers, plans, targets
 from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import random
@@ -19,20 +21,22 @@ def package_caches():
 
 
 @pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
-def test_only_bounded_caches_grow_with_a_thousand_shapes(backend):
-    modules = [layers.ours(name, "meta") for name in NAMES]
+def test_only_bounded_caches_grow_with_a_thousand_shapes(backend, monkeypatch):
+    monkeypatch.setattr(prepared, "MAX_ENTRIES", 100)
+    model = torch.nn.Sequential(*(layers.ours(name, "meta") for name in NAMES))
 
     def run(heights):
         for height, width in itertools.product(heights, range(21, 41)):
             layout = torch.channels_last if width % 2 else torch.contiguous_format
-            x = plans.meta_image((4, SHAPE[1], height, width), torch.float32, layout)
-            plans.step(backend, lambda x=x: torch.nn.Sequential(*modules)(x))
+            model(plans.meta_image((4, SHAPE[1], height, width), torch.float32, layout)).sum().backward()
 
-    run(range(10, 15))
-    before = {cache: cache.cache_info() for cache in package_caches()}
-    run(range(15, 60))
+    with launches.diverted(backend, lambda launch: None):
+        run(range(10, 15))
+        before = {cache: cache.cache_info() for cache in package_caches()}
+        run(range(15, 60))
+        sizes = sorted(map(len, prepared.caches))
+    assert sizes[-6:] == [100] * 6  # one for each op's forward pass, and one for backward
     missed = [cache for cache, info in before.items() if cache.cache_info().misses > info.misses]
-    assert len(missed) >= len(NAMES)
     assert [cache.__qualname__ for cache in missed if cache.cache_info().maxsize is None] == []
 
 
@@ -53,6 +57,7 @@ class Allocations(TorchDispatchMode):
         return {storage.cdata for storage in self.storages if not storage.expired()}
 
 
+@pytest.mark.offline  # On a GPU no dispatch mode sees our allocations; tests/launches covers that.
 @pytest.mark.parametrize("name", [*NAMES, "fused"])
 @pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
 def test_backward_frees_all_but_the_output(backend, name):

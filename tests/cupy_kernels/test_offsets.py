@@ -5,7 +5,9 @@ import torch
 
 from gpu_nn2d import _cupy_kernels as kernels
 from gpu_nn2d import reference
+from gpu_nn2d._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from perf.emulator import execution
+from tests.support.schedules import run
 from tests.support.tensors import array, assert_matches, random
 
 pytestmark = pytest.mark.offline
@@ -52,13 +54,11 @@ def test_batch_norm(name, channels_last):
     )
     mean, variance, stats = torch.full([shape[1]], 0.5), torch.full([shape[1]], 4.0), torch.empty(3, shape[1])
     with last_blocks():
-        kernels.batch_norm_forward(
-            x, x, y, None, None, None, mean, variance, None, False, 0.0, 0.0, None, 0.0, False, None
-        )
+        groups = Affine(), Running(mean, variance), Epilogue(residual=x)
+        run(kernels, "batch_norm_forward", x, y, *groups, stats=None, training=False, eps=0.0)
         stats[1] = 0.25
-        kernels.batch_norm_backward(
-            x, None, None, None, stats, None, None, grad_input, None, None, None, False, None, 0.0, None
-        )
+        groups = Gradients(input=grad_input), Saved(stats), Affine(), Epilogue()
+        run(kernels, "batch_norm_backward", x, *groups, training=False)
     assert_matches(corner(y), (array(corner(x)) - 0.5) / 2 + array(corner(x)))
     assert_matches(corner(grad_input), array(corner(x)) / 4)
 
@@ -68,9 +68,9 @@ def test_softmax_and_lrn(name, channels_last):
     x, y = with_random_corner(SHAPES[name], channels_last), untouched(SHAPES[name], False)
     reach = min(2, x.shape[1] - 1)
     with last_blocks():
-        kernels.softmax_forward(x, y)
+        run(kernels, "softmax_forward", x, y)
         assert_matches(corner(y), reference.softmax2d(array(corner(x))))
-        kernels.lrn_forward(x, y, reach, reach, False, 0.2, 0.75, 1.0)
+        run(kernels, "lrn_forward", x, y, reach, reach, False, 0.2, 0.75, 1.0)
         assert_matches(corner(y), reference.local_response_norm(array(corner(x)), 5, 1.0))
 
 
@@ -83,8 +83,8 @@ def test_padding(name, channels_last):
     )
     grad_input = untouched(x.shape, channels_last)
     with last_blocks():
-        kernels.pad_forward(x, y, 0, 0)
-        kernels.pad_backward(y, grad_input, 0, 0)
+        run(kernels, "pad_forward", x, y, 0, 0)
+        run(kernels, "pad_backward", y, grad_input, 0, 0)
     assert torch.equal(corner(y), corner(x))
     assert torch.equal(corner(grad_input), 2 * corner(x))
 
@@ -97,7 +97,7 @@ def test_pooling(name, channels_last):
     area = -(-height // size[0]) * -(-width // size[1])
     y, grad_input = untouched((images, channels, *size), channels_last), untouched(x.shape, channels_last)
     with last_blocks():
-        kernels.pool_forward(x, y)
-        kernels.pool_backward(y, grad_input)
+        run(kernels, "pool_forward", x, y)
+        run(kernels, "pool_backward", y, grad_input)
     assert_matches(corner(y)[:, -1], array(corner(x)[:, -1]) / area)
     assert_matches(corner(grad_input)[:, -1], array(corner(y)[:, -1]) / area)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpu_nn2d import functional, use_backend
-from gpu_nn2d._cupy_kernels import runtime, source
+from gpu_nn2d._cupy_kernels import source
 
 
 @pytest.mark.parametrize("file", ["batch_norm.cu", "pool.cu"])
@@ -12,11 +12,6 @@ def test_a_source_is_self_contained(file):
     text = source.read(file)
     assert "#include" not in text
     assert text.count("struct Divisor {") == 1
-
-
-def test_cupy_wraps_a_borrowed_stream():
-    pytest.importorskip("cupy")
-    assert [runtime._stream.__wrapped__(handle).ptr for handle in (0, 0x7F00)] == [0, 0x7F00]
 
 
 @pytest.mark.gpu

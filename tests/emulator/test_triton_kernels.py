@@ -9,7 +9,8 @@ import triton.language as tl  # noqa: E402
 
 from gpu_nn2d.triton_kernels import device  # noqa: E402
 from perf.emulator import ptx  # noqa: E402
-from perf.emulator.execution import executing  # noqa: E402
+from perf.emulator.execution import execute  # noqa: E402
+from perf.emulator.launches import Launch  # noqa: E402
 
 pytestmark = pytest.mark.offline
 
@@ -52,9 +53,8 @@ def _transpose_and_sum(x, y, sums):
 
 
 def launch(kernel, programs, *arguments):
-    with executing("triton") as executed:
-        device.launch(device.Launch(kernel, programs, warps=4, arguments=()), -1, *arguments)
-    return executed[0].counts
+    plan = device.Launch(kernel, programs, warps=4, arguments=())
+    return execute(Launch("triton", plan, arguments, kernel.__name__, blocks=programs, threads=128))
 
 
 def copy(x, y, flaw="", start=0, stride=1):

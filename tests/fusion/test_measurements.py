@@ -1,8 +1,8 @@
-"""The two measurements of fusion in perf/ run, and the memory kept for backward is what the docs say."""
+"""The memory kept for backward is what the docs say."""
 
 import pytest
 
-from perf import guard, saved_memory
+from perf import saved_memory
 
 
 @pytest.mark.parametrize(
@@ -12,9 +12,3 @@ def test_memory_kept_for_backward(name, change):
     pytest.importorskip("torchvision")
     stock, fused = saved_memory.measure(name)
     assert fused / stock - 1 == pytest.approx(change, abs=0.005)
-
-
-def test_the_guards_benchmark_times_every_variant():
-    times = guard.measure(rounds=1, calls=1)
-    assert list(times) == ["convert", "fuse", "fused by hand"]
-    assert all(0 < time < float("inf") for time in times.values())

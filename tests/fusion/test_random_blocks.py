@@ -2,6 +2,7 @@
 
 import copy
 import random
+from itertools import chain
 
 import pytest
 import torch
@@ -93,11 +94,11 @@ def check(seed):
     inputs = torch.randn(3, 2, 2, 2, 2, dtype=torch.float64)
     results = []
     for model in (stock, fused):
-        for model.flag in (False, True):
+        for model.flag in (False, False, True, True):  # the second time, with remembered decisions
             changed = inputs.clone()
             output = model(*changed.unbind())
             results.append([output, changed, *model.kept, *model.buffers()])
-    for expected, actual in zip(results[0] + results[1], results[2] + results[3], strict=True):
+    for expected, actual in zip(chain(*results[:4]), chain(*results[4:]), strict=True):
         assert type(actual) is torch.Tensor, source
         assert torch.equal(actual, expected), source
     return fusions(fused, *inputs)

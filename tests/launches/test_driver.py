@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import nn
 
 import gpu_nn2d
 from gpu_nn2d import functional
 from gpu_nn2d._backends import choice, log
+from gpu_nn2d._ops import prepared
 from perf.emulator import compilers, cubin, launches
 from tests.cupy_kernels import variants
-from tests.support import layers, targets
+from tests.support import layers, manual, targets
 from tests.support.checks import BatchNormCase, LayerCase
 from tests.support.layers import NAMES, SHAPE
 from tests.triton_kernels.cases import SAMPLE
@@ -142,6 +144,20 @@ def test_a_graph_captures_every_launch_and_nothing_synchronises(backend, name, r
     assert [each.captured for each in received] == [False] * count + [True] * count
 
 
+def test_the_manuals_graph_captures_a_whole_fused_step(backend, received):
+    graphed = manual.run(manual.ROOT / "docs/host-time.md")["graphed"]
+    channels = SHAPE[1]
+    depthwise = nn.Conv2d(channels, channels, 3, groups=channels)  # the one kind that needs no cuBLAS
+    model = nn.Sequential(
+        depthwise, nn.BatchNorm2d(channels), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    )
+    optimizer = torch.optim.SGD(model.cuda().parameters(), lr=0.1, momentum=0.9)
+    images, labels = image().detach(), torch.zeros(SHAPE[0], dtype=torch.long, device="cuda")
+    train = graphed(model, optimizer, images, labels)
+    assert train(images, labels).shape == ()
+    assert [each.captured for each in received] == [False] * 12 + [True] * 4
+
+
 def test_the_stub_refuses_a_synchronisation_in_a_capture():
     x = torch.empty((), device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="captur"):
@@ -152,19 +168,18 @@ def test_a_launch_that_the_driver_refuses_raises(backend, received, monkeypatch)
     """Here, because it goes to a stream of the other device."""
     x, other = image(), torch.cuda.Stream(1).cuda_stream
     functional.softmax2d(x)
-    if backend == "triton":
-        monkeypatch.setattr("triton.runtime.driver.active.get_current_stream", lambda index: other)
-    else:
-        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: other)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: other)
+    prepared.forget()
     with pytest.raises(RuntimeError, match="refused by the stub driver"):
         functional.softmax2d(x)
+    prepared.forget()
     assert len(received) == 1
 
 
 def test_the_device_is_described_as_the_emulator_plans_for_it(backend):
     where = torch.device("cuda", 0)
     kernels = choice.resolve(backend, where).kernels
-    described = kernels.device.describe(0) if backend == "triton" else kernels.runtime.describe(where)
+    described = (kernels.device if backend == "triton" else kernels.runtime).describe(where)
     assert described == launches.h100(backend)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 import gpu_nn2d
 from gpu_nn2d import functional, reference
 from tests.support.checks import ACTIVATIONS, BatchNormCase
-from tests.support.tensors import DTYPES, LAYOUTS, arrange, array, assert_matches, name_of, random, saved_by
+from tests.support.tensors import DTYPES, LAYOUTS, array, assert_matches, name_of, random, saved_by
 
 DENSE = ("nchw", "nhwc")
 
@@ -356,11 +356,19 @@ BAD_CALLS = {
 }
 
 
+@pytest.mark.parametrize("after_good_calls", [False, True])
 @pytest.mark.parametrize("name", BAD_CALLS)
-def test_a_bad_call_names_its_cause_and_changes_nothing(target, name):
+def test_a_bad_call_names_its_cause_and_changes_nothing(target, name, after_good_calls):
     error, message, call = BAD_CALLS[name]
     ours, stock = pair(target)
+    x = random((3, 5, 4, 3), device=target.device)
+    if after_good_calls:  # of every kind that a bad one resembles
+        other, _ = pair(target)
+        other(x), other(x, x)
+        functional.batch_norm(x, other.running_mean, other.running_var, other.weight, training=True)
+        functional.batch_norm(x, None, None, training=True)
+        target.launches.clear()
     with pytest.raises(error, match=message):
-        call(ours, arrange(random((3, 5, 4, 3), device=target.device), "nchw"))
+        call(ours, x)
     assert not target.launches
     assert_same_state(ours, stock)

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from gpu_nn2d import reference
-from gpu_nn2d._backends import choice
+from gpu_nn2d._norm_arguments import Affine, Epilogue, Running
+from gpu_nn2d._ops import sync_batch_norm
+from gpu_nn2d._ops.peers import Peers
 from tests.support import targets
 from tests.support.tensors import DTYPES, array, assert_matches, name_of, random
 
@@ -17,7 +19,7 @@ _AXES = (0, 2, 3)
 )
 @pytest.mark.parametrize("small_device", [False, True], ids=["h100", "small"])
 @pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
-def test_statistics_and_gradients_span_processes(backend, small_device, dtype, layout):
+def test_statistics_and_gradients_span_processes(backend, small_device, dtype, layout, monkeypatch):
     """This process has three of seven images, another has four, and the third has none."""
     whole, grad = (random((7, 6, 5, 5), dtype, targets.DEVICE, layout) for _ in range(2))
     whole[3:] += 4
@@ -30,30 +32,26 @@ def test_statistics_and_gradients_span_processes(backend, small_device, dtype, l
     normalised = reference.batch_norm(*arguments[:3], training=True).output
     products = np.stack([array(grad), array(grad) * normalised])
 
-    def all_gather(local):
+    def all_gather(peers, gathered, local):
         count = torch.full_like(mean, 100)
         remote = torch.stack([count, other.mean(_AXES), other.var(_AXES, correction=0) * count])
-        return torch.stack([torch.zeros_like(local), remote, local])
+        gathered.copy_(torch.stack([torch.zeros_like(local), remote, local]))
 
     reductions = []
 
-    def all_reduce(means):
+    def all_reduce(peers, means):
         reductions.append(means)
         means += torch.from_numpy(products[:, 3:].sum((1, 3, 4)) / 175).to(means)
 
-    y, grad_input, stats = torch.empty_like(x), torch.empty_like(x), mean.new_empty(3, 6)
-    grad_weight, grad_bias = mean.new_empty(2, 6)
+    monkeypatch.setattr(Peers, "all_gather", all_gather)
+    monkeypatch.setattr(Peers, "all_reduce", all_reduce)
+    leaves = [each.clone().requires_grad_() for each in (x, weight, bias)]
     counter = torch.tensor(3, device=x.device)
+    groups = Affine(*leaves[1:]), Running(mean, variance, counter, momentum=None), Epilogue()
     with targets.activate(backend, small_device) as target:
-        kernels = choice.resolve(backend, x.device).kernels
-        kernels.batch_norm_forward(
-            x, None, y, stats, weight, bias, mean, variance, counter,
-            True, None, 1e-5, None, 0.0, False, all_gather,
-        )  # fmt: skip
-        kernels.batch_norm_backward(
-            grad[:3], x, None, None, stats, weight, bias, grad_input, None, grad_weight, grad_bias,
-            True, None, 0.0, all_reduce,
-        )  # fmt: skip
+        y = sync_batch_norm.run(leaves[0], *groups, eps=1e-5, peers=Peers(group=None, size=3))
+        _, _, _, stats, _, _ = y.grad_fn.saved_tensors
+        grad_input, grad_weight, grad_bias = torch.autograd.grad(y, leaves, grad[:3])
 
     assert len(target.launches) == 4 + 3
     assert (counter.item(), len(reductions), stats[2].tolist()) == (4, 1, [175] * 6)

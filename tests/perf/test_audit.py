@@ -8,6 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 
+from gpu_nn2d._ops import buffers
 from perf.audit import findings, passes, records, regressions, run, sampling, tables, traffic, variants
 
 pytestmark = pytest.mark.offline
@@ -50,7 +51,6 @@ def test_regressions(stored, change, message, needs_compiler):
     before = records.read(stored / "audit.json")
     now = copy.deepcopy(before)
     now.passes[0].launches[0] = replace(now.passes[0].launches[0], **change)
-    now.passes[0].host_us *= 10
     assert [message in line for line in regressions.find(now, before)] == [True] * bool(message)
     for other in ({"compiler": "synthetic 2"}, {"method": records.EXECUTED}):
         incomparable = replace(now, passes=[replace(now.passes[0], **other)])
@@ -63,6 +63,17 @@ def test_more_variants_and_unknown_passes_fail_until_an_update(stored):
     assert len(list(regressions.find(now, before))) == 2
     merged = before.updated(now)
     assert len(merged.passes) == 2 and not list(regressions.find(now, merged))
+
+
+def test_format_1_keeps_its_host_times_through_an_update(stored):
+    path = stored / "audit.json"
+    before = records.read(path)
+    records.write(
+        path, before.updated(records.Audit([replace(before.passes[0], workload="new", host_us=None)]))
+    )
+    after = records.read(path)
+    assert [each.host_us for each in after.passes] == [10.0, None]
+    assert (after.passes[0], after.host_ratios) == (before.passes[0], {"Softmax2d": {"triton": 1.0}})
 
 
 def test_a_wrong_model_of_bytes_is_reported():
@@ -94,8 +105,8 @@ def test_a_trace_tells_reads_from_writes_and_sees_a_hidden_copy(known, monkeypat
     ]
     assert counts == [(1, 0), (0, 0), (2, 1), (2, 1), (0, 0), (2, 1)]
     assert forward.torch_ops == backward.torch_ops == []
-    monkeypatch.setattr("gpu_nn2d._ops.softmax.as_image", lambda x: x.contiguous())
-    assert passes.trace(known["softmax_c21"], "nhwc", "bfloat16", "cupy")[0].torch_ops == ["clone"]
+    monkeypatch.setattr("gpu_nn2d._ops.softmax.as_batch", buffers.dense)
+    assert passes.trace(known["softmax_c21"], "nhwc", "bfloat16", "cupy")[0].torch_ops == ["copy_"]
 
 
 @pytest.mark.parametrize(("name", "excused"), [("softmax_c19_crop", True), ("softmax_c21", False)])

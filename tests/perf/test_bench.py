@@ -9,7 +9,7 @@ from torch import nn
 from perf import comparison, layers, results
 from perf.__main__ import main
 from perf.bench import clock, environment, models, run
-from perf.emulator.launches import stubbed
+from perf.emulator.launches import collecting
 from perf.errors import UsageError
 
 offline = pytest.mark.offline
@@ -151,10 +151,9 @@ def test_each_default_setting_changes_the_plans_and_puts_them_back(known):
     (x,) = layers.empty_inputs(known["bn_r50_stem"], "nhwc", "bfloat16", "meta")
 
     def plans(context):
-        seen = []
-        with stubbed("triton", lambda plan, *_: seen.append(plan)), context:
+        with collecting("triton") as seen, context:
             function(x)
-        return seen
+        return [launch.plan for launch in seen]
 
     usual = plans(mock.MagicMock())
     assert all(plans(sweep.tuned(setting)) != usual for setting in sweep.DEFAULT_SETTINGS)

@@ -43,7 +43,7 @@ def test_a_file_with_more_columns_opens_and_keeps_them(stored):
         ("synthetic.csv", "format,", "other,", "not a results file"),
         ("synthetic.csv", "99.0", "fast", "line 2, is damaged"),
         ("synthetic.csv", ",1000.0,100\n", "\n", "ends before the column 'first_call_us'"),
-        ("audit.json", '"format": 1', '"format": 2', "format 2, which needs a newer"),
+        ("audit.json", '"format": 1', '"format": 3', "format 3, which needs a newer"),
         ("audit.json", '"registers"', '"other"', "damaged.*registers"),
         ("audit.json", "]}", "", "damaged"),
     ],

@@ -11,8 +11,10 @@ pytest.importorskip("triton")
 
 from gpu_nn2d import reference
 from gpu_nn2d import triton_kernels as kernels
+from gpu_nn2d._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from gpu_nn2d.triton_kernels import device
 from perf.emulator import execution
+from tests.support.schedules import run
 from tests.support.tensors import array, assert_matches, memory_format, random
 
 pytestmark = pytest.mark.offline
@@ -69,14 +71,14 @@ def test_layers(name, layout):
     x, y = huge(shape, layout), huge((shape[0], *output_image), layout, filled=False)
     expected = getattr(reference, function)(last(x), *reference_arguments)
     with both_ends():
-        getattr(kernels, f"{op}_forward")(x, y, *arguments)
+        run(kernels, f"{op}_forward", x, y, *arguments)
     assert_last_image(y, expected)
 
     y[-1] = torch.from_numpy(expected[0])
     grad_output, grad_input = huge(y.shape, layout), huge(shape, layout, filled=False)
     saved = {"lrn": (x,), "softmax": (y,)}.get(op, ())
     with both_ends():
-        getattr(kernels, f"{op}_backward")(grad_output, *saved, grad_input, *arguments)
+        run(kernels, f"{op}_backward", grad_output, *saved, grad_input, *arguments)
     backward = getattr(reference, f"{function}_backward")
     assert_last_image(grad_input, backward(last(grad_output), last(x), *reference_arguments))
 
@@ -89,7 +91,7 @@ def test_padding_backward_with_more_rows_than_one_launch_takes():
     ends_of_both_launches = [0, 2**31 - 2, 2**31 - 1, 2**31 + 7]
     grad_output[0, 0, ends_of_both_launches] = torch.arange(8.0).view(4, 2).half()
     with both_ends() as executed:
-        kernels.pad_backward(grad_output, grad_input, 0, 1)
+        run(kernels, "pad_backward", grad_output, grad_input, 0, 1)
     assert grad_input[0, 0, ends_of_both_launches, 0].tolist() == [1, 5, 9, 13]
     assert [launch.counts.tensors[-1].written for launch in executed] == [4, 4]
 
@@ -106,31 +108,15 @@ def test_batch_norm(image, layout):
     options = {"residual": last(residual), "activation": "silu"}
 
     with both_ends():
-        kernels.batch_norm_forward(
-            x, residual, y, stats, None, None, mean, var, None, False, 0.0, 1e-5, "silu", 0.0, False, None
-        )
+        groups = Affine(), Running(mean, var), Epilogue(residual, "silu")
+        run(kernels, "batch_norm_forward", x, y, *groups, stats=stats, training=False, eps=1e-5)
 
     expected = reference.batch_norm(last(x), array(mean), array(var), **options).output
     assert_last_image(y, expected)
 
     stats[0], stats[1] = mean, (var + 1e-5).rsqrt()
     with both_ends():
-        kernels.batch_norm_backward(
-            grad_output,
-            x,
-            residual,
-            None,
-            stats,
-            None,
-            None,
-            grad_input,
-            None,
-            None,
-            None,
-            False,
-            "silu",
-            0.0,
-            None,
-        )
+        groups = Gradients(input=grad_input), Saved(stats, x), Affine(), Epilogue(residual, "silu")
+        run(kernels, "batch_norm_backward", grad_output, *groups, training=False)
     expected = reference.batch_norm_backward(last(grad_output), last(x), array(mean), array(var), **options)
     assert_last_image(grad_input, expected.input)

@@ -11,7 +11,6 @@ pytest.importorskip("triton")
 import gpu_nn2d
 from gpu_nn2d.triton_kernels import device, planning
 from tests.support import plans
-from tests.triton_kernels.plans import plan_caches
 
 LAYERS = {
     "batch_norm": lambda channels: gpu_nn2d.BatchNorm2d(channels, device="meta"),
@@ -57,11 +56,3 @@ def test_the_multiplier_divides_exactly():
 
 def test_sizes_never_look_special_to_triton():
     assert all(value != 1 and value % 16 for value in planning.opaque(*range(-64, 65)))
-
-
-def test_plan_caches_are_bounded():
-    for width in range(2, 1002):
-        launches_of("softmax", (1, 3, 2, width), torch.contiguous_format)
-    infos = [cache.cache_info() for cache in plan_caches()]
-    assert any(info.currsize >= 1000 for info in infos)
-    assert all(info.maxsize is not None and info.currsize <= info.maxsize for info in infos)

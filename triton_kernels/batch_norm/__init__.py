@@ -7,12 +7,13 @@ eval backward       gradient, sum    or one fused kernel
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..._plan_tools import cached, cdiv
+from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
+from ..._plan_tools import cdiv
+from ..._schedule import Buffer, Schedule
 from .. import device
 from ..device import Device, Launch
 from ..planning import Shape, Tile, is_wide, opaque, registers
@@ -45,27 +46,22 @@ def _merging(kernel: object, channels: int, slots: int, sizes: Shape, *flags: in
     return Launch(kernel, cdiv(channels, rows), 4, (opaque(channels, slots, *sizes), tile, *flags))
 
 
-@cached
-def _plan_merge(channels: int, slots: int, strides: Shape, mode: int) -> Launch:
-    return _merging(merge_kernel, channels, slots, strides, mode)
+def _plan_merge(channels: int, slots: int, mode: int, strides: Shape | None = None) -> Launch:
+    """`strides` are those of the field, the channel and the slot. By default, slots are innermost."""
+    return _merging(merge_kernel, channels, slots, strides or (channels * slots, slots, 1), mode)
 
 
 def _walking(kernel: object, walk: Walk, *leading: object) -> Launch:
     return Launch(kernel, walk.programs, walk.warps, (*leading, *walk.arguments))
 
 
-@cached
 def _plan_forward(
-    shape: Shape,
-    strides: Shape,
-    residual_strides: Shape | None,
-    itemsize: int,
-    training: bool,
-    may_fuse: bool,
-    gpu: Device,
+    x: Buffer, residual: Buffer | None, *, training: bool, may_fuse: bool, gpu: Device
 ) -> _ForwardPlan:
-    walk = plan_walk(shape, strides, (residual_strides,), itemsize, training, may_fuse, gpu)
-    mask_bytes = cdiv(torch.Size(shape).numel(), 8) if walk.view.owns_mask_bytes else 0
+    walk = plan_walk(
+        x.shape, x.strides, (residual and residual.strides,), x.itemsize, training, may_fuse, gpu
+    )
+    mask_bytes = cdiv(x.numel, 8) if walk.view.owns_mask_bytes else 0
     if not (training and walk.slots):
         return _ForwardPlan(
             0, mask_bytes, _walking(fused_forward_kernel if training else normalize_kernel, walk)
@@ -73,131 +69,124 @@ def _plan_forward(
     moments = Launch(
         moments_kernel, walk.programs, walk.warps, (opaque(walk.slots), walk.arguments[0], walk.view)
     )
-    merge = _plan_merge(shape[1], walk.slots, (shape[1] * walk.slots, walk.slots, 1), PUBLISH.value)
+    merge = _plan_merge(x.shape[1], walk.slots, PUBLISH.value)
     return _ForwardPlan(walk.slots, mask_bytes, _walking(normalize_kernel, walk), moments, merge)
 
 
-@cached
 def _plan_backward(
-    shape: Shape,
-    strides: Shape,
-    other_strides: tuple[Shape | None, Shape | None],
-    itemsize: int,
-    may_fuse: bool,
-    gpu: Device,
+    dense: Buffer, grad_output: Buffer, residual: Buffer | None, *, may_fuse: bool, gpu: Device
 ) -> _BackwardPlan:
-    walk = plan_walk(shape, strides, other_strides, itemsize, True, may_fuse, gpu)
+    other_strides = grad_output.strides, residual and residual.strides
+    walk = plan_walk(dense.shape, dense.strides, other_strides, dense.itemsize, True, may_fuse, gpu)
     if not walk.slots:
         return _BackwardPlan(0, _walking(fused_backward_kernel, walk))
     # With SiLU or GELU, ptxas would take a few registers more than let two programs share a processor.
-    view, (grad_strides, residual_strides) = walk.view, other_strides
+    view = walk.view
     aligned_rows = view.kind == ROWS and view.owns_mask_bytes and not view.ragged
-    plain = aligned_rows and grad_strides in (None, strides) and residual_strides is None
+    plain = aligned_rows and grad_output.strides == dense.strides and residual is None
     gradient = _walking(gradient_kernel, walk, opaque(walk.slots))
-    gradient = gradient._replace(registers=registers(itemsize, view.wide, plain))
-    return _BackwardPlan(walk.slots, gradient, _merging(sum_kernel, shape[1], walk.slots, ()))
+    gradient = gradient._replace(registers=registers(dense.itemsize, view.wide, plain))
+    return _BackwardPlan(walk.slots, gradient, _merging(sum_kernel, dense.shape[1], walk.slots, ()))
+
+
+def _launch(schedule: Schedule, plan: Launch, **named: Any) -> None:
+    """The tensors that are not named are absent."""
+    schedule.launch(plan, *plan.by_name(**named))
 
 
 def batch_norm_forward(
-    x: Tensor,
-    residual: Tensor | None,
-    y: Tensor,
-    stats: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    counter: Tensor | None,
+    schedule: Schedule,
+    x: Buffer,
+    y: Buffer,
+    affine: Affine[Buffer],
+    running: Running[Buffer],
+    epilogue: Epilogue[Buffer],
+    *,
+    stats: Buffer | None,
     training: bool,
-    momentum: float | None,
     eps: float,
-    activation: str | None,
-    slope: float,
-    want_mask: bool,
-    all_gather: Callable[[Tensor], Tensor] | None,
-) -> Tensor | None:
-    index = x.get_device()
-    shape = x.shape
+    want_mask: bool = False,
+    all_gather: Callable[[Buffer], Buffer] | None = None,
+) -> Buffer | None:
     # A cumulative average reads the counter, so another launch has to raise it.
-    may_fuse = training and momentum is not None and all_gather is None
-    residual_strides = None if residual is None else residual.stride()
-    slots, mask_bytes, output, moments, merge = _plan_forward(
-        shape, x.stride(), residual_strides, x.itemsize, training, may_fuse, device.describe(index)
-    )
-    mask = x.new_empty(mask_bytes, dtype=torch.uint8) if want_mask and mask_bytes else None
-    tensors = x, residual, y, mask, stats, weight, bias
-    running = running_mean, running_var
+    cumulative = running.momentum is None
+    may_fuse = training and not cumulative and all_gather is None
+    gpu = device.describe(schedule.device)
+    plan = _plan_forward(x, epilogue.residual, training=training, may_fuse=may_fuse, gpu=gpu)
+    mask = schedule.empty((plan.mask_bytes,), torch.uint8) if want_mask and plan.mask_bytes else None
+    output: dict[str, Any] = dict(x=x, y=y, mask=mask, stats=stats, eps=eps)
+    output |= dict(weight=affine.weight, bias=affine.bias)
+    output |= dict(residual=epilogue.residual, ACTIVATION=epilogue.activation, slope=epilogue.slope)
+    averages = dict(running_mean=running.mean, running_var=running.var)
 
     if not training:
-        device.launch(output, index, *tensors, *running, eps, slope, activation)
-    elif not slots:
-        device.launch(output, index, *tensors, *running, counter, momentum, eps, slope, activation)
-    else:
-        assert stats is not None and moments is not None and merge is not None
-        channels = shape[1]
-        partials = stats.new_empty(3 * channels * slots)
-        device.launch(moments, index, x, partials, counter)
-        if all_gather is not None:
-            local = torch.empty_like(stats)
-            merge = _plan_merge(channels, slots, (channels * slots, slots, 1), SEND.value)
-            device.launch(merge, index, partials, local, None, None, None, 0.0, 0.0)
-            partials = all_gather(local)
-            processes, *_ = partials.shape
-            slot_stride, field_stride, channel_stride = partials.stride()
-            merge = _plan_merge(channels, processes, (field_stride, channel_stride, slot_stride), JOIN.value)
-        cumulative = counter if momentum is None else None
-        device.launch(merge, index, partials, stats, *running, cumulative, momentum or 0.0, eps)
-        device.launch(output, index, *tensors, None, None, eps, slope, activation)
+        _launch(schedule, plan.output, **output, **averages)
+        return mask
+    if plan.moments is None or plan.merge is None:
+        _launch(
+            schedule, plan.output, **output, **averages, counter=running.counter, momentum=running.momentum
+        )
+        return mask
+
+    assert stats is not None
+    channels, merge = x.shape[1], plan.merge
+    partials = schedule.empty((3 * channels * plan.slots,), stats.dtype)
+    _launch(schedule, plan.moments, x=x, partials=partials, counter=running.counter)
+    if all_gather is not None:
+        local, send = schedule.empty_like(stats), _plan_merge(channels, plan.slots, SEND.value)
+        _launch(schedule, send, partials=partials, stats=local, momentum=0.0, eps=0.0)
+        partials = all_gather(local)
+        merge = _plan_merge(channels, partials.shape[0], JOIN.value, strides=(channels, 1, 3 * channels))
+    rate = dict(counter=running.counter, momentum=0.0) if cumulative else dict(momentum=running.momentum)
+    _launch(schedule, merge, partials=partials, stats=stats, eps=eps, **averages, **rate)
+    _launch(schedule, plan.output, **output)
     return mask
 
 
 def batch_norm_backward(
-    grad_output: Tensor,
-    x: Tensor | None,
-    residual: Tensor | None,
-    gate: Tensor | None,
-    stats: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    grad_input: Tensor | None,
-    grad_residual: Tensor | None,
-    grad_weight: Tensor | None,
-    grad_bias: Tensor | None,
+    schedule: Schedule,
+    grad_output: Buffer,
+    grads: Gradients[Buffer],
+    saved: Saved[Buffer],
+    affine: Affine[Buffer],
+    epilogue: Epilogue[Buffer],
+    *,
     training: bool,
-    activation: str | None,
-    slope: float,
-    all_reduce: Callable[[Tensor], None] | None,
+    all_reduce: Callable[[Buffer], None] | None = None,
 ) -> None:
-    index = stats.get_device()
-    dense = x if x is not None else grad_input if grad_input is not None else grad_residual
+    dense = saved.x or grads.input or grads.residual
     assert dense is not None
-    two_passes = training and grad_input is not None
+    two_passes = training and grads.input is not None
     wants_means = two_passes or all_reduce is not None
-    wants_sums = wants_means or grad_weight is not None or grad_bias is not None
-    layout = dense.shape, dense.stride()
-    other_strides = grad_output.stride(), None if residual is None else residual.stride()
-    gpu = device.describe(index)
-    slots, gradient, total = _plan_backward(
-        *layout, other_strides, dense.itemsize, wants_sums and all_reduce is None, gpu
-    )
-    inputs = grad_output, x, residual, gate, stats, weight, bias
-    if total is None:
-        outputs = grad_input, grad_residual, grad_weight, grad_bias
-        device.launch(gradient, index, *inputs, *outputs, slope, activation, two_passes)
+    wants_sums = wants_means or grads.weight is not None or grads.bias is not None
+    gpu = device.describe(schedule.device)
+    may_fuse = wants_sums and all_reduce is None
+    plan = _plan_backward(dense, grad_output, epilogue.residual, may_fuse=may_fuse, gpu=gpu)
+
+    layer = dict(x=saved.x, stats=saved.stats, weight=affine.weight, slope=epilogue.slope)
+    inputs: dict[str, Any] = dict(layer, grad_output=grad_output, gate=saved.gate, bias=affine.bias)
+    inputs |= dict(residual=epilogue.residual, ACTIVATION=epilogue.activation)
+    image_grads = dict(grad_input=grads.input, grad_residual=grads.residual)
+    parameter_grads = dict(grad_weight=grads.weight, grad_bias=grads.bias)
+    if plan.sum is None:
+        _launch(schedule, plan.gradient, **inputs, **image_grads, **parameter_grads, TWO_PASSES=two_passes)
+        return
+    if not wants_sums:
+        _launch(schedule, plan.gradient, **inputs, **image_grads)
         return
 
-    channels = stats.shape[1]
-    partials = stats.new_empty(2 * channels * slots) if wants_sums else None
-    early = None if two_passes else grad_input
-    device.launch(gradient, index, *inputs, None, early, grad_residual, partials, slope, activation)
-    if not wants_sums:
-        return
-    means = stats.new_empty((2, channels)) if wants_means else None
-    device.launch(total, index, partials, stats, means, grad_weight, grad_bias)
-    if all_reduce is not None and means is not None:
-        all_reduce(means)
+    channels = dense.shape[1]
+    partials, both_means = schedule.scratch(saved.stats.dtype, (2 * channels * plan.slots,), (2, channels))
+    means = both_means if wants_means else None
+    early = None if two_passes else grads.input
+    _launch(
+        schedule, plan.gradient, **inputs, grad_input=early, grad_residual=grads.residual, partials=partials
+    )
+    _launch(schedule, plan.sum, partials=partials, stats=saved.stats, means=means, **parameter_grads)
+    if all_reduce is not None:
+        all_reduce(both_means)
     if two_passes:
-        if grad_residual is not None:  # It is dz, so nothing else needs to be read or recomputed.
-            inputs, activation = (grad_residual, x, None, None, stats, weight, None), None
-            gradient = _plan_backward(*layout, (None, None), dense.itemsize, False, gpu).gradient
-        device.launch(gradient, index, *inputs, means, grad_input, None, None, slope, activation)
+        if grads.residual is not None:  # It is dz, so nothing else needs to be read or recomputed.
+            inputs = dict(layer, grad_output=grads.residual)
+            plan = _plan_backward(dense, dense, None, may_fuse=False, gpu=gpu)
+        _launch(schedule, plan.gradient, **inputs, means=means, grad_input=grads.input)

@@ -4,10 +4,8 @@ import math
 from types import ModuleType
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from ..._plan_tools import cached, cdiv, power_of_two
+from ..._plan_tools import cdiv, power_of_two
+from ..._schedule import Buffer, Schedule, accumulator
 from .. import device
 from ..device import Device, Launch
 from ..planning import (
@@ -114,7 +112,6 @@ def _choose(work: _Pass, gpu: Device) -> _Choice:
     return _Choice(long_windows if work.loops else runs, block, elements // block, warps)
 
 
-@cached
 def _plan(
     shape: Shape, strides: tuple[Shape, ...], window: Window, backward: bool, itemsize: int, gpu: Device
 ) -> Launch:
@@ -143,18 +140,9 @@ def _plan(
 
 
 def lrn_forward(
-    x: Tensor, y: Tensor, before: int, after: int, keep_first: bool, coefficient: float, beta: float, k: float
-) -> None:
-    index = x.get_device()
-    window = Window(before, after, keep_first, beta == 0.75)
-    plan = _plan(x.shape, (x.stride(), y.stride()), window, False, x.itemsize, device.describe(index))
-    device.launch(plan, index, x, y, coefficient, beta, k)
-
-
-def lrn_backward(
-    grad_output: Tensor,
-    x: Tensor,
-    grad_input: Tensor,
+    schedule: Schedule,
+    x: Buffer,
+    y: Buffer,
     before: int,
     after: int,
     keep_first: bool,
@@ -162,11 +150,27 @@ def lrn_backward(
     beta: float,
     k: float,
 ) -> None:
-    index = x.get_device()
     window = Window(before, after, keep_first, beta == 0.75)
-    strides = grad_output.stride(), x.stride(), grad_input.stride()
-    plan = _plan(x.shape, strides, window, True, x.itemsize, device.describe(index))
-    tensors: tuple[Tensor, ...] = grad_output, x, grad_input
+    plan = _plan(x.shape, (x.strides, y.strides), window, False, x.itemsize, device.describe(schedule.device))
+    schedule.launch(plan, x, y, coefficient, beta, k)
+
+
+def lrn_backward(
+    schedule: Schedule,
+    grad_output: Buffer,
+    x: Buffer,
+    grad_input: Buffer,
+    before: int,
+    after: int,
+    keep_first: bool,
+    coefficient: float,
+    beta: float,
+    k: float,
+) -> None:
+    window = Window(before, after, keep_first, beta == 0.75)
+    strides = grad_output.strides, x.strides, grad_input.strides
+    plan = _plan(x.shape, strides, window, True, x.itemsize, device.describe(schedule.device))
+    tensors = [grad_output, x, grad_input]
     if plan.kernel is long_windows.backward_kernel:
-        tensors += (torch.empty_like(grad_input, dtype=torch.promote_types(x.dtype, torch.float32)),)
-    device.launch(plan, index, *tensors, coefficient, beta, k)
+        tensors.append(schedule.empty_like(grad_input, accumulator(x.dtype)))
+    schedule.launch(plan, *tensors, coefficient, beta, k)

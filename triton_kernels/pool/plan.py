@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..._plan_tools import cached, cdiv, power_of_two, round_up
+from ..._plan_tools import cdiv, power_of_two, round_up
 from ..device import MAX_PROGRAMS, Device, Launch
 from ..planning import (
     CHANNELS,
@@ -171,7 +171,6 @@ def _plan_band(
     )
 
 
-@cached
 def plan_forward(
     shape: Shape, strides: Shape, pooled: Shape, pooled_strides: Shape, itemsize: int, gpu: Device
 ) -> ForwardPlan:
@@ -214,7 +213,6 @@ def _table_size(shape: Shape, pooled: Shape) -> int:
     return next((size for size in _TABLE_SIZES if size >= bands * 2 * pooled_width), 0)
 
 
-@cached
 def plan_backward(
     pooled: Shape, pooled_strides: Shape, shape: Shape, strides: Shape, itemsize: int, gpu: Device
 ) -> Launch:

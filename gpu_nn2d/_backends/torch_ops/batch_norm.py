@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import _StopRecomputationError
 
+from ..._norm_arguments import Affine, Epilogue, Saved
 from . import activation as activations
 from .precision import widen
 
@@ -15,6 +16,11 @@ from .precision import widen
 _WELL_CENTRED = 100.0
 # The offset need only be rough, and a full pass would double the layer's time.
 _SAMPLES_PER_ROW = 4
+
+# What `forward` takes after x. TorchScript compiles it, and knows no groups.
+Arguments = tuple[
+    Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, bool, float | None, float
+]
 
 
 def forward(
@@ -119,62 +125,60 @@ def add_and_activate(z: Tensor, residual: Tensor | None, activation: str | None,
     return activations.forward(z if residual is None else z + residual, activation, slope)
 
 
-def before_activation(
+def _before_activation(
     grad_output: Tensor,
     xhat: Tensor | None,
-    residual: Tensor | None,
     passed: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    activation: str | None,
-    slope: float,
+    affine: Affine[Tensor],
+    epilogue: Epilogue[Tensor],
 ) -> Tensor:
-    """Return the gradient before the activation. `passed`, if given, is true where ReLU let its input by."""
     grad = widen(grad_output)
     if passed is not None:
         return torch.where(passed, grad, 0)
-    if activation is None or xhat is None:
+    if epilogue.activation is None or xhat is None:
         return grad
-    z = xhat if weight is None else xhat * weight[:, None, None]
-    z = z if bias is None else z + bias[:, None, None]
-    return activations.backward(grad, z if residual is None else z + residual, activation, slope)
+    z = xhat if affine.weight is None else xhat * affine.weight[:, None, None]
+    z = z if affine.bias is None else z + affine.bias[:, None, None]
+    z = z if epilogue.residual is None else z + epilogue.residual
+    return activations.backward(grad, z, epilogue.activation, epilogue.slope)
 
 
 def backward(
     grad_output: Tensor,
-    x: Tensor | None,
-    residual: Tensor | None,
-    passed: Tensor | None,
-    stats: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    saved: Saved[Tensor],
+    affine: Affine[Tensor],
+    epilogue: Epilogue[Tensor],
+    *,
     training: bool,
     eps: float,
-    activation: str | None,
-    slope: float,
     total: Callable[[Tensor], Tensor] | None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     """Return the gradients of input, residual, weight and bias, in ops that can be differentiated again.
 
-    `total` sums over the processes that share the batch. Other arguments are as in `Kernels`.
+    The gate is boolean here. `total` sums over the processes that share the batch. Unless a graph is being
+    built it is called once, on what the kernels give their `all_reduce`, so the two can work together.
     """
     axes = (0, 2, 3)
-    mean, invstd, count = stats[:, :, None, None]
+    mean, invstd, count = saved.stats
 
-    def average(values: Tensor) -> Tensor:
-        sums = values.sum(axes, keepdim=True)
-        return (sums if total is None else total(sums)) / count
+    def averages(sums: Tensor) -> Tensor:
+        """Turn this process's `[..., C]` sums into the batch's means, as `[..., C, 1, 1]`."""
+        return (sums / count if total is None else total(sums / count))[..., None, None]
 
-    xhat = None
-    if x is not None:
-        centred = widen(x) - mean
-        if training:  # The statistics depend on x, which the graph has to show.
-            centred = centred - average(centred)
-            invstd = torch.rsqrt(average(centred.square()) + eps)
+    xhat, invstd = None, invstd[:, None, None]
+    if saved.x is not None:
+        centred = widen(saved.x) - mean[:, None, None]
+        if training and torch.is_grad_enabled():  # The statistics depend on x, which the graph has to show.
+            centred = centred - averages(centred.sum(axes))
+            invstd = torch.rsqrt(averages(centred.square().sum(axes)) + eps)
         xhat = centred * invstd
-    grad = before_activation(grad_output, xhat, residual, passed, weight, bias, activation, slope)
-    scale = invstd if weight is None else invstd * weight[:, None, None]
+    grad = _before_activation(grad_output, xhat, saved.gate, affine, epilogue)
+    scale = invstd if affine.weight is None else invstd * affine.weight[:, None, None]
+    grad_bias = grad.sum(axes)
     if xhat is None:
-        return grad * scale, grad, None, grad.sum(axes)
-    grad_xhat = grad - average(grad) - xhat * average(grad * xhat) if training else grad
-    return grad_xhat * scale, grad, (grad * xhat).sum(axes), grad.sum(axes)
+        return grad * scale, grad, None, grad_bias
+    grad_weight, grad_xhat = (grad * xhat).sum(axes), grad
+    if training:
+        means = averages(torch.stack([grad_bias, grad_weight]))
+        grad_xhat = grad - means[0] - xhat * means[1]
+    return grad_xhat * scale, grad, grad_weight, grad_bias

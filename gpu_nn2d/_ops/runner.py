@@ -1,0 +1,140 @@
+"""Turns a schedule into a Python function, which is all that runs for a call whose kind has been seen before.
+
+The function is generated, as a dataclass's `__init__` is. A loop over the steps would take as long as the
+launches themselves. For a softmax on the CuPy backend it is, with `c0` to `c3` from the schedule:
+
+    def run(t0):
+        if current_device() != index:
+            with on_device(index):
+                return run(t0)
+        t1 = allocate(c0, c1, c2)
+        stream = current_stream(index)
+        p0 = t0.data_ptr()
+        p1 = t1.data_ptr()
+        c3(stream, p0, p1)
+        return t1
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends.protocol import Kernels
+from .._schedule import STREAM, Buffer, Either, KernelStep, PointerStep, Schedule, Step, Upcoming, Variable
+
+# Takes a schedule's inputs, and returns its results.
+Runner = Callable[..., Any]
+
+
+def runner(schedule: Schedule, kernels: Kernels, upcoming: Upcoming = None) -> Runner:
+    """Compile a schedule's kernels, and return the function that runs it."""
+    writer = _Writer()
+    for slot, allocation in enumerate(schedule.allocations, schedule.inputs):
+        writer.assign(f"t{slot}", f"allocate({', '.join(map(writer.constant, allocation))})")
+    bound = iter(kernels.bind(schedule, upcoming))
+    for planned in schedule.steps:
+        for step in next(bound) if isinstance(planned, KernelStep) else (planned,):
+            writer.body += writer.statements(step)
+
+    inputs = ", ".join(f"t{slot}" for slot in range(schedule.inputs))
+    results = ", ".join("None" if each is None else f"t{each.slot}" for each in schedule.results)
+    lines = [
+        "if current_device() != index:",
+        "    with on_device(index):",
+        f"        return run({inputs})",
+        *(f"{name} = {value}" for name, value in writer.variables.items()),
+        *writer.body,
+        f"return {results}",
+    ]
+    names = _device_functions(schedule.device) | writer.constants
+    run = _factory(", ".join(names), inputs, "\n        ".join(lines))(*names.values())
+    run.kernels = writer.kernels  # Its launches hold only their handles.
+    return run
+
+
+@functools.lru_cache(maxsize=256)
+def _factory(constants: str, inputs: str, body: str) -> Callable[..., Any]:
+    """Sizes are among the constants, so a new shape seldom needs new source."""
+    source = f"def make({constants}):\n    def run({inputs}):\n        {body}\n    return run"
+    namespace: dict[str, Any] = {"view": _view, "on_device": torch.cuda.device}
+    exec(compile(source, "<gpu_nn2d schedule>", "exec"), namespace)
+    return namespace["make"]
+
+
+class _Writer:
+    """Collects the source of a runner. Its text holds only names: every value is passed as a constant."""
+
+    def __init__(self) -> None:
+        self.constants: dict[str, Any] = {}
+        self.variables: dict[str, str] = {}  # assigned once, before the first step
+        self.body: list[str] = []
+        self.kernels: list[Any] = []
+
+    def constant(self, value: Any) -> str:
+        if value is None:
+            return "None"
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def assign(self, name: str, expression: str) -> str:
+        self.variables[name] = expression
+        return name
+
+    def statements(self, step: Step) -> list[str]:
+        if isinstance(step, Either):
+            name = step.condition.__name__
+            self.constants[name] = step.condition
+            (then,), (otherwise,) = self.statements(step.then), self.statements(step.otherwise)
+            return [f"if {self.assign(f'{name}_now', f'{name}()')}: {then}", f"else: {otherwise}"]
+        if isinstance(step, PointerStep):
+            self.kernels.append(step.kernel)
+        arguments = [self._expression(each, isinstance(step, PointerStep)) for each in step.arguments]
+        return [f"{self.constant(step.function)}({', '.join(arguments)})"]
+
+    def _expression(self, argument: Any, as_pointer: bool) -> str:
+        if argument is STREAM:
+            return self.assign("stream", "current_stream(index)")
+        if isinstance(argument, Variable):
+            return f"t{argument.slot}"
+        if isinstance(argument, Buffer):
+            if not as_pointer:
+                return f"view(t{argument.slot}, {self.constant(argument)})"
+            start = self.assign(f"p{argument.slot}", f"t{argument.slot}.data_ptr()")
+            return (
+                f"{start} + {self.constant(argument.offset * argument.itemsize)}"
+                if argument.offset
+                else start
+            )
+        if type(argument) is tuple and any(isinstance(each, Buffer) for each in argument):
+            return f"({', '.join(self._expression(each, as_pointer) for each in argument)},)"
+        return self.constant(argument)
+
+
+def _view(tensor: Tensor, buffer: Buffer) -> Tensor:
+    if not buffer.offset and tensor.shape == buffer.shape and tensor.stride() == buffer.strides:
+        return tensor
+    return tensor.as_strided(buffer.shape, buffer.strides, tensor.storage_offset() + buffer.offset)
+
+
+def _device_functions(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        # These are what Inductor's generated code calls. The public forms take 1 to 3 us more each, and
+        # `torch.empty` adds a launch under `torch.use_deterministic_algorithms`.
+        return {
+            "index": device.index,
+            "current_device": torch._C._cuda_getDevice,
+            "current_stream": torch._C._cuda_getCurrentRawStream,
+            "allocate": torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
+        }
+    # Triton's interpreter and the emulator run kernels on other devices, with tensors and no stream.
+    return {
+        "index": None,
+        "current_device": lambda: None,
+        "allocate": lambda shape, strides, dtype: torch.empty_strided(
+            shape, strides, dtype=dtype, device=device
+        ),
+    }

@@ -1,0 +1,58 @@
+"""torchvision's models with convolutions that only allocate, for where there is no cuDNN or cuBLAS."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _Allocate(torch.autograd.Function):
+    """Gives the shapes and layouts that cuDNN would. A convolution of meta tensors does not keep layouts."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, shape: tuple[int, ...], layout: torch.memory_format
+    ) -> Tensor:
+        ctx.input_shape, ctx.layout = x.shape, layout
+        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        grad_input = torch.empty(
+            ctx.input_shape, dtype=grad.dtype, device=grad.device, memory_format=ctx.layout
+        )
+        return grad_input, None, None, None
+
+
+def _convolution(conv: Any, layout: torch.memory_format) -> Any:
+    @functools.cache
+    def output_shape(shape: torch.Size) -> tuple[int, ...]:
+        axes = zip(shape[2:], conv.padding, conv.dilation, conv.kernel_size, conv.stride, strict=True)
+        plane = (
+            (size + 2 * pad - gap * (taps - 1) - 1) // stride + 1 for size, pad, gap, taps, stride in axes
+        )
+        return shape[0], conv.out_channels, *plane
+
+    return lambda x: _Allocate.apply(x, conv.weight, output_shape(x.shape), layout)
+
+
+def _linear(linear: nn.Linear) -> Any:
+    return lambda x: _Allocate.apply(x, linear.weight, (len(x), linear.out_features), torch.contiguous_format)
+
+
+def allocating(name: str, layout: torch.memory_format, device: str) -> nn.Module:
+    """Return a stock model whose convolutions and linear layers compute nothing.
+
+    Given bfloat16 images it runs as under autocast: in bfloat16, but for batch norm's parameters.
+    """
+    import torchvision
+
+    with torch.device("cpu" if name.startswith("regnet") else "meta"):  # RegNet computes its widths in torch.
+        model: nn.Module = torchvision.models.get_model(name, weights=None)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.forward = _convolution(module, layout)  # type: ignore[method-assign]
+        elif isinstance(module, nn.Linear):
+            module.forward = _linear(module)  # type: ignore[method-assign]
+    return model.to_empty(device=device)

@@ -1,0 +1,47 @@
+"""Times a fused model's first training step, in which its kernels are compiled."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from . import steps
+
+MODEL = "resnet50"
+
+
+class Wait(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+
+
+def measure(backend: str, processes: int) -> Wait:
+    """Return the medians over new processes, each with empty caches. This must run under the stub driver."""
+    waits = [_in_new_process(backend) for _ in range(processes)]
+    return Wait(*(round(median(column), 2) for column in zip(*waits, strict=True)))
+
+
+def _in_new_process(backend: str) -> Wait:
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {
+            name: f"{folder}/{name}" for name in ("TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
+        }
+        command, root = [sys.executable, "-m", __name__, backend], Path(__file__).parents[2]
+        output = subprocess.check_output(command, env=os.environ | caches, cwd=root, text=True)
+    return Wait(*map(float, output.split()))
+
+
+def _cpu_seconds() -> float:
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
+if __name__ == "__main__":
+    step = steps.model_step(MODEL, sys.argv[1])
+    start, cpu_start = time.perf_counter(), _cpu_seconds()
+    steps.read(step)
+    print(time.perf_counter() - start, _cpu_seconds() - cpu_start)

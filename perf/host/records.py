@@ -1,0 +1,81 @@
+"""Host times, and the JSON file that stores them. The rules on `FORMAT` in `perf.results` apply."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+
+FORMAT = 1
+FILE_NAME = "host.json"
+MODEL = "model"  # the group of whole training steps
+
+
+@dataclass
+class Ratio:
+    """Forward and backward of one workload or model, ours and stock's, from one run."""
+
+    case: str
+    group: str
+    backend: str
+    versions: str
+    machine: str
+    microseconds: float
+    stock_microseconds: float
+    launches: float
+    stock_launches: float
+
+    @property
+    def ratio(self) -> float:
+        return self.microseconds / self.stock_microseconds
+
+
+@dataclass
+class FirstUse:
+    """A model's first training step, in a new process with empty compiler caches."""
+
+    case: str
+    backend: str
+    versions: str
+    machine: str
+    cores: int
+    seconds: float
+    cpu_seconds: float  # of all threads and compiler processes
+
+
+@dataclass
+class HostTimes:
+    ratios: list[Ratio] = field(default_factory=list)
+    first_use: list[FirstUse] = field(default_factory=list)
+
+    def updated(self, newer: "HostTimes") -> "HostTimes":
+        """Return these with each case replaced that `newer` has for the same backend and versions."""
+
+        def merged(*rows: Any) -> list[Any]:
+            return list({(row.versions, row.case, row.backend): row for row in rows}.values())
+
+        return HostTimes(merged(*self.ratios, *newer.ratios), merged(*self.first_use, *newer.first_use))
+
+
+def read(path: Path) -> HostTimes:
+    def rows(kind: Any, stored: list[dict[str, Any]]) -> list[Any]:
+        return [kind(**{each.name: row[each.name] for each in fields(kind)}) for row in stored]
+
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        if stored["format"] > FORMAT:
+            raise UsageError(f"{path} has format {stored['format']}, which needs a newer gpu_nn2d")
+        return HostTimes(rows(Ratio, stored["ratios"]), rows(FirstUse, stored["first_use"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is damaged: {error!r}") from error
+
+
+def write(path: Path, times: HostTimes) -> None:
+    """Write a row to a line, so that a diff shows which ones changed."""
+    lists = (
+        f'"{name}": [\n' + ",\n".join(json.dumps(row) for row in rows) + "\n]"
+        for name, rows in asdict(times).items()
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'{{\n"format": {FORMAT},\n' + ",\n".join(lists) + "\n}\n", encoding="utf-8")

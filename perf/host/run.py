@@ -1,0 +1,99 @@
+"""Measures host times, prints them, and updates the stored ones."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .. import workloads
+from ..text import progress
+from ..workloads import BACKENDS, Workload
+from . import first_use, records, steps, tables
+from .records import MODEL, FirstUse, HostTimes, Ratio
+
+MODELS = (
+    "resnet50",
+    "mobilenet_v3_large",
+    "efficientnet_b0",
+    "mobilenet_v2",
+    "regnet_y_400mf",
+    "densenet121",
+)
+FIRST_USE = "first_use"
+_FIRST_USE_PROCESSES = 3
+
+
+class Selection(NamedTuple):
+    """What to measure. An empty field means all."""
+
+    patterns: Sequence[str]
+    backends: Sequence[str]
+    rounds: int
+
+
+def run(selection: Selection) -> HostTimes:
+    """This must run under the stub driver."""
+    known = {each.id: each for each in workloads.load()}
+    names = workloads.matching(selection.patterns, [*known, *MODELS, FIRST_USE])
+    backends, times = selection.backends or BACKENDS, HostTimes()
+    for name in progress(names, str):
+        if name != FIRST_USE:
+            times.ratios += _ratios(name, known.get(name), backends, selection.rounds)
+            continue
+        for backend in backends:
+            wait = first_use.measure(backend, min(selection.rounds, _FIRST_USE_PROCESSES))
+            cores = len(os.sched_getaffinity(0))
+            times.first_use.append(FirstUse(first_use.MODEL, backend, _versions(), _machine(), cores, *wait))
+    return times
+
+
+def _ratios(name: str, workload: Workload | None, backends: Sequence[str], rounds: int) -> Iterator[Ratio]:
+    stock_step, *our_steps = (
+        steps.layer_step(workload, backend) if workload else steps.model_step(name, backend)
+        for backend in (None, *backends)
+    )
+    stock, *ours = steps.compare(stock_step, our_steps, rounds)
+    for backend, reading in zip(backends, ours, strict=True):
+        yield Ratio(
+            case=name,
+            group=workload.group if workload else MODEL,
+            backend=backend,
+            versions=_versions(),
+            machine=_machine(),
+            microseconds=round(reading.microseconds, 1),
+            stock_microseconds=round(stock.microseconds, 1),
+            launches=reading.launches,
+            stock_launches=stock.launches,
+        )
+
+
+def _versions() -> str:
+    return f"torch {torch.__version__.partition('+')[0]}, Triton {importlib.metadata.version('triton')}"
+
+
+def _machine() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text(encoding="utf-8"))
+    return f"{name[1] if name else platform.machine()}, Python {platform.python_version()}"
+
+
+def command(selection: Selection, folder: Path, update: bool) -> None:
+    path = folder / records.FILE_NAME
+    stored = records.read(path) if update and path.exists() else HostTimes()
+    times = run(selection)
+    if times.ratios:
+        print(
+            tables.every_case(times.ratios, True),
+            tables.summary(times.ratios, True),
+            tables.LEGEND,
+            sep="\n\n",
+        )
+    if times.first_use:
+        print(f"\n{tables.first_use(times.first_use, True)}")
+    if update:
+        records.write(path, stored.updated(times))
+        print(f"\nWrote {path}")

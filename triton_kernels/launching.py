@@ -1,0 +1,163 @@
+"""Compiles a schedule's kernels, and launches them.
+
+`kernel[grid](...)` looks at every argument to find the compiled variant, on every call. A schedule's
+arguments always have the same dtypes, alignments and constants, so `bind` finds each variant once and keeps
+its launcher. That "direct" launch sends the driver the same bytes as the "ordinary" one, in a tenth the time.
+"""
+
+import copy
+import functools
+import gc
+import inspect
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import triton
+from triton import knobs
+
+from .._schedule import (
+    STREAM,
+    Buffer,
+    Either,
+    KernelStep,
+    PointerStep,
+    Schedule,
+    Step,
+    TensorStep,
+    Upcoming,
+    Variable,
+)
+from .._threads import side_by_side
+from .device import Launch, options
+
+# The parameters of the launchers that `_direct` is known to suit: Triton 3.6's, and those of 3.7 to 3.9.
+_KNOWN_LAUNCHERS = (
+    "self gridX gridY gridZ stream function args",
+    "self gridX gridY gridZ stream function kernel_metadata launch_metadata launch_enter_hook "
+    "launch_exit_hook args",
+)
+
+_lock = threading.Lock()  # A kernel that another thread is loading has its launcher before its handle.
+_compiled: set[Hashable] = set()  # as `_variant_key` gives them
+
+
+def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
+    steps = schedule.launches
+    if not (steps and _can_launch_directly(steps[0].plan)):
+        return [[_ordinary(step)] for step in steps]
+    with _lock, torch.cuda.device(schedule.device):
+        new = _new_variants(schedule)
+        if new:
+            _compile_side_by_side(new | (_new_variants(upcoming()) if upcoming else {}), schedule.device)
+        return [[_direct(step, _kernel_of(step))] for step in steps]
+
+
+def _ordinary(step: KernelStep) -> TensorStep:
+    return TensorStep(functools.partial(_launch, step.plan), step.arguments)
+
+
+def _launch(plan: Launch, *arguments: Any) -> None:
+    plan.kernel[(plan.programs,)](*arguments, *plan.arguments, **options(plan.warps, plan.registers))
+
+
+def _can_launch_directly(plan: Launch) -> bool:
+    return (
+        isinstance(plan.kernel, triton.JITFunction)  # and not interpreted
+        and not knobs.compilation.instrumentation_mode  # A profiler's variants must not outlast it.
+        and _is_known(getattr(triton.runtime.driver.active, "launcher_cls", object))
+    )
+
+
+@functools.cache
+def _is_known(launcher: type) -> bool:
+    parameters = " ".join(inspect.signature(launcher.__call__).parameters)
+    return launcher.__name__ == "CudaLauncher" and parameters in _KNOWN_LAUNCHERS
+
+
+class _Pointer:
+    """As much of a tensor as Triton reads to choose a variant."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.dtype = buffer.dtype
+        self.data_ptr = lambda: 0 if buffer.aligned else buffer.itemsize
+
+
+def _kernel_of(step: KernelStep) -> Any:
+    """Return the variant that Triton would run on the current device, compiled and loaded."""
+
+    def example(argument: Any) -> Any:
+        if isinstance(argument, Buffer):
+            return _Pointer(argument)
+        return 0.0 if isinstance(argument, Variable) else argument  # Only floats may be variables.
+
+    plan = step.plan
+    arguments = *map(example, step.arguments), *plan.arguments
+    kernel = plan.kernel.warmup(*arguments, grid=(plan.programs,), **options(plan.warps, plan.registers))
+    _ = kernel.run  # Reading it loads the code and, under Triton 3.6, runs gcc for the launcher.
+    return kernel
+
+
+def _variant_key(step: KernelStep, device: torch.device) -> Hashable:
+    """Tell variants apart, for the sole purpose of knowing when threads are worth starting."""
+    plan = step.plan
+    pointers = [
+        (each.dtype, each.aligned) if isinstance(each, Buffer) else each is None for each in step.arguments
+    ]
+    arguments = zip(plan.kernel.params, (*step.arguments, *plan.arguments), strict=True)
+    constants = [value for parameter, value in arguments if parameter.is_constexpr]
+    return device, plan.kernel, plan.warps, plan.registers, *pointers, *constants
+
+
+def _new_variants(schedule: Schedule) -> dict[Hashable, KernelStep]:
+    keyed = {_variant_key(step, schedule.device): step for step in schedule.launches}
+    return {key: step for key, step in keyed.items() if key not in _compiled}
+
+
+def _compile_side_by_side(variants: dict[Hashable, KernelStep], device: torch.device) -> None:
+    def build(step: KernelStep) -> None:
+        with torch.cuda.device(device):
+            _kernel_of(step)
+
+    # Triton parses with `ast`. Up to Python 3.11.7, that fails if a garbage collection in the middle of a
+    # parse lets another thread start one.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        side_by_side(build, variants.values())
+    finally:
+        if was_collecting:
+            gc.enable()
+    _compiled.update(variants)
+
+
+def _direct(step: KernelStep, kernel: Any) -> Step:
+    """Triton's launcher is a Python function around a C one, whose parameters differ between versions.
+
+    All that the first does is allocate any scratch and arrange the arguments. So it is run once, with
+    stand-ins and with a recorder in place of the C function. Launches then call that function themselves.
+    """
+    launcher, plan = kernel.run, step.plan
+    if launcher.global_scratch_size or launcher.profile_scratch_size:
+        return _ordinary(step)
+    recorded: list[tuple[Any, ...]] = []
+    rehearsal = copy.copy(launcher)
+    rehearsal.launch = lambda *arguments: recorded.append(arguments)
+    grid, no_hooks = (plan.programs, 1, 1), (None, None, None)
+    rehearsal(
+        *grid, STREAM, kernel.function, kernel.packed_metadata, *no_hooks, *step.arguments, *plan.arguments
+    )
+    (arguments,) = recorded
+    return Either(_is_hooked, then=_ordinary(step), otherwise=PointerStep(launcher.launch, arguments, kernel))
+
+
+def _is_hooked() -> object:
+    """Return something true if a profiler watches launches."""
+    runtime = knobs.runtime
+    try:
+        return runtime.launch_enter_hook.calls or runtime.launch_exit_hook.calls
+    except AttributeError:  # A chain of hooks has been replaced, by one function or by None.
+        return any(
+            getattr(hook, "calls", hook) for hook in (runtime.launch_enter_hook, runtime.launch_exit_hook)
+        )
