@@ -103,7 +103,7 @@ class PointerStep(NamedTuple):
 
 
 class Either(NamedTuple):
-    """Runs one of two steps. The condition is asked once in each run."""
+    """Runs one of two steps. The condition is a plain function, which is asked once in each run."""
 
     condition: Callable[[], object]
     then: TensorStep
@@ -119,13 +119,21 @@ class Allocation(NamedTuple):
     dtype: torch.dtype
 
 
+class Copy(NamedTuple):
+    """An allocation that starts as a copy of an input."""
+
+    source: Buffer
+    dtype: torch.dtype
+    layout: torch.memory_format
+
+
 class Schedule:
     """Declare every input, in the order of the runner's arguments, before the first allocation."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.inputs = 0
-        self.allocations: list[Allocation] = []
+        self.allocations: list[Allocation | Copy] = []
         self.steps: list[KernelStep | TensorStep] = []
         self.results: tuple[Buffer | None, ...] = ()  # A single one is returned without its tuple.
 
@@ -163,6 +171,13 @@ class Schedule:
     def empty_like(self, dense: Buffer, dtype: torch.dtype | None = None) -> Buffer:
         return self._allocate(Allocation(dense.shape, dense.strides, dtype or dense.dtype))
 
+    def copy(self, source: Buffer, dtype: torch.dtype, layout: torch.memory_format) -> Buffer:
+        """Return a dense copy, made before the first step."""
+        self.allocations.append(Copy(source, dtype, layout))
+        return Buffer(
+            self.inputs + len(self.allocations) - 1, source.shape, dense_strides(source.shape, layout), dtype
+        )
+
     def scratch(self, dtype: torch.dtype, *shapes: Shape) -> list[Buffer]:
         """Return a contiguous buffer of each shape, all from one allocation. Each starts a cache line."""
         sizes = [round_up(math.prod(shape), _LINE_BYTES // dtype.itemsize) for shape in shapes]
@@ -180,7 +195,7 @@ class Schedule:
         self.steps.append(KernelStep(plan, arguments))
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Add a step of torch's, such as a copy or a collective."""
+        """Add a step of torch's, such as a collective."""
         self.steps.append(TensorStep(function, arguments))
 
     def signature_of(self, buffer: Buffer) -> Signature:

@@ -10,6 +10,7 @@ import functools
 import gc
 import inspect
 import threading
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -29,7 +30,7 @@ from .._schedule import (
     Upcoming,
     Variable,
 )
-from .._threads import side_by_side
+from .._threads import warm_side_by_side
 from .device import Launch, options
 
 # The parameters of the launchers that `_direct` is known to suit: Triton 3.6's, and those of 3.7 to 3.9.
@@ -49,7 +50,7 @@ def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
         return [[_ordinary(step)] for step in steps]
     with _lock, torch.cuda.device(schedule.device):
         new = _new_variants(schedule)
-        if new:
+        if new and not torch.cuda.is_current_stream_capturing():  # Other threads could upset a capture.
             _compile_side_by_side(new | (_new_variants(upcoming()) if upcoming else {}), schedule.device)
         return [[_direct(step, _kernel_of(step))] for step in steps]
 
@@ -125,7 +126,8 @@ def _compile_side_by_side(variants: dict[Hashable, KernelStep], device: torch.de
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        side_by_side(build, variants.values())
+        with warnings.catch_warnings():  # Triton 3.6 edits the filters, and its threads would leave them so.
+            warm_side_by_side(build, variants.values())
     finally:
         if was_collecting:
             gc.enable()
@@ -137,6 +139,7 @@ def _direct(step: KernelStep, kernel: Any) -> Step:
 
     All that the first does is allocate any scratch and arrange the arguments. So it is run once, with
     stand-ins and with a recorder in place of the C function. Launches then call that function themselves.
+    Under Triton 3.8 the record is `(programs, 1, 1, STREAM, ..., (x, y, sizes))`, where x and y are buffers.
     """
     launcher, plan = kernel.run, step.plan
     if launcher.global_scratch_size or launcher.profile_scratch_size:

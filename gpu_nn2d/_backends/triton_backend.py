@@ -5,7 +5,7 @@ import shutil
 
 import torch
 
-from .._threads import side_by_side
+from .._threads import warm_side_by_side
 from .protocol import Kernels
 
 _MIN_CAPABILITY = (8, 0)
@@ -53,6 +53,5 @@ def _start_driver() -> None:
     from triton.runtime import cache, driver
 
     # Before its first kernel Triton also hashes its own library, which takes about as long as gcc.
-    if hasattr(cache, "triton_key"):
-        side_by_side(lambda job: job(), [lambda: driver.active, cache.triton_key])
+    warm_side_by_side(lambda job: job(), [lambda: driver.active, lambda: cache.triton_key()])
     driver.active.get_current_target()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._schedule import STREAM, Buffer, KernelStep, PointerStep, Schedule, Upcoming
-from .._threads import side_by_side
+from .._threads import warm_side_by_side
 from . import source
 from .plan import Device
 from .source import Kernel
@@ -33,10 +33,13 @@ def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[PointerStep]]:
     def missing(steps: list[KernelStep]) -> set[Kernel]:
         return {step.plan.kernel for step in steps if (step.plan.kernel, device) not in _functions}
 
-    new = missing(steps)
-    if new and upcoming:
-        new |= missing(upcoming().launches)
-    side_by_side(functools.partial(_compile, device), new)
+    with torch.cuda.device(device):
+        new = missing(steps)
+        if new and not torch.cuda.is_current_stream_capturing():  # Other threads could upset a capture.
+            expected = missing(upcoming().launches) if upcoming else set()
+            warm_side_by_side(functools.partial(_compile, device), new | expected)
+    for kernel in missing(steps):
+        _compile(device, kernel)
     return [[_direct(step, _functions[step.plan.kernel, device], device.index)] for step in steps]
 
 

@@ -64,7 +64,12 @@ class Facts:
         return caller
 
     def read(self, function: Callable[..., Any], owner: Any, *arguments: Any) -> Any:
-        """Return `function(owner, *arguments)`, which must have no effects."""
+        """Return `function(owner, *arguments)`, which must have no effects.
+
+        If `owner` is not followed, nothing is noted: the answer has to follow from what was noted when the
+        owner itself was read, such as a list's items. A caller whose answer needs more, such as a tensor's
+        identity, must clear `is_complete`.
+        """
         value = function(owner, *arguments)
         if not is_followed(owner):
             return value

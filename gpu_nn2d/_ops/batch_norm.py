@@ -168,12 +168,14 @@ def apply(
 ) -> Tensor:
     """Run a prepared call, under autograd only if a gradient is needed."""
     record("batch_norm", call.context.backend)
-    # Autograd looks for tensors only among the direct arguments. The running statistics are not its concern.
-    tensors = x, epilogue.residual, affine.weight, affine.bias
-    others = running.mean, running.var, running.counter, float(running.momentum or 0.0), peers
-    if call.differentiable:
-        return _apply(*tensors, others, call)
-    return call.forward(*tensors, *others)
+    if call.differentiable:  # Autograd looks for tensors only among the direct arguments.
+        return _apply(x, epilogue.residual, affine.weight, affine.bias, running, peers, call)
+    return call.forward(x, epilogue.residual, affine.weight, affine.bias, *_fields(running), peers)
+
+
+def _fields(running: Running[Tensor]) -> tuple[Any, ...]:
+    momentum = running.momentum
+    return running.mean, running.var, running.counter, None if momentum is None else float(momentum)
 
 
 class BatchNormFunction(torch.autograd.Function):
@@ -184,12 +186,13 @@ class BatchNormFunction(torch.autograd.Function):
         residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        others: tuple[Any, ...],
+        running: Running[Tensor],
+        peers: Peers | None,
         call: Call,
     ) -> Tensor:
-        y, *saved = call.forward(x, residual, weight, bias, *others)
+        y, *saved = call.forward(x, residual, weight, bias, *_fields(running), peers)
         ctx.save_for_backward(*saved)
-        ctx.context, ctx.peers = call.context, others[-1]
+        ctx.context, ctx.peers = call.context, peers
         return y
 
     @staticmethod
@@ -197,8 +200,8 @@ class BatchNormFunction(torch.autograd.Function):
         context, saved = ctx.context, ctx.saved_tensors
         run = backward_runner("batch_norm_backward", plan_backward, context, grad_output, saved)
         if run is None:
-            return *_torch_backward(context, grad_output, saved, ctx.peers), None, None
-        return *run(grad_output, *saved, ctx.peers), None, None
+            return *_torch_backward(context, grad_output, saved, ctx.peers), None, None, None
+        return *run(grad_output, *saved, ctx.peers), None, None, None
 
 
 _apply = direct_apply(BatchNormFunction)

@@ -105,8 +105,10 @@ def prepare(
         _vector(schedule, each)
         for each in (affine.weight, affine.bias, running.mean, running.var, running.counter)
     )
-    momentum, peers = schedule.variable(), schedule.variable()
-    cumulative = running.momentum is None and counter is not None
+    momentum: Variable | float | None = schedule.variable()
+    peers = schedule.variable()
+    if running.momentum is None:  # With no counter there is no cumulative average, and nothing is updated.
+        momentum = 0.0 if counter is None else None
 
     # Backward recomputes the activation from x. ReLU keeps a bit per element instead where that spares
     # keeping a whole tensor: the residual, or the input of a frozen layer.
@@ -123,7 +125,7 @@ def prepare(
         image,
         y,
         Affine(weight, bias),
-        Running(mean, var, counter, momentum=None if cumulative else momentum),
+        Running(mean, var, counter, momentum),
         Epilogue(residual and as_image(schedule, residual), epilogue.activation, epilogue.slope),
         stats=stats,
         training=training,

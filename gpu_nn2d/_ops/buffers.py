@@ -4,16 +4,9 @@ import math
 from itertools import pairwise
 
 import torch
-from torch import Tensor
 
 from .._schedule import Buffer, Schedule, Shape, dense_strides
 from .layout import NCHW, layout_of_strides
-
-
-def _copy(schedule: Schedule, x: Buffer, layout: torch.memory_format, dtype: torch.dtype) -> Buffer:
-    copy = schedule.empty(x.shape, dtype, layout)
-    schedule.call(Tensor.copy_, copy, x)
-    return copy
 
 
 def dense(schedule: Schedule, x: Buffer, layout: torch.memory_format = NCHW) -> Buffer:
@@ -21,7 +14,7 @@ def dense(schedule: Schedule, x: Buffer, layout: torch.memory_format = NCHW) -> 
     dims = zip(x.shape, x.strides, dense_strides(x.shape, layout), strict=True)
     if all(size == 1 or stride == wanted for size, stride, wanted in dims):
         return x
-    return _copy(schedule, x, layout, x.dtype)
+    return schedule.copy(x, x.dtype, layout)
 
 
 def as_image(schedule: Schedule, x: Buffer) -> Buffer:
@@ -32,7 +25,7 @@ def as_image(schedule: Schedule, x: Buffer) -> Buffer:
     """
     axes = [(size, stride) for size, stride in zip(x.shape[2:], x.strides[2:], strict=True) if size > 1]
     if any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
-        return as_image(schedule, _copy(schedule, x, layout_of_strides(x.shape, x.strides), x.dtype))
+        return as_image(schedule, schedule.copy(x, x.dtype, layout_of_strides(x.shape, x.strides)))
     if len(x.shape) == 4:
         return x
     pixels, stride = math.prod(x.shape[2:]), axes[-1][1] if axes else 1
@@ -50,4 +43,4 @@ def as_saved(schedule: Schedule, x: Buffer, shape: Shape, dtype: torch.dtype) ->
     """Return a saved tensor in the dtype that it had. Saved-tensor hooks and `x.data = ...` can change it."""
     if x.shape != shape:
         raise RuntimeError(f"a tensor of shape {shape} was saved for backward, but now has shape {x.shape}")
-    return x if x.dtype is dtype else _copy(schedule, x, layout_of_strides(x.shape, x.strides), dtype)
+    return x if x.dtype is dtype else schedule.copy(x, dtype, layout_of_strides(x.shape, x.strides))

@@ -48,10 +48,11 @@ def replication_pad2d(input: Tensor, padding: int | Sequence[int], *, keep_layou
     widths = _widths(padding)
     described = eager_signature(input)
     if described:
-        key = described, widths, not keep_layout, setting.name
+        layout = None if keep_layout else NCHW
+        key = described, widths, layout, setting.name
         call = _calls.get(key)
         if call is None and widths is not None and _is_covered(input):
-            call = _calls.add(key, _prepare(input, widths, keep_layout, setting.name))
+            call = _calls.add(key, _prepare(input, widths, layout, setting.name))
         if call is not None:
             record("pad", call.context.backend)
             return _apply(input, call) if input.requires_grad else call.forward(input)
@@ -103,11 +104,12 @@ def _torch_forward(x: Tensor, padding: Sequence[int], layout: torch.memory_forma
     return to_layout(F.pad(x, padding, "replicate"), layout)
 
 
-def _prepare(x: Tensor, padding: Shape, keep_layout: bool, backend_name: str) -> _Call:
+def _prepare(x: Tensor, padding: Shape, layout: torch.memory_format | None, backend_name: str) -> _Call:
+    """`layout` is the output's, with None for that of the input."""
     _check_output(x.shape, padding)
     left, _, top, _ = padding
     context = _Context(covering(x, backend_name), tuple(x.shape), layout_of(x), top, left)
-    kernels, layout = context.backend.kernels, context.layout if keep_layout else NCHW
+    kernels, layout = context.backend.kernels, context.layout if layout is None else layout
     if kernels is None:
         return _Call(context, functools.partial(_torch_forward, padding=padding, layout=layout))
     schedule = Schedule(x.device)
@@ -157,8 +159,9 @@ _apply = direct_apply(_Pad)
 
 @torch.library.custom_op("gpu_nn2d::pad", mutates_args=())
 def _pad_op(x: Tensor, padding: Sequence[int], channels_last: bool, backend: str) -> Tensor:
-    key = signature(x), tuple(padding), not channels_last, backend
-    call = _calls.get(key) or _calls.add(key, _prepare(x, tuple(padding), channels_last, backend))
+    settings = tuple(padding), layout_for(channels_last), backend
+    key = signature(x), *settings
+    call = _calls.get(key) or _calls.add(key, _prepare(x, *settings))
     record("pad", call.context.backend)
     return call.forward(x)
 

@@ -7,6 +7,7 @@ launches themselves. For a softmax on the CuPy backend it is, with `c0` to `c3` 
         if current_device() != index:
             with on_device(index):
                 return run(t0)
+        allocate = empty if dispatch_modes() else empty_directly
         t1 = allocate(c0, c1, c2)
         stream = current_stream(index)
         p0 = t0.data_ptr()
@@ -23,7 +24,19 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import Kernels
-from .._schedule import STREAM, Buffer, Either, KernelStep, PointerStep, Schedule, Step, Upcoming, Variable
+from .._schedule import (
+    STREAM,
+    Buffer,
+    Copy,
+    Either,
+    KernelStep,
+    PointerStep,
+    Schedule,
+    Shape,
+    Step,
+    Upcoming,
+    Variable,
+)
 
 # Takes a schedule's inputs, and returns its results.
 Runner = Callable[..., Any]
@@ -33,7 +46,8 @@ def runner(schedule: Schedule, kernels: Kernels, upcoming: Upcoming = None) -> R
     """Compile a schedule's kernels, and return the function that runs it."""
     writer = _Writer()
     for slot, allocation in enumerate(schedule.allocations, schedule.inputs):
-        writer.assign(f"t{slot}", f"allocate({', '.join(map(writer.constant, allocation))})")
+        arguments = ", ".join(writer.expression(each, as_pointer=False) for each in allocation)
+        writer.hoist(f"t{slot}", f"{'copy' if isinstance(allocation, Copy) else 'allocate'}({arguments})")
     bound = iter(kernels.bind(schedule, upcoming))
     for planned in schedule.steps:
         for step in next(bound) if isinstance(planned, KernelStep) else (planned,):
@@ -45,6 +59,7 @@ def runner(schedule: Schedule, kernels: Kernels, upcoming: Upcoming = None) -> R
         "if current_device() != index:",
         "    with on_device(index):",
         f"        return run({inputs})",
+        "allocate = empty if dispatch_modes() else empty_directly",
         *(f"{name} = {value}" for name, value in writer.variables.items()),
         *writer.body,
         f"return {results}",
@@ -59,7 +74,7 @@ def runner(schedule: Schedule, kernels: Kernels, upcoming: Upcoming = None) -> R
 def _factory(constants: str, inputs: str, body: str) -> Callable[..., Any]:
     """Sizes are among the constants, so a new shape seldom needs new source."""
     source = f"def make({constants}):\n    def run({inputs}):\n        {body}\n    return run"
-    namespace: dict[str, Any] = {"view": _view, "on_device": torch.cuda.device}
+    namespace: dict[str, Any] = {"view": _view, "copy": _copy, "on_device": torch.cuda.device}
     exec(compile(source, "<gpu_nn2d schedule>", "exec"), namespace)
     return namespace["make"]
 
@@ -69,7 +84,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self.constants: dict[str, Any] = {}
-        self.variables: dict[str, str] = {}  # assigned once, before the first step
+        self.variables: dict[str, str] = {}
         self.body: list[str] = []
         self.kernels: list[Any] = []
 
@@ -80,37 +95,39 @@ class _Writer:
         self.constants[name] = value
         return name
 
-    def assign(self, name: str, expression: str) -> str:
+    def hoist(self, name: str, expression: str) -> str:
+        """Return the name of a variable that is assigned once, before the first step."""
         self.variables[name] = expression
         return name
 
     def statements(self, step: Step) -> list[str]:
         if isinstance(step, Either):
-            name = step.condition.__name__
+            name = step.condition.__name__  # Steps that share a condition share its variable.
             self.constants[name] = step.condition
+            answer = self.hoist(f"{name}_now", f"{name}()")
             (then,), (otherwise,) = self.statements(step.then), self.statements(step.otherwise)
-            return [f"if {self.assign(f'{name}_now', f'{name}()')}: {then}", f"else: {otherwise}"]
+            return [f"if {answer}: {then}", f"else: {otherwise}"]
         if isinstance(step, PointerStep):
             self.kernels.append(step.kernel)
-        arguments = [self._expression(each, isinstance(step, PointerStep)) for each in step.arguments]
+        arguments = [self.expression(each, isinstance(step, PointerStep)) for each in step.arguments]
         return [f"{self.constant(step.function)}({', '.join(arguments)})"]
 
-    def _expression(self, argument: Any, as_pointer: bool) -> str:
+    def expression(self, argument: Any, as_pointer: bool) -> str:
         if argument is STREAM:
-            return self.assign("stream", "current_stream(index)")
+            return self.hoist("stream", "current_stream(index)")
         if isinstance(argument, Variable):
             return f"t{argument.slot}"
         if isinstance(argument, Buffer):
             if not as_pointer:
                 return f"view(t{argument.slot}, {self.constant(argument)})"
-            start = self.assign(f"p{argument.slot}", f"t{argument.slot}.data_ptr()")
+            start = self.hoist(f"p{argument.slot}", f"t{argument.slot}.data_ptr()")
             return (
                 f"{start} + {self.constant(argument.offset * argument.itemsize)}"
                 if argument.offset
                 else start
             )
         if type(argument) is tuple and any(isinstance(each, Buffer) for each in argument):
-            return f"({', '.join(self._expression(each, as_pointer) for each in argument)},)"
+            return f"({', '.join(self.expression(each, as_pointer) for each in argument)},)"
         return self.constant(argument)
 
 
@@ -120,21 +137,23 @@ def _view(tensor: Tensor, buffer: Buffer) -> Tensor:
     return tensor.as_strided(buffer.shape, buffer.strides, tensor.storage_offset() + buffer.offset)
 
 
+def _copy(source: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
+    return source.to(dtype, memory_format=layout, copy=True)
+
+
 def _device_functions(device: torch.device) -> dict[str, Any]:
-    if device.type == "cuda":
-        # These are what Inductor's generated code calls. The public forms take 1 to 3 us more each, and
-        # `torch.empty` adds a launch under `torch.use_deterministic_algorithms`.
-        return {
-            "index": device.index,
-            "current_device": torch._C._cuda_getDevice,
-            "current_stream": torch._C._cuda_getCurrentRawStream,
-            "allocate": torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
-        }
-    # Triton's interpreter and the emulator run kernels on other devices, with tensors and no stream.
-    return {
-        "index": None,
-        "current_device": lambda: None,
-        "allocate": lambda shape, strides, dtype: torch.empty_strided(
-            shape, strides, dtype=dtype, device=device
-        ),
+    def empty(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    functions = {"empty": empty, "dispatch_modes": torch._C._len_torch_dispatch_stack}
+    if device.type != "cuda":  # The interpreter and the emulator run kernels here, on tensors and no stream.
+        return functions | {"index": None, "current_device": lambda: None, "empty_directly": empty}
+    # These are what Inductor's generated code calls. The public forms take 1 to 3 us more each, and
+    # `torch.empty` adds a launch under `torch.use_deterministic_algorithms`. But a dispatch mode, such as
+    # selective checkpointing, has to see each allocation.
+    return functions | {
+        "index": device.index,
+        "current_device": torch._C._cuda_getDevice,
+        "current_stream": torch._C._cuda_getCurrentRawStream,
+        "empty_directly": torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
     }

@@ -60,24 +60,26 @@ def run(
     record("batch_norm", backend)
     context = context_of(backend, x, affine, epilogue, training=True, eps=float(eps), shared=True)
     call = Call(context, differentiable=True, forward=functools.partial(_torch_forward, context))
-    return BatchNormFunction.apply(x, epilogue.residual, affine.weight, affine.bias, (running, peers), call)
+    return BatchNormFunction.apply(x, epilogue.residual, affine.weight, affine.bias, running, peers, call)
 
 
 def _torch_forward(
     context: Context,
     x: Tensor,
     residual: Tensor | None,
-    weight: Any,
-    bias: Any,
-    running: Running[Tensor],
-    peers: Peers,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *rest: Any,
 ) -> tuple[Tensor | None, ...]:
+    """`Call.forward` as torch ops."""
+    *fields, peers = rest
+
     def all_gather(moments: Tensor) -> Tensor:
         gathered = moments.new_empty((peers.size, *moments.shape))
         peers.all_gather(gathered, moments)
         return gathered
 
-    z, stats = torch_ops.forward(x, Affine(weight, bias), running, context.eps, all_gather)
+    z, stats = torch_ops.forward(x, Affine(weight, bias), Running(*fields), context.eps, all_gather)
     y = finish(z, Epilogue(residual, context.activation, context.slope))
     y = y.to(x.dtype).contiguous(memory_format=context.layout)
     if context.activation is None:

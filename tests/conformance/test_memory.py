@@ -6,13 +6,12 @@ import sys
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpu_nn2d._ops import prepared
 from perf.emulator import launches
 from tests.support import layers, plans, targets
 from tests.support.layers import NAMES, SHAPE
-from tests.support.tensors import random
+from tests.support.tensors import Allocations, random
 
 
 def package_caches():
@@ -40,24 +39,6 @@ def test_only_bounded_caches_grow_with_a_thousand_shapes(backend, monkeypatch):
     assert [cache.__qualname__ for cache in missed if cache.cache_info().maxsize is None] == []
 
 
-class Allocations(TorchDispatchMode):
-    """Holds a weak reference to the memory of every tensor that an op returns."""
-
-    def __init__(self):
-        super().__init__()
-        self.storages = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.storages.append(StorageWeakRef(result.untyped_storage()))
-        return result
-
-    def alive(self):
-        return {storage.cdata for storage in self.storages if not storage.expired()}
-
-
-@pytest.mark.offline  # On a GPU no dispatch mode sees our allocations; tests/launches covers that.
 @pytest.mark.parametrize("name", [*NAMES, "fused"])
 @pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
 def test_backward_frees_all_but_the_output(backend, name):

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from perf.__main__ import main
 from perf.host import first_use, records, steps
 from tests.support import layers
 from tests.support.layers import NAMES, SHAPE
+from tests.support.tensors import Allocations
 
 LARGE = (128, SHAPE[1], 112, 112)  # It takes three launches each way.
 
@@ -104,6 +106,42 @@ def test_a_compilers_error_reaches_the_caller_and_the_next_call_works(backend, m
             gpu_nn2d.Softmax2d()(x)
     gpu_nn2d.Softmax2d()(x)
     assert len(received) == 1 and gc.isenabled()
+
+
+def test_a_kernel_that_is_first_needed_in_a_capture_compiles_on_no_other_thread(
+    backend, monkeypatch, received
+):
+    x = image()
+    gpu_nn2d.Softmax2d()(x)
+    monkeypatch.setattr(launching, "_compiled", set())
+    monkeypatch.setattr(runtime, "_functions", {})
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail("a thread was started"))
+    prepared.forget()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        gpu_nn2d.Softmax2d()(x)
+    assert [each.captured for each in received] == [False, True]
+
+
+def test_compiling_leaves_the_warning_filters_alone(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(launching, "_compiled", set())
+    for kernel in softmax.forward_kernel, softmax.backward_kernel:
+        kernel.device_caches.clear()
+    prepared.forget()
+    before = list(warnings.filters)
+    gpu_nn2d.Softmax2d()(image())
+    assert warnings.filters == before
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_dispatch_mode_sees_every_allocation(backend, name):
+    """Selective checkpointing hands back saved results in place of running an op, also a collective."""
+    layer, x = layers.ours(name, "cuda"), image()
+    layer(x)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    with Allocations() as seen:
+        layer(x)
+    assert len(set(seen.storages)) == torch.cuda.memory_stats()["allocation.all.allocated"] - before > 0
 
 
 AFTER_THE_MAIN_THREAD = """

@@ -1,11 +1,13 @@
 """A call is prepared once for its kind. Whatever differs in the next one takes effect at once."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import gpu_nn2d
 from gpu_nn2d import functional
@@ -148,6 +150,30 @@ def test_a_tensor_that_escaped_from_torch_func_is_taken(kernel_target, name):
     escaped = []
     torch.func.grad(lambda inner: escaped.append(inner) or inner.sum())(x)
     torch.testing.assert_close(layer(x), layer(escaped[0]), check_stride=False)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_selective_checkpointing_may_save_the_copy_of_a_cropped_input(kernel_target, name):
+    layer, x = (
+        layers.ours(name, kernel_target.device),
+        random(SHAPE, device=kernel_target.device, layout="cropped"),
+    )
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.PREFER_SAVE
+    )
+    leaf = x.requires_grad_()
+    plain, saved = (
+        layer(leaf).sin(),
+        checkpoint(lambda x: layer(x).sin(), leaf, use_reentrant=False, context_fn=contexts),
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaf) for y in (saved, plain)))
+
+
+def test_the_registered_pad_gives_the_layout_that_it_is_asked_for(kernel_target):
+    x = random(SHAPE, device=kernel_target.device)
+    y = torch.ops.gpu_nn2d.pad(x, (1, 2, -1, 3), True, kernel_target.name)
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert functional.replication_pad2d(x, (1, 2, -1, 3), keep_layout=True).is_contiguous()
 
 
 KEEPS_TENSORS = ("BatchNorm2d", "LocalResponseNorm", "Softmax2d")

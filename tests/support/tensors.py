@@ -2,6 +2,8 @@
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -105,3 +107,20 @@ def saved_by(function):
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         return function(), saved
+
+
+class Allocations(TorchDispatchMode):
+    """Holds a weak reference to the memory of every tensor that an op returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.storages.append(StorageWeakRef(result.untyped_storage()))
+        return result
+
+    def alive(self):
+        return {storage.cdata for storage in self.storages if not storage.expired()}
