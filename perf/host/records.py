@@ -10,11 +10,12 @@ from ..errors import UsageError
 FORMAT = 1
 FILE_NAME = "host.json"
 MODEL = "model"  # the group of whole training steps
+INFERENCE = "models in inference"  # the group of their forward passes in eval mode
 
 
 @dataclass
 class Ratio:
-    """Forward and backward of one workload or model, ours and stock's, from one run."""
+    """A step of one workload or model, ours and stock's, from one run."""
 
     case: str
     group: str

@@ -4,7 +4,8 @@ import importlib.metadata
 import os
 import platform
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ import torch
 
 from .. import workloads
 from ..text import progress
-from ..workloads import BACKENDS, Workload
+from ..workloads import BACKENDS
 from . import first_use, records, steps, tables
-from .records import MODEL, FirstUse, HostTimes, Ratio
+from .records import INFERENCE, MODEL, FirstUse, HostTimes, Ratio
 
 MODELS = (
     "resnet50",
@@ -36,14 +37,30 @@ class Selection(NamedTuple):
     rounds: int
 
 
+class _Case(NamedTuple):
+    group: str
+    step: Callable[[str | None], steps.Step]  # ours on a backend, or stock's for None
+
+
+def _cases() -> dict[str, _Case]:
+    return {
+        **{each.id: _Case(each.group, partial(steps.layer_step, each)) for each in workloads.load()},
+        **{name: _Case(MODEL, partial(steps.model_step, name)) for name in MODELS},
+        **{
+            f"{name}_inference": _Case(INFERENCE, partial(steps.model_step, name, training=False))
+            for name in MODELS
+        },
+    }
+
+
 def run(selection: Selection) -> HostTimes:
     """This must run under the stub driver."""
-    known = {each.id: each for each in workloads.load()}
-    names = workloads.matching(selection.patterns, [*known, *MODELS, FIRST_USE])
+    cases = _cases()
+    names = workloads.matching(selection.patterns, [*cases, FIRST_USE])
     backends, times = selection.backends or BACKENDS, HostTimes()
     for name in progress(names, str):
         if name != FIRST_USE:
-            times.ratios += _ratios(name, known.get(name), backends, selection.rounds)
+            times.ratios += _ratios(name, cases[name], backends, selection.rounds)
             continue
         for backend in backends:
             wait = first_use.measure(backend, min(selection.rounds, _FIRST_USE_PROCESSES))
@@ -52,16 +69,13 @@ def run(selection: Selection) -> HostTimes:
     return times
 
 
-def _ratios(name: str, workload: Workload | None, backends: Sequence[str], rounds: int) -> Iterator[Ratio]:
-    stock_step, *our_steps = (
-        steps.layer_step(workload, backend) if workload else steps.model_step(name, backend)
-        for backend in (None, *backends)
-    )
+def _ratios(name: str, case: _Case, backends: Sequence[str], rounds: int) -> Iterator[Ratio]:
+    stock_step, *our_steps = map(case.step, (None, *backends))
     stock, *ours = steps.compare(stock_step, our_steps, rounds)
     for backend, reading in zip(backends, ours, strict=True):
         yield Ratio(
             case=name,
-            group=workload.group if workload else MODEL,
+            group=case.group,
             backend=backend,
             versions=_versions(),
             machine=_machine(),

@@ -23,7 +23,7 @@ _LAYERS = 16  # in one backward pass, to spread the cost of starting it
 
 
 class Step(NamedTuple):
-    """One forward and backward pass of one contender."""
+    """One contender's forward and backward pass, or its forward pass alone in inference."""
 
     run: Callable[[], object]
     backend: str  # "auto" for stock
@@ -60,18 +60,22 @@ def layer_step(workload: Workload, backend: str | None) -> Step:
     return Step(run, backend or "auto", _LAYERS)
 
 
-def model_step(name: str, backend: str | None) -> Step:
-    """Return a training step, less its loss and optimizer: fused on `backend`, or stock for None."""
-    model: nn.Module = models.allocating(name, LAYOUTS[LAYOUT], "cuda")
+def model_step(name: str, backend: str | None, training: bool = True) -> Step:
+    """Return a model's step, less its loss and optimizer: fused on `backend`, or stock for None."""
+    model: nn.Module = models.allocating(name, LAYOUTS[LAYOUT], "cuda").train(training)
     if backend:
         gpu_nn2d.fuse(model)
     images = torch.empty(BATCH, dtype=torch.bfloat16, device="cuda", memory_format=LAYOUTS[LAYOUT])
 
-    def run() -> None:
+    def train() -> None:
         scores = model(images)
         scores.backward(torch.empty_like(scores))
 
-    return Step(run, backend or "auto", reset=model.zero_grad)
+    @torch.no_grad()
+    def infer() -> None:
+        model(images)
+
+    return Step(train if training else infer, backend or "auto", reset=model.zero_grad)
 
 
 def read(step: Step) -> Reading:

@@ -17,7 +17,8 @@ LIMITS = {
 LEGEND = """\
 **Measured on a CPU, and no GPU time**: forward plus backward in bfloat16 and channels_last, through the real
 launch path, over stock's in the same run. The driver is a stub whose calls are free, so the few microseconds
-that a real one takes for each launch are left out on both sides. Models' convolutions only allocate."""
+that a real one takes for each launch are left out on both sides. Models' convolutions only allocate.
+Inference is the forward pass alone."""
 
 
 def summary(ratios: Sequence[Ratio], aligned: bool = False) -> str:

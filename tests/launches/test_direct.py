@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from unittest import mock
 
 import pytest
@@ -43,18 +44,15 @@ def both_ways(received, small_device=False):
     assert received[::2] == received[1::2]
 
 
-@pytest.mark.parametrize(
-    ("case", "small_device", "wide"),
-    [
-        (*each, wide)
-        for wide, cases in [(False, CASES), (True, SAMPLE)]
-        for group in cases.values()
-        for each in group
-    ],
-    ids=str,
-)
-def test_every_variant(case, small_device, wide, received):
-    with wide_offsets(wide), both_ways(received, small_device):
+@pytest.mark.parametrize(("case", "small_device"), list(chain(*CASES.values())), ids=str)
+def test_every_variant(case, small_device, received):
+    with both_ways(received, small_device):
+        case.run("cuda")
+
+
+@pytest.mark.parametrize(("case", "small_device"), list(chain(*SAMPLE.values())), ids=str)
+def test_every_kernel_with_64_bit_offsets(case, small_device, received):
+    with wide_offsets(True), both_ways(received, small_device):
         case.run("cuda")
 
 
@@ -131,9 +129,9 @@ def test_a_launch_hook_fires_while_it_is_set(name, chained, prepared_first, ordi
 
     if prepared_first:
         step(layer)
-    chain = getattr(knobs.runtime, name)
+    hooks = getattr(knobs.runtime, name)
     with (
-        mock.patch.object(chain, "calls", [hook]) if chained else mock.patch.object(knobs.runtime, name, hook)
+        mock.patch.object(hooks, "calls", [hook]) if chained else mock.patch.object(knobs.runtime, name, hook)
     ):
         step(layer)
     step(layer)

@@ -181,5 +181,11 @@ def test_the_measure_stores_a_ratio_for_each_case_and_backend(tmp_path, capsys):
     assert "no GPU time" in capsys.readouterr().out
 
 
+def test_an_inference_step_launches_one_kernel_for_each_batch_norm(backend, received):
+    step = steps.model_step("resnet18", backend, training=False)
+    steps.read(step)
+    assert len(received) == 20 + 1  # and one for the pooling
+
+
 def test_first_use_is_timed_in_a_new_process():
     assert min(first_use.measure("cupy", processes=1)) > 0

@@ -59,6 +59,17 @@ def test_without_gpu_rows_it_shows_the_audit_and_says_so(stored, tmp_path):
     assert len(pictures) == 2
 
 
+def test_host_times_are_shown_as_cpu_times_and_a_groups_worst_case_decides(stored, tmp_path):
+    page, _ = report(stored, tmp_path)
+    for expected in (
+        "Measured on a CPU, and no GPU time",
+        "| made_up_net | 1.3 | 1.25 | - |",
+        "| fused BN | 1.2 | - | 1.00, highest 2.00 (missed) |",
+        "| made_up_net | triton | torch 0 | 2 | 3.0 | 5.0 |",
+    ):
+        assert expected in page
+
+
 def test_an_empty_folder_is_an_error(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     assert main(["report", "--results", str(tmp_path), "--output", str(tmp_path)]) == 2

@@ -1,8 +1,14 @@
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
 from perf import results
 from perf.audit import records
 from perf.errors import UsageError
+from perf.host import records as host_records
+
+READERS = {"synthetic.csv": results.read, "audit.json": records.read, "host.json": host_records.read}
 
 
 def test_format_1_opens_and_is_written_back_unchanged(stored, tmp_path):
@@ -17,6 +23,17 @@ def test_format_1_opens_and_is_written_back_unchanged(stored, tmp_path):
     assert audit.passes[0].launches[0].registers == 50
     records.write(tmp_path / "new.json", audit)
     assert records.read(tmp_path / "new.json") == audit
+
+    host = host_records.read(stored / "host.json")
+    assert ([row.ratio for row in host.ratios], host.first_use[0].seconds) == ([0.5, 2, 1.25], 3)
+    host_records.write(tmp_path / "host.json", host)
+    assert host_records.read(tmp_path / "host.json") == host
+
+
+def test_an_audit_in_format_2_is_format_1_without_host_times(stored):
+    first = records.read(stored / "audit.json")
+    second = records.read(Path(__file__).parent / "format_2" / "audit.json")  # Never edit this one either.
+    assert second == replace(first, passes=[replace(first.passes[0], host_us=None)], host_ratios={})
 
 
 def test_half_a_line_from_a_killed_run_is_dropped(stored):
@@ -46,10 +63,13 @@ def test_a_file_with_more_columns_opens_and_keeps_them(stored):
         ("audit.json", '"format": 1', '"format": 3', "format 3, which needs a newer"),
         ("audit.json", '"registers"', '"other"', "damaged.*registers"),
         ("audit.json", "]}", "", "damaged"),
+        ("host.json", '"format": 1', '"format": 2', "format 2, which needs a newer"),
+        ("host.json", '"cores"', '"other"', "damaged.*cores"),
+        ("host.json", "]", "", "damaged"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(stored, file, old, new, message):
     path = stored / file
     path.write_text(path.read_text().replace(old, new, 1))
     with pytest.raises(UsageError, match=f"{file}.*{message}"):
-        (results.read if file.endswith(".csv") else records.read)(path)
+        READERS[file](path)
