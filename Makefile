@@ -5,6 +5,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 # These need a process of their own, under a stand-in for CUDA's driver.
 LAUNCH_TESTS := -m perf.emulator.stub_driver -m pytest -n auto --dist worksteal -q tests/launches
+# They launch every kernel. `make test EVERY_VARIANT=1` launches each of Triton's variants, for a minute more.
+ifndef EVERY_VARIANT
+LAUNCH_TESTS += --deselect tests/launches/test_direct.py::test_every_variant
+endif
 # Without bytecode, each of the tests' many processes would spend five seconds more importing torch.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
