@@ -5,7 +5,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 # These need a process of their own, under a stand-in for CUDA's driver.
 LAUNCH_TESTS := -m perf.emulator.stub_driver -m pytest -n auto --dist worksteal -q tests/launches
-# They launch every kernel. `make test EVERY_VARIANT=1` launches each of Triton's variants, for a minute more.
+# Comparing direct and ordinary launches of every Triton variant takes a minute of compiling, so it
+# needs `make test EVERY_VARIANT=1`. Without it, they are compared for a sample that reaches every kernel.
 ifndef EVERY_VARIANT
 LAUNCH_TESTS += --deselect tests/launches/test_direct.py::test_every_variant
 endif
