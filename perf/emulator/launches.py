@@ -14,6 +14,8 @@ from gpu_nn2d._backends import choice
 from gpu_nn2d._ops import prepared
 from gpu_nn2d._schedule import Schedule, Step, TensorStep, Upcoming
 
+from .cards import Card
+
 
 class Launch(NamedTuple):
     """What a launcher asks of the GPU."""
@@ -51,10 +53,14 @@ class _Backend(NamedTuple):
 
 _BACKENDS = {
     "triton": _Backend(
-        "gpu_nn2d.triton_kernels", "device", "device", _from_triton, {"processors": 1, "large_bytes": 0}
+        "gpu_nn2d.triton_kernels",
+        "device",
+        "device",
+        _from_triton,
+        {"processors": 1, "busy_bytes": 0},
     ),
     "cupy": _Backend(
-        "gpu_nn2d._cupy_kernels", "runtime", "plan", _from_cupy, {"tile_bytes": 4096, "small_bytes": 0}
+        "gpu_nn2d._cupy_kernels", "runtime", "plan", _from_cupy, {"tile_bytes": 4096, "busy_bytes": 0}
     ),
 }
 
@@ -68,6 +74,14 @@ def h100(backend: str) -> Any:
     return _module(backend, _BACKENDS[backend].plan_module).H100
 
 
+def described(backend: str, card: Card) -> Any:
+    """Return what the backend's plans would know of this card."""
+    device = _module(backend, _BACKENDS[backend].plan_module).Device
+    return (
+        device.of(card.processors) if backend == "triton" else device.of(card.processors, card.shared_bytes)
+    )
+
+
 def small_device(backend: str) -> Any:
     """Return a GPU so small that tiny tensors get the split and looped plans of large ones."""
     return h100(backend)._replace(**_BACKENDS[backend].small_device)
@@ -76,12 +90,12 @@ def small_device(backend: str) -> Any:
 @contextmanager
 def _intercepted(backend: str, handle: Callable[[Launch], None], gpu: Any, launching: bool) -> Iterator[None]:
     """Give each launch to `handle` and then, if `launching`, to the driver."""
-    described = _BACKENDS[backend]
-    kernels: Any = importlib.import_module(described.package)
+    parts = _BACKENDS[backend]
+    kernels: Any = importlib.import_module(parts.package)
     real_bind = kernels.bind
 
     def show(plan: Any, *arguments: Any) -> None:
-        handle(described.describe_launch(plan, *arguments))
+        handle(parts.describe_launch(plan, *arguments))
 
     def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
         planned = schedule.launches
@@ -91,7 +105,7 @@ def _intercepted(backend: str, handle: Callable[[Launch], None], gpu: Any, launc
             for step, steps in zip(planned, real, strict=True)
         ]
 
-    planning = mock.patch.object(_module(backend, described.device_module), "describe", lambda device: gpu)
+    planning = mock.patch.object(_module(backend, parts.device_module), "describe", lambda device: gpu)
     with mock.patch.object(kernels, "bind", bind), planning if gpu else nullcontext():
         prepared.forget()
         try:

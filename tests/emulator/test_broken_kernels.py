@@ -16,6 +16,7 @@ pytestmark = pytest.mark.offline
 
 PAD = LayerCase("replication_pad2d", (2, 9, 9, 7), (1,))
 SOFTMAX = LayerCase("softmax2d", (1, 19, 5, 7))
+ODD_PLANES = LayerCase("softmax2d", (1, 19, 25, 27))
 NORM = BatchNormCase((3, 5, 7, 7), torch.bfloat16)
 
 BREAKS = {
@@ -56,7 +57,7 @@ BREAKS = {
         "y.at(spot), z, spot.lanes ? 255 : 0",
         "^(hazard|out of bounds)",
     ),
-    "misaligned pack": (SOFTMAX, "(first & -V) + pack * V", "first + pack * V", "misaligned"),
+    "misaligned pack": (ODD_PLANES, "(first & -V) + pack * V", "first + pack * V", "misaligned"),
     "ends left out": (PAD, "pack.store_lanes(target, lanes_within<V>(start, length));", "", "unwritten"),
     "a field too many": (PAD, "Axis rows, columns;", "Axis rows, columns, depth;", "takes .* bytes"),
 }

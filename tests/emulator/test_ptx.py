@@ -150,3 +150,28 @@ def test_unknown_instructions_are_refused(body):
 def test_a_launch_that_a_gpu_would_refuse_faults(shape):
     with faults("refused"):
         run("mov.b32 %v, 0;", out=torch.zeros(1), **shape)
+
+
+_LOOP = "mov.b32 %v, 0; mov.b32 %n, 0; again: {} add.s32 %n, %n, 1; setp.lt.s32 %p, %n, 4; @%p bra again;"
+
+
+@pytest.mark.parametrize(
+    ("body", "round_trips"),
+    [
+        ("mov.b32 %v, 0;", 0),
+        ("ld.global.b32 %a, [%mine]; add.s32 %v, %a, 1; ld.global.b32 %b, [%mine]; add.s32 %v, %v, %b;", 1),
+        ("ld.global.b32 %a, [%mine]; mad.wide.u32 %next, %a, 4, %mine; ld.global.b32 %v, [%next];", 2),
+        ("ld.global.b32 %a, [%mine]; add.s32 %a, %a, 1; bar.sync 0; ld.global.b32 %v, [%mine];", 2),
+        (_LOOP.format("ld.global.b32 %a, [%mine]; add.s32 %v, %v, %a;"), 4),
+        (_LOOP.format("ld.global.b32 %v, [%mine];"), 1),  # Nothing waits until the store.
+        (_LOOP.format("st.shared.b32 [%s], %n; ld.shared.b32 %a, [%s]; add.s32 %v, %v, %a;"), 0),
+    ],
+)
+def test_round_trips_count_only_loads_that_follow_a_wait(body, round_trips):
+    assert run(body, blocks=3)[1].round_trips == 3 * round_trips
+
+
+def test_each_block_counts_a_tensors_sectors_once():
+    _, counts = run("ld.global.b32 %v, [%mine]; ld.global.b32 %v, [%mine];", threads=4, blocks=2)
+    (traffic,) = counts.tensors
+    assert (traffic.block_sectors, traffic.block_bytes) == (2 * 2, 2 * 2 * 16)  # loaded, and stored

@@ -82,7 +82,7 @@ def test_a_transpose_and_a_sum_pass_through_shared_memory():
     assert torch.equal(y, x.T) and counts.barriers and counts.shuffles
     torch.testing.assert_close(sums, x.float().sum(0))
     assert counts.tensors[0] == ptx.TensorTraffic(
-        size=8192, read=8192, written=0, loads={16: 8192}, stores={}
+        size=8192, read=8192, written=0, loads={16: 8192}, stores={}, block_sectors=256, block_bytes=8192
     )
 
 

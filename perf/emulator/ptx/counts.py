@@ -1,14 +1,14 @@
 """What a launch did. Every figure covers the blocks that ran."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .native import Counter, Job
+from .native import Counter, Job, Span
 from .program import Program
 
 SECTOR = 32
@@ -48,6 +48,9 @@ class TensorTraffic(NamedTuple):
     # The bytes moved by accesses of each width: {16: 4096, 2: 6} is 256 vectors and three halves.
     loads: dict[int, int]
     stores: dict[int, int]
+    # Loads and stores together, with each block counting a sector or a byte once.
+    block_sectors: int
+    block_bytes: int
 
 
 class Site(NamedTuple):
@@ -76,6 +79,7 @@ class Counts:
     bank_conflicts: int  # passes through shared memory beyond the fewest
     barriers: int  # `bar.sync`, per warp
     shuffles: int  # and `redux`, per warp
+    round_trips: int  # waits for global memory, one after another, of each block's slowest warp
     sites: tuple[Site, ...]
     tensors: tuple[TensorTraffic, ...]
 
@@ -90,7 +94,11 @@ class Counts:
 
 
 def summarize(
-    program: Program, job: Job, counters: NDArray[np.uint64], tensors: tuple[TensorTraffic, ...]
+    program: Program,
+    job: Job,
+    counters: NDArray[np.uint64],
+    spans: Iterable[Span],
+    tensors: tuple[TensorTraffic, ...],
 ) -> Counts:
     """`counters` has a row for each micro-op and a column for each `Counter`."""
 
@@ -100,6 +108,8 @@ def summarize(
     accesses = np.flatnonzero(counters[:, Counter.REQUESTS]).tolist()
     in_global = [row for row in accesses if counters[row, Counter.SECTORS]]
     in_shared = counters[[row for row in accesses if not counters[row, Counter.SECTORS]]].sum(0).tolist()
+
+    block_loads, block_stores = np.array([span.by_block for span in spans]).reshape(-1, 2, 3).sum(0).tolist()
 
     def traffic(merged: Sequence[int], *prefixes: str) -> Traffic:
         rows = [row for row in in_global if program.origins[row].opcode.startswith(prefixes)]
@@ -119,12 +129,13 @@ def summarize(
         code_instructions=len(program.starts) - len(program.rows(*_FREE)),
         warp_instructions=executed(Counter.WARPS, "") - executed(Counter.WARPS, *_FREE),
         thread_instructions=executed(Counter.THREADS, "") - executed(Counter.THREADS, *_FREE),
-        loads=traffic(job.traffic[0], "ld", "cp"),
-        stores=traffic(job.traffic[1], "st", "atom"),
+        loads=traffic(block_loads, "ld", "cp"),
+        stores=traffic(block_stores, "st", "atom"),
         shared_requests=in_shared[Counter.REQUESTS],
         bank_conflicts=in_shared[Counter.CONFLICTS],
         barriers=executed(Counter.WARPS, "bar.sync", "barrier"),
         shuffles=executed(Counter.WARPS, "shfl", "redux"),
+        round_trips=job.round_trips,
         sites=tuple(map(site, accesses)),
         tensors=tensors,
     )

@@ -89,7 +89,7 @@ def launch(
             origin = program.origins[job.fault_op]
             where += f", block {job.fault_block}, thread {job.fault_thread}: `{origin}` {origin.source}"
         raise Fault(f"{job.fault.decode()}\n  in {where}")
-    return summarize(program, job, arrays["counters"], regions.traffic())
+    return summarize(program, job, arrays["counters"], regions.spans, regions.traffic())
 
 
 def _laid_out(program: Program, parameters: Sequence[bytes]) -> bytes:

@@ -23,6 +23,7 @@ SPECIAL_REGISTERS = (
     "%warpid",
 )
 Kind = IntEnum("Kind", "PLAIN COLLECTIVE BRANCH BARRIER EXIT", start=0)
+Role = IntEnum("Role", "COMPUTES MOVES LOADS STORES COPIES AWAITS_COPIES", start=0)
 Space = IntEnum("Space", "GLOBAL READ_ONLY SHARED PARAMETER GENERIC", start=0)
 Counter = IntEnum("Counter", "WARPS THREADS REQUESTS BYTES SECTORS PARTIAL LINES CONFLICTS", start=0)
 
@@ -31,7 +32,7 @@ class Op(ctypes.Structure):
     _fields_ = (
         ("handler", c_void_p),
         ("offset", c_int64),
-        *((name, c_int32) for name in ("kind", "guard", "negated", "rounding")),
+        *((name, c_int32) for name in ("kind", "role", "guard", "negated", "rounding")),
         *((name, c_int32) for name in ("space", "size", "count", "is_signed", "members")),
         ("outputs", c_int32 * 4),
         ("inputs", c_int32 * 5),
@@ -44,6 +45,7 @@ class Span(ctypes.Structure):
         ("element_bytes", c_void_p),
         ("distinct", c_uint64 * 2),
         ("by_width", c_uint64 * 5 * 2),
+        ("by_block", c_uint64 * 3 * 2),
     )
 
 
@@ -55,7 +57,7 @@ class Job(ctypes.Structure):
         *((name, c_uint64) for name in ("both_orders", "redundant_loads", "single_stores")),
         ("grid", c_uint64 * 3),
         ("block", c_uint64 * 3),
-        ("traffic", c_uint64 * 3 * 2),
+        ("round_trips", c_uint64),
         *((name, c_int64) for name in ("fault_op", "fault_block", "fault_thread")),
         ("fault", c_char * 304),
     )

@@ -15,6 +15,15 @@ from .errors import Unsupported
 from .parse import Instruction, Variable
 
 _NUMBER = re.compile(r"[-+]?\d")
+# By the start of an opcode. The first match counts, and all other instructions compute.
+_ROLES = {
+    "mov": native.Role.MOVES,
+    "ld.": native.Role.LOADS,
+    "st.": native.Role.STORES,
+    "atom": native.Role.STORES,
+    "cp.async.wait": native.Role.AWAITS_COPIES,
+    "cp.async": native.Role.COPIES,
+}
 
 
 @dataclass
@@ -71,6 +80,8 @@ class Builder:
     def begin(self, instruction: Instruction) -> None:
         self._instruction, self._temporaries = instruction, 0
         self._guard = self.operand(instruction.guard) if instruction.guard else -1
+        roles = (role for start, role in _ROLES.items() if instruction.opcode.startswith(start))
+        self._role = next(roles, native.Role.COMPUTES)
         self.program.starts.append(len(self.program.ops))
 
     def register(self, name: str, scope: str | None = None) -> int:
@@ -104,7 +115,7 @@ class Builder:
     def emit(
         self, name: str | None, outputs: Sequence[int], inputs: Sequence[int], **fields: int
     ) -> native.Op:
-        op = native.Op(guard=self._guard, negated=self._instruction.negated, **fields)
+        op = native.Op(role=self._role, guard=self._guard, negated=self._instruction.negated, **fields)
         op.handler = native.handler(name) if name else None
         op.outputs[: len(outputs)], op.inputs[: len(inputs)] = outputs, inputs
         self.program.ops.append(op)

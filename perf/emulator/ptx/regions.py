@@ -79,6 +79,8 @@ class Regions:
                 written=span.distinct[1],
                 loads=by_width(span.by_width[0]),
                 stores=by_width(span.by_width[1]),
+                block_sectors=sum(sectors for sectors, _, _ in span.by_block),
+                block_bytes=sum(used for _, used, _ in span.by_block),
             )
 
         return tuple(map(of, self._indices))

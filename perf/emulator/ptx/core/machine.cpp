@@ -7,6 +7,7 @@
 
 #include "arithmetic.h"
 #include "transfers.h"
+#include "trips.h"
 
 // The first registers, as in native.py.
 enum Special { TID = 0, NTID = 3, CTAID = 6, NCTAID = 9, LANEID = 12, WARPID, SPECIALS };
@@ -25,7 +26,7 @@ struct Job {
     u64 op_count, constant_count, span_count, block_count, parameter_bytes, registers, shared_bytes;
     u64 both_orders, redundant_loads, single_stores;
     u64 grid[3], block[3];
-    BlockTraffic traffic[2];
+    u64 round_trips;  // of each block's slowest warp, added up
     s64 fault_op, fault_block, fault_thread;  // -1 for a fault that no one instruction has
     char fault[304];
 };
@@ -84,7 +85,9 @@ class Runner {
                 return add(pc, lanes, true), false;
             warp.counters = job.counters + pc * COUNTERS;
             warp.counters[WARPS]++, warp.counters[THREADS] += std::popcount(lanes);
+            if (op.kind == BRANCH) trips.note(op, false);  // taken or not
             if (!active) continue;
+            const u64 sectors_before = warp.counters[SECTORS];
             switch (op.kind) {
                 case BRANCH:
                     if (++branches > MOST_BRANCHES) fail(std::countr_zero(active), "a loop does not end");
@@ -99,6 +102,7 @@ class Runner {
                     if (op.rounding) fesetround(ROUNDINGS[op.rounding]);
                     op.handler(warp, op, active);
                     if (op.rounding) fesetround(FE_TONEAREST);
+                    trips.note(op, warp.counters[SECTORS] != sectors_before);
             }
         }
         return add(pc, lanes), false;
@@ -113,6 +117,7 @@ class Runner {
 
 public:
     Warp warp;
+    Trips trips;
     s64 pc = 0;
 
     Runner(Job& job, Memory& memory, int index)
@@ -120,7 +125,8 @@ public:
           values(new Row[job.registers]),
           shadows(new Row[job.registers]),
           doubts(job.registers),
-          warp{values.get(), shadows.get(), doubts.data(), &memory, nullptr, index} {
+          warp{values.get(), shadows.get(), doubts.data(), &memory, nullptr, index},
+          trips(job.registers) {
         for (u64 i = 0; i < job.constant_count; i++)
             std::fill_n(values[job.constants[2 * i]].lane, LANES, job.constants[2 * i + 1]);
     }
@@ -135,6 +141,7 @@ public:
         }
         started = live = low_bits(std::min<u64>(threads - warp.thread(0), LANES)), branches = 0;
         groups = {{0, live, false}};
+        trips.restart();
         warp.memory->copies[warp.index].clear();
     }
 
@@ -173,6 +180,7 @@ static void run_grid(Job& job, Memory& memory, bool reverse) {
     memory.warp_barrier.resize(warps * LANES);
     memory.redundant_loads = job.redundant_loads, memory.single_stores = job.single_stores;
     std::fill_n(job.counters, job.op_count * COUNTERS, 0);
+    job.round_trips = 0;
     std::vector<Runner> runners;
     for (u64 i = 0; i < warps; i++) runners.emplace_back(job, memory, reverse ? warps - 1 - i : i);
 
@@ -193,7 +201,11 @@ static void run_grid(Job& job, Memory& memory, bool reverse) {
                     throw;
                 }
             }
+            u32 slowest = 0;
+            for (Runner& runner : runners) slowest = std::max(slowest, runner.trips.taken);
+            for (Runner& runner : runners) runner.trips.catch_up(slowest);
         }
+        job.round_trips += runners[0].trips.taken;
         memory.finish_block();
     }
 }
@@ -220,7 +232,6 @@ extern "C" bool run(Job& job) {
         for (const Snapshot& each : in_reverse)
             if (memcmp(each.address, each.content, each.size))
                 fail(0, "hazard: the result depends on the order of threads");
-        std::copy_n(memory.traffic, 2, job.traffic);
         std::copy(memory.regions.begin(), memory.regions.end(), job.spans);
         return true;
     } catch (const Fault& fault) {

@@ -37,12 +37,18 @@ struct Touch {
 };
 constexpr s16 SEVERAL = -1;
 
+// Accesses with all the requests of a block merged, as a perfect L1 cache would.
+struct BlockTraffic {
+    u64 sectors, bytes, partial;
+};
+
 // The memory under a tensor. Mirrors `Span` in native.py. Pairs are indexed by 0 for loads and 1 for stores.
 struct Span {
     u64 start, end, origin;   // `origin` is the start of the allocation, which a GPU would align to a line.
     const u8* element_bytes;  // 0 for each byte in a gap between the elements of a slice. Null: no gaps.
     u64 distinct[2];          // Filled in: bytes touched,
-    u64 by_width[2][5];       // and bytes moved by accesses of 1, 2, 4, 8 and 16 bytes.
+    u64 by_width[2][5];       // bytes moved by accesses of 1, 2, 4, 8 and 16 bytes,
+    BlockTraffic by_block[2];  // and the sum over blocks.
 };
 
 // A bit for each byte of a sector that has been loaded, and stored.
@@ -57,6 +63,7 @@ struct GlobalByte {
 struct Region : Span {
     Zeroed<SectorUse> sectors;
     Zeroed<GlobalByte> bytes;
+    std::vector<u32*> touched[2];  // by the current block
 
     explicit Region(const Span& span)
         : Span(span), sectors((end - start) / SECTOR + 2), bytes(end - start) {}
@@ -88,18 +95,12 @@ struct Copy {
     Parcel parcel;
 };
 
-struct BlockTraffic {
-    u64 sectors, bytes, partial;
-};
-
 struct Memory {
     std::vector<Region> regions;
     std::vector<SharedByte> shared;
     std::vector<u8> parameters;
     std::vector<std::vector<Copy>> copies;  // in flight, per warp
     std::vector<u32> warp_barrier;          // the time of each thread's last one
-    std::vector<u32*> touched[2];
-    BlockTraffic traffic[2] = {};
     std::vector<Snapshot>* overwritten = nullptr;         // Null if this run will not be undone.
     bool redundant_loads = false, single_stores = false;  // See `launch` in machine.py.
     u32 time = 0, block_start = 0, barrier = 0;
@@ -110,12 +111,15 @@ struct Memory {
     }
 
     void finish_block() {
-        for (int store : {0, 1}) {
-            for (u32* bytes : touched[store]) {
-                traffic[store].sectors++, traffic[store].bytes += std::popcount(*bytes);
-                traffic[store].partial += *bytes != ALL, *bytes = 0;
+        for (Region& r : regions) {
+            for (int store : {0, 1}) {
+                BlockTraffic& traffic = r.by_block[store];
+                for (u32* bytes : r.touched[store]) {
+                    traffic.sectors++, traffic.bytes += std::popcount(*bytes);
+                    traffic.partial += *bytes != ALL, *bytes = 0;
+                }
+                r.touched[store].clear();
             }
-            touched[store].clear();
         }
     }
 
@@ -243,7 +247,7 @@ class Request {
     int count = 0;
 
 public:
-    void add(Memory& memory, Region& r, u64 address, u64 size, bool store) {
+    void add(Region& r, u64 address, u64 size, bool store) {
         const u64 sector = address / SECTOR;
         const u32 used = low_bits(size) << address % SECTOR;
         int i = count - 1;
@@ -254,7 +258,7 @@ public:
         bytes[i] |= used;
 
         SectorUse& use = r.sectors[sector - r.start / SECTOR];
-        if (!use.by_block[store]) memory.touched[store].push_back(&use.by_block[store]);
+        if (!use.by_block[store]) r.touched[store].push_back(&use.by_block[store]);
         r.distinct[store] += std::popcount(used & ~use.by_grid[store]);
         r.by_width[store][std::countr_zero(size)] += size;
         use.by_block[store] |= used, use.by_grid[store] |= used;

@@ -63,7 +63,7 @@ inline void load(Warp& warp, const Op& op, Mask lanes) {
         } else {
             Region& region = memory.region(address, size, lane);
             memory.read_global(region, address, size, parcel, warp.index, lane, from.space == READ_ONLY);
-            request.add(memory, region, address, size, false);
+            request.add(region, address, size, false);
         }
         for (int i = 0; i < op.count; i++)
             unwrap(warp, op.out[i], lane, parcel, i * op.size, op.size, op.is_signed);
@@ -85,7 +85,7 @@ inline void store(Warp& warp, const Op& op, Mask lanes) {
         } else {
             Region& region = memory.region(to.at[lane], size, lane);
             memory.write_global(region, to.at[lane], size, parcel, warp.index, lane);
-            request.add(memory, region, to.at[lane], size, true);
+            request.add(region, to.at[lane], size, true);
         }
     }
     if (to.space == SHARED) tally_banks(warp.counters, to.at, lanes, size);
@@ -105,7 +105,7 @@ void atomic(Warp& warp, const Op& op, Mask lanes) {
         Parcel parcel = {};
         memcpy(parcel.value, &result, 4);
         warp.memory->write_global(region, to.at[lane], 4, parcel, warp.index, lane, true);
-        request.add(*warp.memory, region, to.at[lane], 4, true);
+        request.add(region, to.at[lane], 4, true);
         warp.values[op.out[0]][lane] = old;
     }
     warp.define(op.out[0], lanes);
@@ -124,7 +124,7 @@ inline void start_copy(Warp& warp, const Op& op, Mask lanes) {
         Copy copy = {int(lane), to.at[lane], u64(op.size), {}};
         Region& region = memory.region(from.at[lane], op.size, lane);
         memory.read_global(region, from.at[lane], op.size, copy.parcel, warp.index, lane, false);
-        request.add(memory, region, from.at[lane], op.size, false);
+        request.add(region, from.at[lane], op.size, false);
         memory.write_shared(copy.address, copy.size, pending, warp.index, lane);
         memory.copies[warp.index].push_back(copy);
     }
