@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._plan_tools import BYTES_IN_FLIGHT
+
 
 class Device(NamedTuple):
     """What a launch plan knows of the GPU. The tests shrink it, to reach every variant with tiny tensors."""
 
     processors: int
-    # From this size up, bandwidth matters more than launches: 8 MB is 3 us of an H100's, about one launch.
-    large_bytes: int = 8_000_000
+    # A launch that moves less is over before the GPU is busy, so its latency matters and its bandwidth not.
+    busy_bytes: int
+
+    @classmethod
+    def of(cls, processors: int) -> "Device":
+        return cls(processors, busy_bytes=processors * BYTES_IN_FLIGHT)
 
 
 _REGISTERS_PER_PROCESSOR = 65536
@@ -21,7 +27,7 @@ FEW_REGISTERS, ALL_REGISTERS = 128, 255
 
 MAX_PROGRAMS = 2**31 - 1  # in one launch
 
-H100 = Device(processors=132)
+H100 = Device.of(processors=132)
 
 
 class Launch(NamedTuple):
@@ -44,7 +50,7 @@ def describe(where: torch.device) -> Device:
     """The interpreter's CPU tensors get the plans of an H100."""
     if where.type != "cuda":
         return H100
-    return Device(torch.cuda.get_device_properties(where).multi_processor_count)
+    return Device.of(torch.cuda.get_device_properties(where).multi_processor_count)
 
 
 @functools.cache

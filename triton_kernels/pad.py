@@ -1,6 +1,7 @@
 """Replication padding."""
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,27 +9,19 @@ import triton.language as tl
 from .._plan_tools import cdiv, power_of_two
 from .._schedule import Buffer, Schedule
 from . import device, tiles
-from .device import MAX_PROGRAMS, Device, Launch
-from .planning import (
-    CHANNELS,
-    PIXELS,
-    VECTOR,
-    Image,
-    Shape,
-    best_block,
-    channel_block,
-    divisors,
-    is_wide,
-    make_tile,
-    opaque,
-    registers,
-    tile_elements,
-)
+from .device import Device, Launch
+from .planning import VECTOR, Image, Shape, Tile, divisors, opaque
 from .resampling import plan_resampling
 from .tiles import Value
 
-# Columns of the side strips that backward sums at once. Most paddings need a single step.
-_STRIP = tl.constexpr(8)
+_MOST_COPIES = 32  # of a border pixel along its row, that backward loads at once
+
+
+class Sides(NamedTuple):
+    """The shape of the table in which backward sums the copies of a tile's first and last columns."""
+
+    rows: int  # at least as many as a tile touches; 0 if the sides are neither padded nor cropped
+    copies: int  # of each pixel along its row, that are loaded at once
 
 
 @triton.jit
@@ -74,9 +67,21 @@ def forward_kernel(
 
 
 @triton.jit
+def _copies(index: Value, size: Value, before: Value, padded_size: Value) -> Value:
+    """Return the first of the padded positions that are copies of this one, and how many there are."""
+    first = tl.where(index == 0, 0, tl.minimum(tl.maximum(index + before, 0), padded_size))
+    stop = tl.where(index == size - 1, padded_size, tl.minimum(index + before + 1, padded_size))
+    return first, stop - first
+
+
+@triton.jit
 def backward_kernel(
     grad_output: Value,
     grad_input: Value,
+    SIDES: tl.constexpr,
+    geometry: Value,
+    size_divisors: Value,
+    inner: Value,
     sizes: Value,
     divisors: Value,
     grad_strides: Value,
@@ -84,62 +89,77 @@ def backward_kernel(
     TILE: tl.constexpr,
     GRAD: tl.constexpr,
     GRAD_INPUT: tl.constexpr,
-    SIDES: tl.constexpr,
 ) -> None:
-    """A program writes part of one input row in some channels, and reads each copy of those pixels once.
+    """A program writes some input pixels in a range of channels, and reads each copy of them once.
 
-    Only the first and last rows loop over several output rows, and only tiles that hold the first or last
-    column sum the strips beside the image.
+    A pixel inside a row has one copy in each padded row, and only a tile that holds a first or last row has
+    more than one of those. The pixels at the ends of rows are summed apart, in a small table, so that the
+    others do not pay for their loops.
     """
-    first_program, channel_count, height, width, padded_height, padded_width, top, left = tiles.reveal(
-        sizes, TILE.wide
-    )
-    column_blocks, rows, channel_blocks = tiles.reveal_divisors(divisors, TILE.wide)
+    padded_height, padded_width, top, left, tallest, turns_per_row = tiles.reveal(geometry, TILE.wide)
+    height, width = tiles.reveal_divisors(size_divisors, TILE.wide)
     grad_strides = tiles.reveal(grad_strides, TILE.wide)
-    width = width // TILE.pixel_vector * TILE.pixel_vector
-    if not SIDES:
-        padded_width = width
-    rest, column_block = tiles.divide(first_program + tl.program_id(0), column_blocks)
-    rest, row = tiles.divide(rest, rows)
-    image, block = tiles.divide(rest, channel_blocks)
-    channels = tiles.channels_at(block * TILE.channels, channel_count, TILE)
-    first_column = column_block * TILE.pixels
-    column = first_column + tl.arange(0, TILE.pixels)
-    images = image + tl.zeros_like(column)
+    grad_input_strides = tiles.reveal(grad_input_strides, TILE.wide)
+    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
+    pixel, image, exists = pixels
 
-    first_copy = tl.where(row == 0, 0, tl.maximum(row + top, 0))
-    last_copy = tl.where(row == height - 1, padded_height, tl.minimum(row + top + 1, padded_height))
-    source, copied = column, column < width
-    if SIDES:
-        source = column + left
-        copied &= (source >= 0) & (source < padded_width)
-    total = tiles.zeros(grad_output, TILE.channels, TILE.pixels)
-    for copy in range(first_copy, last_copy):
-        origin = (image * padded_height + copy) * padded_width
-        total += tiles.load(grad_output, grad_strides, channels, (origin + source, images, copied), GRAD)
+    V: tl.constexpr = GRAD.vector if GRAD.unit == tiles.PIXELS else 1  # above 1 only without sides
+    all_rows, column = tiles.divide_runs(pixel, width, V)  # Rows are counted through all images.
+    first_copy, copies = _copies(all_rows - image * height.size, height.size, top, padded_height)
+    if SIDES.rows > 0:
+        at_end = (column == 0) | (column == width.size - 1)
+        column += left
+        exists &= ~at_end & (column >= 0) & (column < padded_width)
+    padded_width = padded_width // V * V
+    source = (image * padded_height + first_copy) * padded_width + column
 
-    if SIDES:
-        on_left = tl.where(first_column == 0, tl.minimum(tl.maximum(left, 0), padded_width), 0)
-        right_start = tl.minimum(tl.maximum(width + left, 0), padded_width)
-        on_both = on_left + tl.where(width - first_column <= TILE.pixels, padded_width - right_start, 0)
-        if on_both > 0:
-            left_total = tiles.zeros(grad_output, TILE.channels, _STRIP)
-            right_total = left_total
-            for copy in range(first_copy, last_copy):
-                origin = (image * padded_height + copy) * padded_width
-                for first in range(0, on_both, _STRIP):
-                    index = first + tl.arange(0, _STRIP)
-                    is_left = index < on_left
-                    beside = origin + tl.where(is_left, index, index - on_left + right_start)
-                    pixels = beside, image + tl.zeros_like(beside), index < on_both
-                    strip = tiles.load(grad_output, grad_strides, channels, pixels, GRAD)
-                    left_total += tl.where(is_left[None, :], strip, 0.0)
-                    right_total += tl.where(is_left[None, :], 0.0, strip)
-            total = tl.where((column == 0)[None, :], total + tl.sum(left_total, 1)[:, None], total)
-            total = tl.where((column == width - 1)[None, :], total + tl.sum(right_total, 1)[:, None], total)
+    pixel_count = tiles.reveal(sizes, TILE.wide)[1]
+    first_pixel = (
+        tiles.divide(tl.program_id(0), tiles.reveal_divisors(divisors, TILE.wide)[0])[1] * TILE.pixels
+    )
+    first_row = tiles.divide(first_pixel, width)[0]
+    last_pixel = first_pixel + tl.minimum(TILE.pixels, pixel_count - first_pixel) - 1
+    last_row = tiles.divide(last_pixel, width)[0]
+    row_in_plane = tiles.divide(first_row, height)[1]
+    has_border = (row_in_plane == 0) | (row_in_plane + last_row - first_row >= height.size - 1)
 
-    targets = (image * height + row) * width + column, images, column < width
-    tiles.store(grad_input, tiles.reveal(grad_input_strides, TILE.wide), channels, targets, total, GRAD_INPUT)
+    if SIDES.rows > 0:
+        # The table is [rows, left or right, copies along the row].
+        ENTRIES: tl.constexpr = 2 * SIDES.rows
+        index = tl.arange(0, SIDES.copies * ENTRIES)
+        end_rows, along = first_row + index // SIDES.copies // 2, index % SIDES.copies
+        end_image, end_row = tiles.divide(end_rows, height)
+        end_first_copy, end_copies = _copies(end_row, height.size, top, padded_height)
+        end_column = tl.where(index // SIDES.copies % 2 == 0, 0, width.size - 1)
+        first_along, length = _copies(end_column, width.size, left, padded_width)
+        end_source = (end_image * padded_height + end_first_copy) * padded_width + first_along + along
+        end_pixel = end_rows * width.size + end_column
+        left_over = tl.where((end_pixel >= first_pixel) & (end_pixel <= last_pixel), length - along, 0)
+        entry = tl.where(at_end & pixels[2], 2 * (all_rows - first_row) + (column != left), 0).to(tl.int32)
+        entry = (tl.arange(0, TILE.channels)[:, None] * ENTRIES + entry[None, :]).reshape(
+            TILE.channels * TILE.pixels
+        )
+
+    for first in range(start, stop, TILE.channels):
+        channels = tiles.channels_at(first, channel_count, TILE)
+        read = tiles.readable_channels(channels, channel_count, GRAD)
+        total = tiles.zeros(grad_output, TILE.channels, TILE.pixels)
+        if SIDES.rows > 0:
+            ends = tiles.zeros(grad_output, TILE.channels, SIDES.copies * ENTRIES)
+        for copy in range(tl.where(has_border, tallest, 1)):
+            down = copy * padded_width
+            inside = tiles.load(
+                grad_output, grad_strides, read, (source + down, image, exists & (copy < copies)), GRAD
+            )
+            if SIDES.rows > 0:
+                for done in range(0, turns_per_row * SIDES.copies, SIDES.copies):
+                    places = end_source + down + done, end_image, (copy < end_copies) & (done < left_over)
+                    ends += tiles.load(grad_output, grad_strides, read, places, GRAD)
+            total += inside
+        if SIDES.rows > 0:
+            table = tl.sum(ends.reshape(TILE.channels * ENTRIES, SIDES.copies), 1)
+            total = tl.where(at_end[None, :], tl.gather(table, entry, 0).reshape(total.shape), total)
+        tiles.store(grad_input, grad_input_strides, channels, pixels, total, GRAD_INPUT)
 
 
 def _plan_forward(
@@ -163,45 +183,49 @@ def _plan_forward(
     run = width if left == 0 and width == padded_width else 1
     geometry = opaque(height, width, padded_height, top, left), divisors(padded_width)
     reach = max(abs(top), abs(left)) + y.plane
-    return plan_resampling(forward_kernel, geometry, x, y, run, reach, itemsize, gpu)
+    return plan_resampling(forward_kernel, lambda tile: geometry, x, y, run, reach, itemsize, gpu)
 
 
-def _plan_backward(
-    padded: Shape, padded_strides: Shape, shape: Shape, strides: Shape, top: int, left: int, itemsize: int
-) -> list[Launch]:
-    """There is one launch, unless the rows outnumber the programs that one can have."""
-    grad, grad_input = Image.of(padded, padded_strides), Image.of(shape, strides)
-    if grad.can_merge_planes() and grad_input.can_merge_planes():
-        grad, grad_input = grad.merge_planes(), grad_input.merge_planes()
-    height, width = shape[2:]
-    sides = left != 0 or width != padded[3]
+def _most_copies(size: int, before: int, padded_size: int) -> int:
+    """Return how many copies the first or the last position along an axis has at most."""
+    return padded_size if size == 1 else min(max(before, padded_size - size - before, 0) + 1, padded_size)
 
-    read, write = grad.access, grad_input.access
-    if read.unit == PIXELS:
-        read = read._replace(vector=1 if sides else math.gcd(read.vector, width))
-    if write.unit == PIXELS:
-        write = write._replace(vector=math.gcd(write.vector, width))
-    elements = tile_elements(itemsize)
-    widest = elements // channel_block(grad.channels) if CHANNELS in (read.unit, write.unit) else 512
-    columns = best_block(width, [block for block in (512, 256, 128, 64, 32) if block <= widest], enough=0.75)
-    columns = min(columns, max(power_of_two(width), 8))
-    # 128 channels bound the registers that the side strips take.
-    block = min(elements // columns, power_of_two(grad.channels), 128)
-    wide = is_wide(grad.reach, grad_input.reach, max(abs(top), abs(left)) + grad_input.plane)
-    tile = make_tile(block, columns, (read, write), wide)
 
-    counts = cdiv(width, columns), height, cdiv(grad.channels, block)
-    warps = min(max(block * max(columns, 4 * _STRIP.value) // 1024, 1), 4) * (2 if itemsize == 8 else 1)
-    plain = read.unit == write.unit == PIXELS and write.vector == VECTOR
-    programs, limit = grad.images * math.prod(counts), registers(itemsize, wide, plain)
-    sizes = grad.channels, height, width, *padded[2:], top, left
-    rest = divisors(*counts), grad.strides, grad_input.strides, tile, read, write, sides
-    return [
-        Launch(
-            backward_kernel, min(programs - first, MAX_PROGRAMS), warps, (opaque(first, *sizes), *rest), limit
+def _plan_backward(grad_output: Buffer, grad_input: Buffer, top: int, left: int, gpu: Device) -> Launch:
+    (height, width), (padded_height, padded_width) = grad_input.shape[2:], grad_output.shape[2:]
+    has_sides = left != 0 or width != padded_width
+    longest = _most_copies(width, left, padded_width)
+
+    def geometry(tile: Tile) -> tuple[object, ...]:
+        sides = Sides(rows=0, copies=0)
+        if has_sides:
+            rows = power_of_two(cdiv(tile.pixels - 1, width) + 1)
+            sides = Sides(rows, min(power_of_two(longest), _MOST_COPIES, max(tile.pixels // (2 * rows), 1)))
+        tallest, turns_per_row = _most_copies(height, top, padded_height), cdiv(longest, sides.copies or 1)
+        return (
+            sides,
+            opaque(padded_height, padded_width, top, left, tallest, turns_per_row),
+            divisors(height, width),
         )
-        for first in range(0, programs, MAX_PROGRAMS)
-    ]
+
+    source, result = (
+        Image.of(grad_output.shape, grad_output.strides),
+        Image.of(grad_input.shape, grad_input.strides),
+    )
+    reach = max(abs(top), abs(left)) + source.plane
+    run = 1 if has_sides else width
+    return plan_resampling(
+        backward_kernel,
+        geometry,
+        source,
+        result,
+        run,
+        reach,
+        grad_input.itemsize,
+        gpu,
+        tile_divisor=2,
+        takes_inner=False,
+    )
 
 
 def pad_forward(schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int) -> None:
@@ -214,6 +238,5 @@ def pad_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer, to
     if padded == shape and top == left == 0:
         pad_forward(schedule, grad_output, grad_input, 0, 0)
         return
-    layouts = padded, grad_output.strides, shape, grad_input.strides
-    for plan in _plan_backward(*layouts, top, left, grad_input.itemsize):
-        schedule.launch(plan, grad_output, grad_input)
+    plan = _plan_backward(grad_output, grad_input, top, left, device.describe(schedule.device))
+    schedule.launch(plan, grad_output, grad_input)

@@ -4,15 +4,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .._plan_tools import cdiv, power_of_two, round_up
+from .._plan_tools import cdiv, power_of_two, round_up, steps_per_program
 from .device import ALL_REGISTERS, FEW_REGISTERS, Device
 
 # Elements per access that kernels are told they may use: 16 bytes of a half type, and a byte of bit mask.
 VECTOR = 8
 # Elements that a program holds at once. With 8 warps that is two 16-byte accesses per thread and tensor.
 TILE_ELEMENTS = 4096
-# Several waves of resident programs, so that the last, partly filled wave costs little.
-PROGRAMS_PER_PROCESSOR = 8
+# Warps that an SM is sure to hold, at 128 registers a thread.
+RESIDENT_WARPS = 16
+_MANY_WAVES = 16  # From here on, the last one costs little however empty it is.
+SECTOR_BYTES = 32  # the least that memory delivers
 # 32-bit offsets up to here. The margin is for lanes that a last tile has beyond the end.
 _NARROW_LIMIT = 2**31 - 2**20
 
@@ -183,13 +185,22 @@ def channel_block(channels: int) -> int:
     return power_of_two(channels) if channels <= 32 else best_block(channels, (64, 32), enough=0.8)
 
 
-def span(steps: int, programs: int, device: Device, at_least: int = 1) -> int:
+def span(steps: int, programs: int, device: Device, resident: int, at_least: int = 1) -> int:
     """Return how many of its `steps` a program takes, so that `programs` times the splits fill the GPU.
 
-    `at_least` amortises a program's set-up, but gives way before a processor has under two programs.
+    An SM should hold `resident` programs, and may hold three times as many. Give each program `at_least`
+    so many steps, to spread its set-up cost, unless that leaves half of the SMs without one.
     """
-    splits = max(1, device.processors * PROGRAMS_PER_PROCESSOR // programs)
-    return max(cdiv(steps, splits), min(at_least, steps * programs // (2 * device.processors)))
+    many = _MANY_WAVES * resident * device.processors
+    if programs * (steps // at_least) >= many:  # Then short programs balance best.
+        return cdiv(steps, min(cdiv(many, programs), steps // at_least))
+    return steps_per_program(
+        steps,
+        programs,
+        processors=device.processors,
+        resident=range(resident, 3 * resident + 1),
+        min_steps=at_least,
+    )
 
 
 def shares(image: Image, tile: Tile, steps: int) -> tuple[int, Shape, tuple[Shape, ...]]:

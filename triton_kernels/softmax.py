@@ -9,7 +9,22 @@ from .._plan_tools import cdiv, floor_power_of_two, power_of_two
 from .._schedule import Buffer, Schedule
 from . import device, tiles
 from .device import Device, Launch
-from .planning import CHANNELS, VECTOR, Access, Image, Shape, is_wide, make_tile, shares
+from .planning import (
+    CHANNELS,
+    RESIDENT_WARPS,
+    SECTOR_BYTES,
+    VECTOR,
+    Access,
+    Image,
+    Shape,
+    best_block,
+    divisors,
+    is_wide,
+    make_tile,
+    opaque,
+    registers,
+    span,
+)
 from .tiles import Value
 
 _WARPS = 4
@@ -19,21 +34,42 @@ _PER_THREAD = 48
 _MIN_PIXELS = 16
 # Unrolled chunks of channels. Each costs compile time, and 8 leave at most an eighth of the lanes idle.
 _MAX_CHUNKS = 8
+# Bytes of a plane that a program takes where runs are not aligned. It then uses 89% of their sectors.
+_STRADDLING_RUN_BYTES = 256
+# Below this many waves, a part-filled last one would cost more than a loop that makes them one.
+_FEW_WAVES = 4
 # Up to here, odd channels_last rows are moved as flat memory. Longer ones fill whole warps by themselves.
-_MAX_PACKED = 256
+_MAX_PACKED = 32
 
 
 class Chunks(NamedTuple):
     held: int  # tiles that hold all channels; 0 if there are too many channels for registers
     packed: int  # the channel count, if dense channels_last tensors are moved as flat memory; else 0
+    loops: bool = False  # whether a program takes more than one block of pixels
 
 
 @triton.jit
-def _flat(pixel_count: Value, TILE: tl.constexpr, C: tl.constexpr) -> Value:
-    """Return the flat offsets of a program's packed pixels, and their masks as `tiles.load_to_end` wants."""
+def _flat(block: Value, pixel_count: Value, TILE: tl.constexpr, C: tl.constexpr) -> Value:
+    """Return the flat offsets of a block of packed pixels, and their masks as `tiles.load_to_end` wants."""
     index = tl.arange(0, TILE.channels * TILE.pixels)
-    where = tl.program_id(0).to(pixel_count.dtype) * (TILE.pixels * C) + index
-    return where, index < TILE.pixels * C, where < pixel_count * C, tl.program_id(0) == tl.num_programs(0) - 1
+    where = block * (TILE.pixels * C) + index
+    return (
+        where,
+        index < TILE.pixels * C,
+        where < pixel_count * C,
+        pixel_count - block * TILE.pixels <= TILE.pixels,
+    )
+
+
+@triton.jit
+def _blocks(sizes: Value, TILE: tl.constexpr, CHUNKS: tl.constexpr) -> Value:
+    """Return the channel count, the pixel count, and the first and the number of a program's blocks."""
+    channel_count, pixel_count, blocks, span = tiles.reveal(sizes, TILE.wide)
+    if CHUNKS.packed > 0:  # The compiler then drops the work of lanes beyond the last channel.
+        channel_count = tl.full((), CHUNKS.packed, span.dtype)
+    first = tl.program_id(0).to(span.dtype) * span
+    # A loop of one constant turn vanishes, and with it the registers that it would hold on to.
+    return channel_count, pixel_count, first, tl.minimum(span, blocks - first) if CHUNKS.loops else 1
 
 
 @triton.jit
@@ -44,18 +80,19 @@ def _load(
     TILE: tl.constexpr,
     CHUNKS: tl.constexpr,
     ACCESS: tl.constexpr,
+    other: Value = 0.0,
 ) -> Value:
     """Like `tiles.load`. Rows of 19 channels are never aligned, but a run of 8 such rows is."""
-    pointer, strides, pixel_count = tensor
+    pointer, strides, block, pixel_count = tensor
     if CHUNKS.packed > 0 and ACCESS.unit == tiles.CHANNELS:
-        where, vectors, elements, at_end = _flat(pixel_count, TILE, CHUNKS.packed)
+        where, vectors, elements, at_end = _flat(block, pixel_count, TILE, CHUNKS.packed)
         flat = tiles.load_to_end(pointer + where, vectors, elements, at_end)
         index = tl.arange(0, TILE.channels * TILE.pixels)
         source = index % TILE.pixels * CHUNKS.packed + index // TILE.pixels
         tile = tiles.widen(tl.gather(flat, source, 0)).reshape(TILE.channels, TILE.pixels)
-        tile = tl.where(channels[1][:, None], tile, 0.0)
+        tile = tl.where((tl.arange(0, TILE.channels) < CHUNKS.packed)[:, None], tile, other)
     else:
-        tile = tiles.load(pointer, strides, channels, pixels, ACCESS)
+        tile = tiles.widen(tiles.load_raw(pointer, strides, channels, pixels, ACCESS, other))
     return tile
 
 
@@ -69,13 +106,20 @@ def _store(
     CHUNKS: tl.constexpr,
     ACCESS: tl.constexpr,
 ) -> None:
-    pointer, strides, pixel_count = tensor
+    pointer, strides, block, pixel_count = tensor
     if CHUNKS.packed > 0 and ACCESS.unit == tiles.CHANNELS:
         SIZE: tl.constexpr = TILE.channels * TILE.pixels
         index = tl.arange(0, SIZE)
-        source = (index % CHUNKS.packed * TILE.pixels + index // CHUNKS.packed) % SIZE
+        if CHUNKS.packed >= 8:  # One division serves a vector, which reaches at most into the next pixel.
+            first = index // 8 * 8
+            channel = first % CHUNKS.packed + index % 8
+            to_next = tl.where(channel < CHUNKS.packed, 0, 1 - CHUNKS.packed * TILE.pixels)
+            source = channel * TILE.pixels + first // CHUNKS.packed + to_next
+        else:
+            source = index % CHUNKS.packed * TILE.pixels + index // CHUNKS.packed
+        source = tl.where(index < CHUNKS.packed * TILE.pixels, source, 0)  # Idle lanes meet in no bank.
         flat = tl.gather(tile.to(pointer.dtype.element_ty).reshape(SIZE), source, 0)
-        where, vectors, elements, at_end = _flat(pixel_count, TILE, CHUNKS.packed)
+        where, vectors, elements, at_end = _flat(block, pixel_count, TILE, CHUNKS.packed)
         tiles.store_to_end(pointer + where, flat, vectors, elements, at_end)
     else:
         tiles.store(pointer, strides, channels, pixels, tile, ACCESS)
@@ -85,7 +129,8 @@ def _store(
 def _scores(
     x: Value, channels: Value, pixels: Value, TILE: tl.constexpr, CHUNKS: tl.constexpr, X: tl.constexpr
 ) -> Value:
-    return tl.where(channels[1][:, None], _load(x, channels, pixels, TILE, CHUNKS, X), float("-inf"))
+    """A `where` on each load's result would make ptxas wait for one load before it issues the next."""
+    return _load(x, channels, pixels, TILE, CHUNKS, X, float("-inf"))
 
 
 @triton.jit
@@ -100,27 +145,19 @@ def _weight(score: Value, peak: Value, y_pointer: Value) -> Value:
 
 
 @triton.jit
-def forward_kernel(
-    x_pointer: Value,
-    y_pointer: Value,
-    sizes: Value,
-    divisors: Value,
-    x_strides: Value,
-    y_strides: Value,
+def _forward(
+    x: Value,
+    y: Value,
+    pixels: Value,
+    channel_count: Value,
     TILE: tl.constexpr,
     CHUNKS: tl.constexpr,
     X: tl.constexpr,
     Y: tl.constexpr,
 ) -> None:
-    """A program owns all channels of some pixels. It reads them once if they fit in registers, else twice.
-
-    NaN needs no care: whatever the maximum makes of it, it reaches the sum, as does `inf - inf`.
-    """
+    """Write the softmax of one block of pixels."""
     COUNT: tl.constexpr = CHUNKS.held
-    pixels, _, _, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
-    pixel_count = tiles.reveal(sizes, TILE.wide)[1]
-    x = x_pointer, tiles.reveal(x_strides, TILE.wide), pixel_count
-    y = y_pointer, tiles.reveal(y_strides, TILE.wide), pixel_count
+    x_pointer, y_pointer = x[0], y[0]
     if COUNT > 0:
         chunks = ()
         for i in tl.static_range(COUNT):
@@ -131,6 +168,8 @@ def forward_kernel(
             highest = tl.maximum(highest, scores[i])
         peak = tl.max(highest, 0)[None, :]
         weights = [_weight(score, peak, y_pointer) for score in scores]
+        if CHUNKS.packed > 0:  # They are zero already, but the compiler has to know it.
+            weights = [tl.where(chunks[0][1][:, None], weights[0], 0.0)]
         total = weights[0]
         for i in tl.static_range(1, COUNT):
             total += weights[i]
@@ -156,28 +195,48 @@ def forward_kernel(
 
 
 @triton.jit
-def backward_kernel(
-    grad_pointer: Value,
+def forward_kernel(
+    x_pointer: Value,
     y_pointer: Value,
-    grad_input_pointer: Value,
     sizes: Value,
     divisors: Value,
-    grad_strides: Value,
+    x_strides: Value,
     y_strides: Value,
-    grad_input_strides: Value,
+    TILE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+) -> None:
+    """A program owns all channels of some pixels. It reads them once if they fit in registers, else twice.
+
+    NaN needs no care: whatever the maximum makes of it, it reaches the sum, as does `inf - inf`.
+    """
+    channel_count, pixel_count, first, count = _blocks(sizes, TILE, CHUNKS)
+    (plane,) = tiles.reveal_divisors(divisors, TILE.wide)
+    for step in tl.range(0, count, disable_licm=True):
+        block = first + step
+        pixels, _ = tiles.pixels_at(block, pixel_count, plane, TILE)
+        x = x_pointer, tiles.reveal(x_strides, TILE.wide), block, pixel_count
+        y = y_pointer, tiles.reveal(y_strides, TILE.wide), block, pixel_count
+        _forward(x, y, pixels, channel_count, TILE, CHUNKS, X, Y)
+
+
+@triton.jit
+def _backward(
+    grad: Value,
+    y: Value,
+    grad_input: Value,
+    pixels: Value,
+    channel_count: Value,
     TILE: tl.constexpr,
     CHUNKS: tl.constexpr,
     GRAD: tl.constexpr,
     Y: tl.constexpr,
     GRAD_INPUT: tl.constexpr,
 ) -> None:
-    """Writes `y * (grad - sum(grad * y))`. A program owns and reads what it does in the forward pass."""
+    """Write the gradient of one block of pixels."""
     COUNT: tl.constexpr = CHUNKS.held
-    pixels, _, _, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
-    pixel_count = tiles.reveal(sizes, TILE.wide)[1]
-    grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), pixel_count
-    y = y_pointer, tiles.reveal(y_strides, TILE.wide), pixel_count
-    grad_input = grad_input_pointer, tiles.reveal(grad_input_strides, TILE.wide), pixel_count
+    y_pointer = y[0]
     products = tiles.zeros(y_pointer, TILE.channels, TILE.pixels)
     if COUNT > 0:
         chunks = ()
@@ -204,20 +263,47 @@ def backward_kernel(
             _store(grad_input, chunk, pixels, result, TILE, CHUNKS, GRAD_INPUT)
 
 
+@triton.jit
+def backward_kernel(
+    grad_pointer: Value,
+    y_pointer: Value,
+    grad_input_pointer: Value,
+    sizes: Value,
+    divisors: Value,
+    grad_strides: Value,
+    y_strides: Value,
+    grad_input_strides: Value,
+    TILE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    GRAD: tl.constexpr,
+    Y: tl.constexpr,
+    GRAD_INPUT: tl.constexpr,
+) -> None:
+    """Writes `y * (grad - sum(grad * y))`. A program owns and reads what it does in the forward pass."""
+    channel_count, pixel_count, first, count = _blocks(sizes, TILE, CHUNKS)
+    (plane,) = tiles.reveal_divisors(divisors, TILE.wide)
+    for step in tl.range(0, count, disable_licm=True):
+        block = first + step
+        pixels, _ = tiles.pixels_at(block, pixel_count, plane, TILE)
+        grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), block, pixel_count
+        y = y_pointer, tiles.reveal(y_strides, TILE.wide), block, pixel_count
+        grad_input = grad_input_pointer, tiles.reveal(grad_input_strides, TILE.wide), block, pixel_count
+        _backward(grad, y, grad_input, pixels, channel_count, TILE, CHUNKS, GRAD, Y, GRAD_INPUT)
+
+
 def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, int, Chunks]:
     """Return a tile's channels and pixels, the warps, and the chunks."""
     channels, pixels = images[0].channels, images[0].pixels
     accesses: list[Access] = [image.access for image in images]
     rows = [image for image in images if image.access.unit == CHANNELS]
     per_thread = _PER_THREAD // 2 if itemsize == 8 else _PER_THREAD
-    large = channels * pixels * itemsize >= gpu.large_bytes
-    most_pixels = floor_power_of_two(pixels // gpu.processors) if large else 2**30
+    busy = len(images) * channels * pixels * itemsize >= gpu.busy_bytes
+    most_pixels = floor_power_of_two(2 * pixels // gpu.processors) if busy else 2**30
 
     dense_rows = all(image.is_dense_by_pixel for image in rows)
     if rows and dense_rows and channels % VECTOR and channels <= _MAX_PACKED:
         block = power_of_two(channels)
-        warps = _WARPS if block <= 64 else 2 * _WARPS
-        return block, floor_power_of_two(32 * warps * per_thread // block), warps, Chunks(1, channels)
+        return block, floor_power_of_two(32 * _WARPS * per_thread // block), _WARPS, Chunks(1, channels)
 
     fewest_pixels = min(1 if len(rows) == len(images) else _MIN_PIXELS, most_pixels)
     # Backward holds two tensors, and a narrow access takes a register and an address for every value.
@@ -230,7 +316,8 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
             # A chunk smaller than one access by every thread would be held twice.
             vector = min(max(access.vector for access in accesses), 16 // itemsize)
             block = max(32 * warps * vector // block_pixels, power_of_two(cdiv(channels, _MAX_CHUNKS)))
-            block = min(max(block, 4 * VECTOR if rows else 1), power_of_two(channels))
+            row_block = best_block(channels, (4 * VECTOR, 2 * VECTOR), enough=0.75) if rows else 1
+            block = min(max(block, row_block), power_of_two(channels))
             return block, block_pixels, warps, Chunks(cdiv(channels, block), 0)
     block_pixels = min(2 * fewest_pixels, most_pixels)
     return (
@@ -246,9 +333,23 @@ def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: in
     accesses = [image.access for image in images]
     block, block_pixels, warps, chunks = _shape(images, itemsize, gpu)
     tile = make_tile(block, block_pixels, accesses, is_wide(*(image.reach for image in images)))
-    programs, *sizes = shares(images[0], tile, cdiv(shape[1], block))
+    first = images[0]
+    blocks = cdiv(first.pixels, block_pixels)
+    # A run that starts partway through a sector shares it with the block before. Neighbouring blocks then go
+    # to one program, which finds that sector in L1.
+    straddles = any(
+        image.access.unit != CHANNELS and image.plane * itemsize % SECTOR_BYTES for image in images
+    )
+    fewest = cdiv(_STRADDLING_RUN_BYTES, block_pixels * itemsize) if straddles and chunks.held else 1
+    resident = RESIDENT_WARPS // warps
+    blocks_each = fewest
+    if chunks.held and blocks < _FEW_WAVES * fewest * resident * gpu.processors:
+        blocks_each = span(blocks, 1, gpu, resident, at_least=fewest)
+    chunks = chunks._replace(loops=blocks_each > 1)
+    sizes = opaque(first.channels, first.pixels, blocks, blocks_each), divisors(first.plane)
     arguments = (*sizes, *(image.strides for image in images), tile, chunks, *accesses)
-    return Launch(kernel, programs, warps, arguments)
+    limit = registers(itemsize, tile.wide, plain=itemsize == 2 and warps > _WARPS)
+    return Launch(kernel, cdiv(blocks, blocks_each), warps, arguments, limit)
 
 
 def softmax_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:

@@ -89,6 +89,14 @@ def channels_at(first: Value, count: Value, TILE: tl.constexpr) -> Value:
 
 
 @triton.jit
+def readable_channels(channels: Value, count: Value, ACCESS: tl.constexpr) -> Value:
+    """For loads whose surplus is never stored. Reading the last channel again spares each element a mask."""
+    if ACCESS.unit != CHANNELS:
+        channels = tl.minimum(channels[0], count - 1), tl.full(channels[0].shape, True, tl.int1)
+    return channels
+
+
+@triton.jit
 def offsets(strides: Value, channel: Value, pixel: Value, image: Value, ACCESS: tl.constexpr) -> Value:
     channel_stride, pixel_stride, skip = strides
     V: tl.constexpr = ACCESS.vector
@@ -105,10 +113,23 @@ def offsets(strides: Value, channel: Value, pixel: Value, image: Value, ACCESS: 
 
 
 @triton.jit
-def load_raw(pointer: Value, strides: Value, channels: Value, pixels: Value, ACCESS: tl.constexpr) -> Value:
-    """Load a tile, with zeros outside the masks."""
+def load_raw(
+    pointer: Value, strides: Value, channels: Value, pixels: Value, ACCESS: tl.constexpr, other: Value = 0.0
+) -> Value:
+    """Load a tile, with `other` outside the masks."""
     where = offsets(strides, channels[0], pixels[0], pixels[1], ACCESS)
-    return tl.load(pointer + where, channels[1][:, None] & pixels[2][None, :], other=0.0)
+    mask = channels[1][:, None] & pixels[2][None, :]
+    if ACCESS.unit != CHANNELS and ACCESS.vector == 1:
+        # Triton lays out all accesses of one shape alike. Beside a 16-byte store, each thread would then
+        # load 8 adjacent elements one by one, and a warp would look up 8 times the lines. A flat load has
+        # another shape, so its lanes take adjacent elements.
+        flat = tl.load(
+            pointer + where.reshape(1, 1, where.numel), mask.reshape(1, 1, where.numel), other=other
+        )
+        tile = flat.reshape(where.shape)
+    else:
+        tile = tl.load(pointer + where, mask, other=other)
+    return tile
 
 
 @triton.jit
@@ -126,6 +147,14 @@ def store(
 
 
 @triton.jit
+def pixels_at(block: Value, count: Value, plane: Value, TILE: tl.constexpr) -> Value:
+    """Return the indices, images and mask of a tile's pixels, and each one's place in its plane."""
+    pixel = block * TILE.pixels + tl.arange(0, TILE.pixels)
+    image, within = divide_runs(pixel, plane, TILE.plane_vector)
+    return (pixel, image, pixel < count // TILE.pixel_vector * TILE.pixel_vector), within
+
+
+@triton.jit
 def share_of(sizes: Value, divisors: Value, TILE: tl.constexpr) -> Value:
     """Return a program's part of `planning.shares`: a tile of pixels, and a range of channels.
 
@@ -135,9 +164,7 @@ def share_of(sizes: Value, divisors: Value, TILE: tl.constexpr) -> Value:
     channel_count, pixel_count, steps = reveal(sizes, TILE.wide)
     blocks, plane = reveal_divisors(divisors, TILE.wide)
     part, block = divide(tl.program_id(0), blocks)
-    pixel = block * TILE.pixels + tl.arange(0, TILE.pixels)
-    image, within = divide_runs(pixel, plane, TILE.plane_vector)
-    pixels = pixel, image, pixel < pixel_count // TILE.pixel_vector * TILE.pixel_vector
+    pixels, within = pixels_at(block, pixel_count, plane, TILE)
     start = part * steps * TILE.channels
     return (
         pixels,

@@ -29,6 +29,12 @@ CASES = [
     LayerCase("adaptive_avg_pool2d", (2, 5, *plane), (size,), DTYPES[(s + 2 * i) % 4], layout)
     for (s, (plane, size)), (i, layout) in itertools.product(enumerate(SIZES), enumerate(("nchw", "nhwc")))
 ] + [LayerCase("adaptive_avg_pool2d", (3, 9, 5), (2,)), LayerCase("adaptive_avg_pool2d", (3, 9, 5), (1,))]
+# Backward reduces large windows. Where sizes do not divide, an output at a window's edge counts half.
+CASES += [
+    LayerCase("adaptive_avg_pool2d", (2, 8, 3, 1), ((40, 23),), DTYPES[2], "nchw"),
+    LayerCase("adaptive_avg_pool2d", (2, 8, 2, 3), ((9, 50),), DTYPES[2], "nchw"),
+    LayerCase("adaptive_avg_pool2d", (2, 8, 2, 3), ((9, 50),), DTYPES[2], "nhwc"),
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

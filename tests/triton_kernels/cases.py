@@ -20,8 +20,11 @@ _BATCH_NORM_SPLIT = [
     BN((8, 3, 33, 33), BF16, activation="relu", residual="nchw"),
     BN((3, 3, 65, 65), F16, activation="silu", residual="nchw"),
     BN((3, 11, 7, 7), F64, training=False, activation="relu", residual="nchw"),
-    # Small planes as rows of images.
-    BN((170, 8, 7, 7), BF16, activation="relu", residual="nchw"),
+    # Small odd planes in groups, of each size. The last group and the last strip are short.
+    BN((27, 24, 7, 7), BF16, activation="relu", residual="nchw"),
+    BN((9, 6, 14, 14), F32, activation="silu", grad_layout="nchw_slice"),
+    BN((5, 40, 5, 5), F64, training=False, activation="relu", residual="nchw"),
+    # Tiny planes as rows of images.
     BN((643, 3, 3, 3), F32, activation="hardswish"),
     BN((90, 8, 3, 3), F16, activation="leaky_relu", grad_layout="nchw_slice"),
     # channels_last: whole tiles, several pixels to a row, a short last row.
@@ -30,11 +33,15 @@ _BATCH_NORM_SPLIT = [
     BN((9, 27, 9, 9), BF16, "nhwc", activation="relu", residual="nhwc"),
     BN((11, 2, 32, 32), F64, "nhwc", activation="silu", grad_layout="expanded"),
     # Tensors with strides of their own.
+    BN((3, 8, 17, 17), BF16, activation="relu", grad_layout="nchw_slice"),
     BN((4, 16, 8, 8), BF16, "nhwc", activation="relu", residual="nchw", grad_layout="nchw"),
     BN((4, 16, 8, 8), F32, activation="silu", residual="nhwc", grad_layout="nhwc_slice"),
     BN((4, 5, 9, 9), F16, activation="relu", residual="nchw", grad_layout="nhwc"),
     BN((4, 5, 9, 9), F32, "nhwc", activation="relu", residual="nchw_unaligned"),
     BN((4, 16, 8, 8), BF16, "nhwc", training=False, activation="relu", frozen="weight bias"),
+    # Backward would spill at the usual register limit.
+    BN((27, 24, 7, 7), F32, training=False, activation="gelu", residual="nchw"),
+    BN((27, 24, 7, 7), F32, training=False, activation="gelu"),
 ]
 _BATCH_NORM_FUSED = [
     BN((40, 8, 7, 7), BF16, activation="relu", residual="nchw"),
@@ -79,7 +86,7 @@ def _softmax(shape, dtype, layout="nchw", **options):
 
 _SOFTMAX = [
     _softmax((2, 21, 16, 16), BF16),
-    _softmax((2, 150, 9, 9), F16),
+    _softmax((2, 150, 9, 9), F16),  # A program takes several blocks of pixels.
     _softmax((1, 2, 16, 16), F32),
     _softmax((3, 19, 9, 9), BF16, "nhwc"),
     _softmax((2, 150, 8, 8), F32, "nhwc", keep_layout=True),
@@ -105,6 +112,8 @@ _PAD = [
     _pad((2, 8, 4, 4), 0, BF16),
     _pad((4, 3, 5, 6), (0, 0, 1, 2), F16, "nhwc", keep_layout=True),
     _pad((2, 16, 6, 6), 1, BF16, "nhwc"),
+    _pad((3, 40, 4, 4), 2, BF16),  # A tile holds many planes.
+    _pad((1, 3, 9, 37), (3, 3, 0, 1), F16, "nhwc"),
     _pad((2, 16, 5, 5), (2, -1, 1, 3), F64, "nhwc", keep_layout=True),
 ]
 
@@ -125,9 +134,11 @@ _POOL = [
     _pool((1, 3, 8, 64), (2, 16), BF16),
     _pool((2, 3, 16, 16), 4, F32, "nhwc"),
     _pool((2, 8, 5, 5), 7, F16),
+    _pool((1, 2, 2, 3), (41, 70), F32),  # Backward reduces, in parts.
     _pool((2, 16, 9, 9), 4, BF16, "nhwc"),
     _pool((2, 4, 33, 33), 6, F64),  # the larger table of gradients
     _pool((2, 8, 9, 9), 4, F32),  # windows too small for a table
+    _pool((4, 16, 8, 8), 1, BF16),  # planes of whole vectors
 ]
 
 CASES = {
@@ -140,9 +151,9 @@ CASES = {
 }
 # Between them these reach every kernel. They also run with 64-bit offsets, and as code for other GPUs.
 SAMPLE = {
-    "batch_norm": [CASES["batch_norm"][i] for i in (4, 11, 21)],
+    "batch_norm": [CASES["batch_norm"][i] for i in (4, 6, 10, 14, 27)],
     "lrn": [CASES["lrn"][i] for i in (1, 5, 7)],
     "softmax": [CASES["softmax"][i] for i in (3, 6)],
     "pad": [CASES["pad"][0]],
-    "pool": [CASES["pool"][i] for i in (1, 4, 10)],
+    "pool": [CASES["pool"][i] for i in (1, 6, 10)],
 }

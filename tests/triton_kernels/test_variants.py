@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from gpu_nn2d import triton_kernels
+from gpu_nn2d.triton_kernels.batch_norm.statistics import join_kernel
 from perf import layers, workloads
 from perf.emulator import compilers, cubin, launches
 from tests.support import targets
@@ -17,6 +18,7 @@ from tests.triton_kernels.plans import wide_offsets
 
 # Tile sizes and other numbers that select no code.
 _SIZES = {"channels", "pixels", "columns", "rows", "held", "packed", "before", "after"}
+_SIZES |= {"table", "plane_vectors", "merged_slots"}
 _SIZES |= {"SEGMENTS", "EVEN", "ENTRIES"}
 
 
@@ -85,6 +87,7 @@ def test_the_cases_reach_every_kernel():
     kernels = {
         value for module in modules for name, value in vars(module).items() if name.endswith("_kernel")
     }
+    kernels.remove(join_kernel)  # It needs other processes. tests/distributed executes it.
     assert {launch.plan.kernel for launch in _launches(CASES)} == kernels
     assert {launch.plan.kernel for launch in _launches(SAMPLE)} == kernels
 

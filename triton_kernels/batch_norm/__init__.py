@@ -1,92 +1,50 @@
 """Batch norm's launches.
 
-training forward    moments, merge, normalize    or, for a small layer, one fused kernel
+training forward    moments, (merge), normalize
 eval forward        normalize
-training backward   gradient (sums), sum, gradient (input)    or one fused kernel
-eval backward       gradient, sum    or one fused kernel
+training backward   gradient (sums), (sum), gradient (input)
+eval backward       gradient, sum
+
+The last kernel of a training pass merges a few partial sums itself. The launch in brackets runs only where
+there are more, and leaves few. A small layer takes one kernel in each direction.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
-from ..._plan_tools import cdiv
+from ..._plan_tools import cdiv, round_up
 from ..._schedule import Buffer, Schedule
 from .. import device
 from ..device import Device, Launch
-from ..planning import Shape, Tile, is_wide, opaque, registers
+from ..planning import Tile, is_wide, opaque
+from . import plan
 from .backward import fused_backward_kernel, gradient_kernel, sum_kernel
+from .cuts import Problem
 from .forward import fused_forward_kernel, normalize_kernel
-from .plan import ROWS, Walk, plan_walk
-from .statistics import JOIN, PUBLISH, SEND, merge_kernel, moments_kernel
+from .plan import Walk, plan_single_launch, plan_walk
+from .statistics import join_kernel, merge_kernel, moments_kernel
 
-# The tile that merges partial sums. A channel has a few of them, or (at small C) thousands.
-_FEW_SLOTS = 128
-
-
-class _ForwardPlan(NamedTuple):
-    slots: int  # 0: `output` is the only launch
-    mask_bytes: int  # 0: no mask can be written
-    output: Launch
-    moments: Launch | None = None
-    merge: Launch | None = None
+# The tile that merges partial sums: a 32-byte sector of channels, and eight slots for each thread.
+_MERGE_CHANNELS, _MERGE_SLOTS, _MERGE_WARPS = 8, 128, 4
 
 
-class _BackwardPlan(NamedTuple):
-    slots: int  # 0: `gradient` is the fused kernel
-    gradient: Launch
-    sum: Launch | None = None
+def _merging(kernel: object, channels: int, slots: int, most_parts: int = 1) -> tuple[Launch, int]:
+    """Plan to merge each channel's slots into at most `most_parts`. Also return how many are left."""
+    part_slots = round_up(cdiv(slots, most_parts), _MERGE_SLOTS)
+    parts = cdiv(slots, part_slots)
+    tile = Tile(_MERGE_CHANNELS, _MERGE_SLOTS, 1, 1, 1, is_wide(3 * channels * slots))
+    sizes = opaque(channels, slots, parts, part_slots)
+    return Launch(kernel, parts * cdiv(channels, tile.channels), _MERGE_WARPS, (sizes, tile)), parts
 
 
-def _merging(kernel: object, channels: int, slots: int, sizes: Shape, *flags: int) -> Launch:
-    rows, columns = (8, _FEW_SLOTS // 2) if slots <= _FEW_SLOTS else (1, 1024)
-    tile = Tile(rows, columns, 1, 1, 1, is_wide(3 * channels * slots))
-    return Launch(kernel, cdiv(channels, rows), 4, (opaque(channels, slots, *sizes), tile, *flags))
-
-
-def _plan_merge(channels: int, slots: int, mode: int, strides: Shape | None = None) -> Launch:
-    """`strides` are those of the field, the channel and the slot. By default, slots are innermost."""
-    return _merging(merge_kernel, channels, slots, strides or (channels * slots, slots, 1), mode)
-
-
-def _walking(kernel: object, walk: Walk, *leading: object) -> Launch:
-    return Launch(kernel, walk.programs, walk.warps, (*leading, *walk.arguments))
-
-
-def _plan_forward(
-    x: Buffer, residual: Buffer | None, *, training: bool, may_fuse: bool, gpu: Device
-) -> _ForwardPlan:
-    walk = plan_walk(
-        x.shape, x.strides, (residual and residual.strides,), x.itemsize, training, may_fuse, gpu
-    )
-    mask_bytes = cdiv(x.numel, 8) if walk.view.owns_mask_bytes else 0
-    if not (training and walk.slots):
-        return _ForwardPlan(
-            0, mask_bytes, _walking(fused_forward_kernel if training else normalize_kernel, walk)
-        )
-    moments = Launch(
-        moments_kernel, walk.programs, walk.warps, (opaque(walk.slots), walk.arguments[0], walk.view)
-    )
-    merge = _plan_merge(x.shape[1], walk.slots, PUBLISH.value)
-    return _ForwardPlan(walk.slots, mask_bytes, _walking(normalize_kernel, walk), moments, merge)
-
-
-def _plan_backward(
-    dense: Buffer, grad_output: Buffer, residual: Buffer | None, *, may_fuse: bool, gpu: Device
-) -> _BackwardPlan:
-    other_strides = grad_output.strides, residual and residual.strides
-    walk = plan_walk(dense.shape, dense.strides, other_strides, dense.itemsize, True, may_fuse, gpu)
-    if not walk.slots:
-        return _BackwardPlan(0, _walking(fused_backward_kernel, walk))
-    # With SiLU or GELU, ptxas would take a few registers more than let two programs share a processor.
-    view = walk.view
-    aligned_rows = view.kind == ROWS and view.owns_mask_bytes and not view.ragged
-    plain = aligned_rows and grad_output.strides == dense.strides and residual is None
-    gradient = _walking(gradient_kernel, walk, opaque(walk.slots))
-    gradient = gradient._replace(registers=registers(dense.itemsize, view.wide, plain))
-    return _BackwardPlan(walk.slots, gradient, _merging(sum_kernel, dense.shape[1], walk.slots, ()))
+def _walking(kernel: object, walk: Walk, slots: int | None = 0) -> Launch:
+    """`slots` are those of the partials that it reads or writes. The single-launch kernels take None."""
+    leading = () if slots is None else (opaque(slots),)
+    return Launch(kernel, walk.programs, walk.warps, (*leading, *walk.arguments), walk.registers)
 
 
 def _launch(schedule: Schedule, plan: Launch, **named: Any) -> None:
@@ -108,39 +66,76 @@ def batch_norm_forward(
     want_mask: bool = False,
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> Buffer | None:
+    gpu, problem = device.describe(schedule.device), Problem.of(x, epilogue.residual)
     # A cumulative average reads the counter, so another launch has to raise it.
     cumulative = running.momentum is None
-    may_fuse = training and not cumulative and all_gather is None
-    gpu = device.describe(schedule.device)
-    plan = _plan_forward(x, epilogue.residual, training=training, may_fuse=may_fuse, gpu=gpu)
-    mask = schedule.empty((plan.mask_bytes,), torch.uint8) if want_mask and plan.mask_bytes else None
+    single = None
+    if training and not cumulative and all_gather is None:
+        single = plan_single_launch(problem, tensors=2 + bool(epilogue.residual), device=gpu)
+    walk = single or plan_walk(problem, plan.NORMALIZE, gpu)
+    mask = None
+    if want_mask and walk.view.owns_mask_bytes:
+        mask = schedule.empty((cdiv(x.numel, 8),), torch.uint8)
     output: dict[str, Any] = dict(x=x, y=y, mask=mask, stats=stats, eps=eps)
     output |= dict(weight=affine.weight, bias=affine.bias)
     output |= dict(residual=epilogue.residual, ACTIVATION=epilogue.activation, slope=epilogue.slope)
-    averages = dict(running_mean=running.mean, running_var=running.var)
+    averages: dict[str, Any] = dict(running_mean=running.mean, running_var=running.var)
 
     if not training:
-        _launch(schedule, plan.output, **output, **averages)
+        _launch(schedule, _walking(normalize_kernel, walk), **output, **averages, momentum=0.0)
         return mask
-    if plan.moments is None or plan.merge is None:
-        _launch(
-            schedule, plan.output, **output, **averages, counter=running.counter, momentum=running.momentum
-        )
+    if single:
+        rate = dict(counter=running.counter, momentum=running.momentum)
+        _launch(schedule, _walking(fused_forward_kernel, walk, slots=None), **output, **averages, **rate)
         return mask
 
     assert stats is not None
-    channels, merge = x.shape[1], plan.merge
-    partials = schedule.empty((3 * channels * plan.slots,), stats.dtype)
-    _launch(schedule, plan.moments, x=x, partials=partials, counter=running.counter)
-    if all_gather is not None:
-        local, send = schedule.empty_like(stats), _plan_merge(channels, plan.slots, SEND.value)
-        _launch(schedule, send, partials=partials, stats=local, momentum=0.0, eps=0.0)
-        partials = all_gather(local)
-        merge = _plan_merge(channels, partials.shape[0], JOIN.value, strides=(channels, 1, 3 * channels))
-    rate = dict(counter=running.counter, momentum=0.0) if cumulative else dict(momentum=running.momentum)
-    _launch(schedule, merge, partials=partials, stats=stats, eps=eps, **averages, **rate)
-    _launch(schedule, plan.output, **output)
+    averages |= dict(counter=running.counter, momentum=0.0) if cumulative else dict(momentum=running.momentum)
+    most_slots = 1 if all_gather else walk.view.merged_slots
+    partials, slots = _moments(schedule, x, stats, running.counter, most_slots, gpu)
+    if all_gather is None:
+        _launch(schedule, _walking(normalize_kernel, walk, slots), **output, **averages, partials=partials)
+    else:
+        gathered = all_gather(partials)
+        join, _ = _merging(join_kernel, x.shape[1], gathered.shape[0])
+        _launch(schedule, join, gathered=gathered, stats=stats, eps=eps, **averages)
+        _launch(schedule, _walking(normalize_kernel, walk), **output, momentum=0.0)
     return mask
+
+
+def _moments(
+    schedule: Schedule, x: Buffer, stats: Buffer, counter: Buffer | None, most_slots: int, gpu: Device
+) -> tuple[Buffer, int]:
+    """Raise the counter. Return at most `most_slots` partial moments of each channel, and their number."""
+    channels, walk = x.shape[1], plan_walk(Problem.of(x), plan.MOMENTS, gpu)
+    write = functools.partial(
+        _launch, schedule, _walking(moments_kernel, walk, walk.slots), x=x, counter=counter
+    )
+    return _few_partials(schedule, write, merge_kernel, (3, walk.slots, channels), stats.dtype, most_slots)
+
+
+def _few_partials(
+    schedule: Schedule,
+    write: Callable[..., None],
+    merging_kernel: object,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    most_slots: int,
+) -> tuple[Buffer, int]:
+    """Call `write`, whose launch fills `partials[fields, slots, C]`, and merge them if they are many.
+
+    Return the partials that are left, and their slots.
+    """
+    fields, slots, channels = shape
+    if slots <= most_slots:
+        partials = schedule.empty((fields, slots * channels), dtype)
+        write(partials=partials)
+        return partials, slots
+    merge, parts = _merging(merging_kernel, channels, slots, most_slots)
+    partials, merged = schedule.scratch(dtype, (fields, slots * channels), (fields, parts * channels))
+    write(partials=partials)
+    _launch(schedule, merge, partials=partials, merged=merged)
+    return merged, parts
 
 
 def batch_norm_backward(
@@ -159,34 +154,53 @@ def batch_norm_backward(
     two_passes = training and grads.input is not None
     wants_means = two_passes or all_reduce is not None
     wants_sums = wants_means or grads.weight is not None or grads.bias is not None
-    gpu = device.describe(schedule.device)
-    may_fuse = wants_sums and all_reduce is None
-    plan = _plan_backward(dense, grad_output, epilogue.residual, may_fuse=may_fuse, gpu=gpu)
+    gpu, problem = device.describe(schedule.device), Problem.of(dense, grad_output, epilogue.residual)
+    # A third input takes registers, and so does writing grad_input while summing, as evaluation mode does.
+    problem = problem._replace(crowded=dense.itemsize > 2 and (epilogue.residual is not None or not training))
 
     layer = dict(x=saved.x, stats=saved.stats, weight=affine.weight, slope=epilogue.slope)
     inputs: dict[str, Any] = dict(layer, grad_output=grad_output, gate=saved.gate, bias=affine.bias)
     inputs |= dict(residual=epilogue.residual, ACTIVATION=epilogue.activation)
     image_grads = dict(grad_input=grads.input, grad_residual=grads.residual)
     parameter_grads = dict(grad_weight=grads.weight, grad_bias=grads.bias)
-    if plan.sum is None:
-        _launch(schedule, plan.gradient, **inputs, **image_grads, **parameter_grads, TWO_PASSES=two_passes)
-        return
     if not wants_sums:
-        _launch(schedule, plan.gradient, **inputs, **image_grads)
+        _launch(
+            schedule,
+            _walking(gradient_kernel, plan_walk(problem, plan.GRADIENT, gpu)),
+            **inputs,
+            **image_grads,
+        )
+        return
+    images = grad_output, saved.x, saved.gate, epilogue.residual, grads.input, grads.residual
+    tensors = sum(each is not None and each.shape == dense.shape for each in images)
+    if all_reduce is None and (single := plan_single_launch(problem, tensors, gpu)):
+        launch = _walking(fused_backward_kernel, single, slots=None)
+        _launch(schedule, launch, **inputs, **image_grads, **parameter_grads, TWO_PASSES=two_passes)
         return
 
-    channels = dense.shape[1]
-    partials, both_means = schedule.scratch(saved.stats.dtype, (2 * channels * plan.slots,), (2, channels))
+    summing = plan_walk(problem, plan.GRADIENT_SUMS, gpu)
+    early_grads = dict(grad_input=None if two_passes else grads.input, grad_residual=grads.residual)
+    first = _walking(gradient_kernel, summing, summing.slots)
+    write = functools.partial(_launch, schedule, first, **inputs, **early_grads)
+    if grads.residual is not None:  # It is dz, so the second pass reads and recomputes nothing else.
+        inputs, problem = dict(layer, grad_output=grads.residual), Problem.of(dense, None, None)
+    applying = plan_walk(problem, plan.GRADIENT, gpu)
+    channels, slots, dtype = dense.shape[1], summing.slots, saved.stats.dtype
+
+    if two_passes and all_reduce is None:
+        shape, most_slots = (2, slots, channels), applying.view.merged_slots
+        few, slots = _few_partials(schedule, write, sum_kernel, shape, dtype, most_slots)
+        last = _walking(gradient_kernel, applying, slots)
+        _launch(schedule, last, **inputs, earlier_partials=few, grad_input=grads.input, **parameter_grads)
+        return
+
+    # With no second pass, or with other processes to ask first, a launch of its own finishes the sums.
+    partials, both_means = schedule.scratch(dtype, (2, slots * channels), (2, channels))
     means = both_means if wants_means else None
-    early = None if two_passes else grads.input
-    _launch(
-        schedule, plan.gradient, **inputs, grad_input=early, grad_residual=grads.residual, partials=partials
-    )
-    _launch(schedule, plan.sum, partials=partials, stats=saved.stats, means=means, **parameter_grads)
+    write(partials=partials)
+    finish, _ = _merging(sum_kernel, channels, slots)
+    _launch(schedule, finish, partials=partials, stats=saved.stats, means=means, **parameter_grads)
     if all_reduce is not None:
         all_reduce(both_means)
     if two_passes:
-        if grads.residual is not None:  # It is dz, so nothing else needs to be read or recomputed.
-            inputs = dict(layer, grad_output=grads.residual)
-            plan = _plan_backward(dense, dense, None, may_fuse=False, gpu=gpu)
-        _launch(schedule, plan.gradient, **inputs, means=means, grad_input=grads.input)
+        _launch(schedule, _walking(gradient_kernel, applying), **inputs, means=means, grad_input=grads.input)

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from .. import tiles
 from ..tiles import Value
+from . import partials as slotted
 from . import strips
 from .activation import chain
 
@@ -20,14 +21,27 @@ _VECTORS = ["weight", "bias"]
 
 
 @triton.jit
-def _factors(
-    stats: Value, weight: Value, bias: Value, means: Value, channel: Value, channels: Value
-) -> Value:
+def _factors(stats: Value, weight: Value, bias: Value, channel: Value, channels: Value) -> Value:
     invstd = tl.load(stats + channels + channel)
-    factors = strips.affine(weight, bias, channel, tl.load(stats + channel), invstd)
-    if means is not None:
-        factors += (tl.load(means + channel), tl.load(means + channels + channel) * invstd)
-    return factors
+    return strips.affine(weight, bias, channel, tl.load(stats + channel), invstd)
+
+
+@triton.jit
+def _all_factors(sources: Value, strip: Value, VIEW: tl.constexpr) -> Value:
+    """Return the factors of the strip's table, and with `partials`, `sum(dz)` and `sum(dz * xhat)`."""
+    stats, weight, bias, means, partials, slots = sources
+    channel = strip.table
+    factors = _factors(stats, weight, bias, channel, strip.channels)
+    invstd = tl.load(stats + strip.channels + channel)
+    sums = tl.zeros_like(invstd), tl.zeros_like(invstd)
+    if partials is not None:
+        fields = slotted.load(partials, slots, strip, 2, VIEW)
+        sums = tl.sum(fields[0], 1), tl.sum(fields[1], 1) * invstd
+        share = 1 / (strip.numel // strip.channels).to(invstd.dtype)
+        factors += (sums[0] * share, sums[1] * share * invstd)
+    elif means is not None:
+        factors += (tl.load(means + channel), tl.load(means + strip.channels + channel) * invstd)
+    return factors, sums
 
 
 @triton.jit
@@ -88,27 +102,17 @@ def _pass(
                 dz, centred = tl.where(at.own, dz, 0.0), tl.where(at.own, centred, 0.0)
             sum_dz += dz
             sum_dz_centred += dz * centred
-    return tl.sum(sum_dz, 1), tl.sum(sum_dz_centred, 1)
+    return strips.sum_tile(strip, sum_dz, VIEW), strips.sum_tile(strip, sum_dz_centred, VIEW)
 
 
 @triton.jit
-def _finish(
-    sums: Value,
-    stats: Value,
-    grad_weight: Value,
-    grad_bias: Value,
-    channel: Value,
-    exists: Value,
-    channels: Value,
-) -> Value:
-    """Write these channels' parameter gradients. Return `sum(dz * xhat)` and their inverse deviations."""
-    invstd = tl.load(stats + channels + channel, exists, other=0.0)
-    sum_dz_xhat = sums[1] * invstd
+def _store_parameter_gradients(
+    grad_weight: Value, grad_bias: Value, channel: Value, exists: Value, sum_dz: Value, sum_dz_xhat: Value
+) -> None:
     if grad_weight is not None:
         tl.store(grad_weight + channel, sum_dz_xhat.to(grad_weight.dtype.element_ty), exists)
     if grad_bias is not None:
-        tl.store(grad_bias + channel, sums[0].to(grad_bias.dtype.element_ty), exists)
-    return sum_dz_xhat, invstd
+        tl.store(grad_bias + channel, sum_dz.to(grad_bias.dtype.element_ty), exists)
 
 
 @triton.jit(do_not_specialize_on_alignment=_VECTORS)
@@ -121,8 +125,11 @@ def gradient_kernel(
     weight: Value,
     bias: Value,
     means: Value,
+    earlier_partials: Value,
     grad_input: Value,
     grad_residual: Value,
+    grad_weight: Value,
+    grad_bias: Value,
     partials: Value,
     slope: tl.float64,
     ACTIVATION: tl.constexpr,
@@ -134,24 +141,33 @@ def gradient_kernel(
     GRAD: tl.constexpr,
     RESIDUAL: tl.constexpr,
 ) -> None:
-    """A program reads its strip once, and writes whichever of the gradients and `partials` are given."""
+    """A program reads its strip once, and writes whichever of the gradients and `partials` are given.
+
+    In training, `grad_input` needs the two means. They are given, or else every program adds up the few
+    `earlier_partials` of its own channels, and one strip of each writes the parameters' gradients.
+    """
     strip = strips.strip_of(sizes, VIEW, partials is None)
-    factors = _factors(stats, weight, bias, means, strip.channel, strip.channels)
-    next_factors = factors
-    if VIEW.kind == strips.ROUNDED:
-        next_factors = _factors(stats, weight, bias, means, strips.next_channel(strip), strip.channels)
+    sources = stats, weight, bias, means, earlier_partials, slots
+    table_factors, totals = _all_factors(sources, strip, VIEW)
+    factors, next_factors = strips.per_column(strip, table_factors, VIEW)
+    if earlier_partials is not None:
+        if strips.is_last(strip):
+            _store_parameter_gradients(grad_weight, grad_bias, strip.table, strip.leads, totals[0], totals[1])
     inputs = grad_output, grad_strides, x, residual, residual_strides, gate
     sums = _pass(
         inputs, grad_input, grad_residual, strip, factors, next_factors, slope,
         ACTIVATION, VIEW, GRAD, RESIDUAL, partials is not None,
     )  # fmt: skip
     if partials is not None:
-        strips.store_partials(partials, slots, strip, sums, VIEW)
+        if VIEW.kind == strips.GROUPED:
+            sums = [tl.sum(strips.by_channel(strip, field, VIEW), 1) for field in sums]
+        slotted.store(partials, slots, strip, sums, VIEW)
 
 
 @triton.jit
 def sum_kernel(
     partials: Value,
+    merged: Value,
     stats: Value,
     means: Value,
     grad_weight: Value,
@@ -159,23 +175,31 @@ def sum_kernel(
     sizes: Value,
     TILE: tl.constexpr,
 ) -> None:
-    """A program adds up `partials[2, C, slots]` for a few channels, reading each once."""
-    channels, slots = tiles.reveal(sizes, TILE.wide)
-    channel, exists = tiles.channels_at(tl.program_id(0).to(channels.dtype) * TILE.channels, channels, TILE)
-    sum_dz = tiles.zeros(partials, TILE.channels, TILE.pixels)
-    sum_dz_centred = sum_dz
-    for first in range(0, slots, TILE.pixels):
+    """A program adds a run of slots of a few channels: `partials[2, slots, C]` into `merged[2, parts, C]`.
+
+    Without `merged` it adds all the slots, and writes whichever of the means and gradients are given.
+    """
+    share = slotted.share_of(sizes, TILE)
+    channel, exists, channels = share.channel, share.exists, share.channels
+    dz = tiles.zeros(partials, TILE.channels, TILE.pixels)
+    dz_centred = dz
+    for first in range(share.start, share.stop, TILE.pixels):
         slot = first + tl.arange(0, TILE.pixels)
-        mask = exists[:, None] & (slot < slots)[None, :]
-        partial = partials + (channel * slots)[:, None] + slot[None, :]
-        sum_dz += tl.load(partial, mask, other=0.0)
-        sum_dz_centred += tl.load(partial + channels * slots, mask, other=0.0)
-    sums = tl.sum(sum_dz, 1), tl.sum(sum_dz_centred, 1)
-    sum_dz_xhat, _ = _finish(sums, stats, grad_weight, grad_bias, channel, exists, channels)
-    if means is not None:
+        mask = exists[:, None] & (slot < share.stop)[None, :]
+        partial = partials + channel[:, None] + (slot * channels)[None, :]
+        fields = [tl.load(partial + field * share.slots * channels, mask, other=0.0) for field in (0, 1)]
+        dz, dz_centred = dz + fields[0], dz_centred + fields[1]
+    sum_dz, sum_dz_centred = tl.sum(dz, 1), tl.sum(dz_centred, 1)
+    if merged is not None:
+        tl.store(merged + share.part * channels + channel, sum_dz, exists)
+        tl.store(merged + (share.parts + share.part) * channels + channel, sum_dz_centred, exists)
+    else:
+        sum_dz_xhat = sum_dz_centred * tl.load(stats + channels + channel, exists, other=0.0)
         count = tl.load(stats + channels + channels + channel, exists, other=1.0)
-        tl.store(means + channel, sums[0] / count, exists)
-        tl.store(means + channels + channel, sum_dz_xhat / count, exists)
+        _store_parameter_gradients(grad_weight, grad_bias, channel, exists, sum_dz, sum_dz_xhat)
+        if means is not None:
+            tl.store(means + channel, sum_dz / count, exists)
+            tl.store(means + channels + channel, sum_dz_xhat / count, exists)
 
 
 @triton.jit(do_not_specialize_on_alignment=_VECTORS)
@@ -203,15 +227,15 @@ def fused_backward_kernel(
 ) -> None:
     """A program owns whole channels of a small layer. If `grad_input` needs the sums, it reads them twice."""
     strip = strips.strip_of(sizes, VIEW, False)
-    factors = _factors(stats, weight, bias, None, strip.channel, strip.channels)
+    factors = _factors(stats, weight, bias, strip.channel, strip.channels)
     inputs = grad_output, grad_strides, x, residual, residual_strides, gate
     sums = _pass(
         inputs, None if TWO_PASSES else grad_input, grad_residual, strip, factors, factors, slope,
         ACTIVATION, VIEW, GRAD, RESIDUAL, True,
     )  # fmt: skip
-    sum_dz_xhat, invstd = _finish(
-        sums, stats, grad_weight, grad_bias, strip.channel, strip.exists, strip.channels
-    )
+    invstd = tl.load(stats + strip.channels + strip.channel)
+    sum_dz_xhat = sums[1] * invstd
+    _store_parameter_gradients(grad_weight, grad_bias, strip.channel, strip.exists, sums[0], sum_dz_xhat)
     if TWO_PASSES:
         factors += (sums[0] / strip.rows, sum_dz_xhat / strip.rows * invstd)
         _pass(

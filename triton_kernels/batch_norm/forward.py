@@ -39,57 +39,66 @@ def _normalize_strip(
 
 
 @triton.jit
-def _statistics(sources: Value, channel: Value, channels: Value, eps: Value) -> Value:
-    stats, running_mean, running_var = sources
-    if running_mean is None:
-        mean, invstd = tl.load(stats + channel), tl.load(stats + channels + channel)
+def _statistics(sources: Value, strip: Value, eps: Value, VIEW: tl.constexpr) -> Value:
+    """Return the count, mean and sum of squared deviations of the strip's table, and its inverse deviations.
+
+    Only partial moments give the first and third.
+    """
+    partials, slots, stats, running_mean, running_var = sources
+    channel = strip.table
+    if partials is not None:
+        moments = statistics.merge_few(partials, slots, strip, VIEW)
+        invstd = statistics.inverse_std(moments[2] / moments[0], eps)
     else:
-        mean = tiles.widen(tl.load(running_mean + channel))
-        invstd = statistics.inverse_std(tiles.widen(tl.load(running_var + channel)), eps)
-    return mean, invstd
+        if running_mean is None:
+            mean, invstd = tl.load(stats + channel), tl.load(stats + strip.channels + channel)
+        else:
+            mean = tiles.widen(tl.load(running_mean + channel))
+            invstd = statistics.inverse_std(tiles.widen(tl.load(running_var + channel)), eps)
+        moments = tl.zeros_like(mean), mean, tl.zeros_like(mean)
+    return moments, invstd
 
 
-@triton.jit(do_not_specialize_on_alignment=_VECTORS)
+@triton.jit(do_not_specialize_on_alignment=[*_VECTORS, "counter"])
 def normalize_kernel(
     x: Value,
     residual: Value,
     y: Value,
     mask: Value,
+    partials: Value,
     stats: Value,
     weight: Value,
     bias: Value,
     running_mean: Value,
     running_var: Value,
+    counter: Value,
+    momentum: tl.float64,
     eps: tl.float64,
     slope: tl.float64,
     ACTIVATION: tl.constexpr,
+    slots: Value,
     sizes: Value,
     residual_strides: Value,
     VIEW: tl.constexpr,
     RESIDUAL: tl.constexpr,
 ) -> None:
-    """A program reads and writes its strip once.
+    """A program reads and writes its strip once. Its statistics come from the first of these that is given:
 
-    Given running statistics it uses those, and copies them to `stats` for backward. Otherwise it reads
-    `stats`.
+    - `partials`, which every program merges for its own channels. One strip of each publishes the result.
+    - The running statistics, which one strip copies to `stats` for backward.
+    - `stats`.
     """
     strip = strips.strip_of(sizes, VIEW, True)
-    sources = stats, running_mean, running_var
-    mean, invstd = _statistics(sources, strip.channel, strip.channels, eps)
-    factors = strips.affine(weight, bias, strip.channel, mean, invstd)
-    next_factors = factors
-    if VIEW.kind == strips.ROUNDED:
-        following = strips.next_channel(strip)
-        next_mean, next_invstd = _statistics(sources, following, strip.channels, eps)
-        next_factors = strips.affine(weight, bias, following, next_mean, next_invstd)
+    sources = partials, slots, stats, running_mean, running_var
+    moments, invstd = _statistics(sources, strip, eps, VIEW)
+    table_factors = strips.affine(weight, bias, strip.table, moments[1], invstd)
+    factors, next_factors = strips.per_column(strip, table_factors, VIEW)
+    if stats is not None and (partials is not None or running_mean is not None):
+        if strips.is_last(strip):
+            running = (None if partials is None else running_mean), running_var, counter, momentum
+            statistics.publish(stats, running, strip.table, strip.leads, strip.channels, moments, invstd)
     tensors = x, residual, residual_strides, y, mask
     _normalize_strip(tensors, strip, factors, next_factors, slope, ACTIVATION, VIEW, RESIDUAL)
-
-    if running_mean is not None and stats is not None:
-        once = strip.exists & (strip.slot == 0)
-        tl.store(stats + strip.channel, mean, once)
-        tl.store(stats + strip.channels + strip.channel, invstd, once)
-        tl.store(stats + 2 * strip.channels + strip.channel, tl.zeros_like(mean), once)
 
 
 @triton.jit(do_not_specialize_on_alignment=[*_VECTORS, "counter"])
@@ -116,9 +125,9 @@ def fused_forward_kernel(
     """A program owns whole channels of a small layer. It reads them twice, the second time from cache."""
     strip = strips.strip_of(sizes, VIEW, False)
     moments = statistics.strip_moments(x, strip, VIEW)
-    invstd = statistics.publish(
-        stats, running_mean, running_var, strip.channel, strip.exists, strip.channels, moments, momentum, eps
-    )
+    invstd = statistics.inverse_std(moments[2] / moments[0], eps)
+    running = running_mean, running_var, None, momentum
+    statistics.publish(stats, running, strip.channel, strip.exists, strip.channels, moments, invstd)
     factors = strips.affine(weight, bias, strip.channel, moments[1], invstd)
     tensors = x, residual, residual_strides, y, mask
     _normalize_strip(tensors, strip, factors, factors, slope, ACTIVATION, VIEW, RESIDUAL)

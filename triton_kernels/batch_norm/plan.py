@@ -1,71 +1,78 @@
-"""Chooses how batch norm's kernels walk a tensor.
+"""Chooses the tiles and programs with which batch norm's kernels walk the matrix that `cuts` describes."""
 
-They all see it as a matrix in which each column belongs to one channel. A program owns a strip: one
-tile's width of columns, and a range of rows. There are three ways to cut that matrix.
-
-ROWS     Memory is the matrix, row after row. A row holds several pixels of channels_last data, or several
-         images of small NCHW planes, as many as make its length a multiple of 16 bytes.
-PLANES   A column is a channel of NCHW data, running through its planes one image after another.
-ROUNDED  As PLANES, with each plane widened to 16-byte bounds. Sums drop the neighbours' elements. A vector
-         that spans two planes is written by the program of the plane in which it starts.
-"""
-
-import math
 from typing import NamedTuple
 
-from ..._plan_tools import cdiv, round_up
+from ..._plan_tools import cdiv, round_up, steps_per_program
 from ..device import Device
 from ..planning import (
     CHANNELS,
     PIXELS,
+    RESIDENT_WARPS,
     VECTOR,
     Access,
     Image,
-    Shape,
     best_block,
     divisors,
     is_wide,
     opaque,
-    span,
+    registers,
     tile_elements,
 )
+from .cuts import GROUPED, LINE, PLANES, ROUNDED, ROWS, SMALL_PLANE, Cut, Problem, plain_cut, vector_cut
 
-ROWS, PLANES, ROUNDED = range(3)
-
-# A 128-byte line of halves: the usual width of a tile of ROWS.
-_LINE = 64
-_FEW_ROWS = 256
-# The lengths of a tile along a plane. They are few, so that a new image size rarely compiles a kernel.
-_PLANE_TILE_ROWS = (4096, 512, 64)
+_WARPS = 4  # Every thread repeats the set-up, so small layers cannot afford more.
 # Each column of a strip costs 24 bytes of partial sums. With this many rows that is 5% of the traffic.
 _MIN_ROWS = 80
-# Larger planes waste under 3% of their lanes as ROUNDED, and would give ROWS too many partial sums.
-_SMALL_PLANE = 256
-# One launch does it all if no program has more elements than this. Even at a quarter of one processor's
-# bandwidth that takes about as long as the two launches that it saves.
-_SMALL_STRIP = 65536
+_BUSY_LANES = 0.85  # the share of a tile's lanes that should have an element
+# A single launch loops twice, and each turn waits for memory. Longer loops, or more rows than this to look
+# up one line at a time, take longer than a second launch.
+_SINGLE_LAUNCH_TILES, _SINGLE_LAUNCH_ROWS = 4, 2048
+# A launch that merges partial sums takes as long as about this many more turns of the summing loop.
+_MERGE_TURNS = 3
+
+
+class Work(NamedTuple):
+    """What a kernel does with each tile, as far as its plan depends on that."""
+
+    sums: bool
+    tiles_per_turn: int  # of its loop
+    tile_scale: int  # Half-precision tiles are this many times the usual size.
+    min_turns: int  # for a program, so that its set-up stays under about half of its instructions
+
+
+# A kernel that reads one tensor needs twice as many of its bytes in flight as one that reads two.
+MOMENTS = Work(sums=True, tiles_per_turn=2, tile_scale=1, min_turns=2)
+NORMALIZE = Work(sums=False, tiles_per_turn=1, tile_scale=2, min_turns=2)
+GRADIENT_SUMS = Work(sums=True, tiles_per_turn=1, tile_scale=1, min_turns=4)
+GRADIENT = Work(sums=False, tiles_per_turn=1, tile_scale=1, min_turns=3)
 
 
 class View(NamedTuple):
     """The compile-time part of a walk."""
 
     kind: int
+    row_major: bool  # whether memory runs along a row, as in ROWS and GROUPED
     columns: int  # of a tile
     rows: int
+    table: int  # how many channels' statistics a program holds
+    plane_vectors: int  # for GROUPED, a bound on the vectors of a widened plane
     column_vector: int  # a known factor of the number of columns
     row_vector: int  # and of a plane's rows
+    channel_vector: int  # runs of this many columns are consecutive channels
+    merged_slots: int  # partial sums of each column that a program can merge for itself, in one round trip
     ragged: bool  # the tensor's last vector is incomplete
     wide: bool
 
     @property
     def owns_mask_bytes(self) -> bool:
         """Whether the eight elements of each mask byte fall in one tile."""
-        return (self.column_vector if self.kind == ROWS else self.row_vector) == VECTOR
+        return (self.column_vector if self.row_major else self.row_vector) == VECTOR
 
 
 class Walk(NamedTuple):
     programs: int
     warps: int
+    registers: int  # the limit for each thread
     slots: int  # partial sums per channel; 0 if each program owns whole channels
     view: View
     # For the kernels: the sizes, then each other tensor's strides, the view, and each one's access.
@@ -73,106 +80,79 @@ class Walk(NamedTuple):
     arguments: tuple[object, ...]
 
 
-class _Cut(NamedTuple):
-    kind: int
-    columns: int
-    rows: int
-    inner: int = 1  # adjacent columns that belong to one channel
-    others: tuple[Image | None, ...] = ()
-
-
-def plan_walk(
-    shape: Shape,
-    strides: Shape,
-    other_strides: tuple[Shape | None, ...],
-    itemsize: int,
-    reduces: bool,
-    may_fuse: bool,
-    device: Device,
-) -> Walk:
-    """Plan for a dense x and for other tensors of its shape. `may_fuse` allows the one-launch kernels."""
-    x = Image.of(shape, strides)
-    images = (None if other is None else Image.of(shape, other) for other in other_strides)
-    others = tuple(None if other == x else other for other in images)
-    numel = x.channels * x.pixels
-    wide = is_wide(numel, *(other.reach for other in others if other))
-    elements = tile_elements(itemsize)
-
-    cut = _plain_cut(x, others)
-    small = numel * itemsize < device.large_bytes
-    if may_fuse and (small or x.pixels < _MIN_ROWS):
-        columns, rows, warps = _fused_tile(cut, itemsize, small, wide)
-        if columns * cut.rows <= _SMALL_STRIP:
-            return _walk(x, cut, columns, rows, warps, cdiv(cut.rows, rows), wide, fused=True)
-
-    cut = _vector_cut(x, others, _MIN_ROWS if reduces else _MIN_ROWS // 2) or cut
-    if cut.kind == ROWS or any(other and other.access.unit == CHANNELS for other in cut.others):
-        # Over few rows, wider tiles give a program more of them to spread its reductions over.
-        rows = elements // (2 * _LINE if cut.rows < _FEW_ROWS and cut.columns >= 2 * _LINE else _LINE)
-    else:
-        rows = min(best_block(cut.rows, _PLANE_TILE_ROWS, enough=0.6), elements)
-    columns = elements // rows
-    # Before and after its loop, a program spends as many instructions as on two tiles, or on four if it sums.
-    tiles = span(cdiv(cut.rows, rows), cdiv(cut.columns, columns), device, at_least=4 if reduces else 2)
-    return _walk(x, cut, columns, rows, 8, tiles, wide, fused=False)
-
-
-def _plain_cut(x: Image, others: tuple[Image | None, ...]) -> _Cut:
-    """One column per channel. It suits any strides, but odd sizes get narrow accesses."""
-    return _Cut(ROWS if x.access.unit == CHANNELS else PLANES, x.channels, x.pixels, 1, others)
-
-
-def _fused_tile(cut: _Cut, itemsize: int, small: bool, wide: bool) -> tuple[int, int, int]:
-    """Return columns, rows and warps for programs that own whole channels."""
-    elements = tile_elements(itemsize)
+def plan_single_launch(problem: Problem, tensors: int, device: Device) -> Walk | None:
+    """Give each program whole channels, if that beats a second launch. `tensors` are read or written."""
+    x, cut, elements = problem.x, plain_cut(problem), tile_elements(problem.itemsize)
+    small = tensors * x.channels * x.pixels * problem.itemsize < device.busy_bytes
+    few_rows = cut.rows < _MIN_ROWS  # Partial sums would rival the data.
+    warps = 2 * _WARPS
     if cut.kind == PLANES:
-        rows = min(best_block(cut.rows, _PLANE_TILE_ROWS, enough=0.25), elements)
-        return elements // rows, rows, 8
-    if small:
-        # The narrowest strips that have 16-byte accesses, to use as many processors as possible. Each loop
-        # turn waits for memory, so tiles are doubled where twice the warps have the registers for it.
-        doubled = itemsize == 2 and cut.columns % VECTOR == 0 and not (wide or any(cut.others))
-        return VECTOR, elements // VECTOR * (1 + doubled), 8 * (1 + doubled)
-    return _LINE, elements // _LINE, 8
-
-
-def _vector_cut(x: Image, others: tuple[Image | None, ...], min_rows: int) -> _Cut | None:
-    """Return a cut with 16-byte accesses and full tiles, where the plain cut may lack them."""
-    if x.access.unit == CHANNELS:
-        return _fold(x, others, 1, min_rows)
-    aligned = x.plane % VECTOR == 0
-    cut = _fold(x, others, x.plane, min_rows) if x.plane < (_LINE if aligned else _SMALL_PLANE) else None
-    if cut is None and not aligned and x.plane > VECTOR and all(_is_uniform(other) for other in others):
-        widened = round_up(x.plane + VECTOR - math.gcd(x.plane, VECTOR), VECTOR)
-        return _Cut(ROUNDED, x.channels, x.images * widened, 1, others)
-    return cut
-
-
-def _is_uniform(other: Image | None) -> bool:
-    """Whether the tensor can follow any cut of x: it is laid out like x, or is one value expanded."""
-    return other is None or other.channel_stride == other.pixel_stride == other.image_stride == 0
-
-
-def _fold(x: Image, others: tuple[Image | None, ...], inner: int, min_rows: int) -> _Cut | None:
-    """Cut into ROWS, of a whole number of periods: runs that pass through every channel once."""
-    period, periods = x.channels * inner, x.pixels // inner
-    if not all(_is_uniform(other) for other in others):
-        # Slices of a concatenation have gaps between images, so a row can hold just one.
-        if inner == 1 or period % VECTOR or periods < min_rows:
-            return None
-        if not all(
-            other is None or (other.channel_stride, other.pixel_stride) == (inner, 1) for other in others
-        ):
-            return None
-        rows = (
-            other and Image(periods, period, 1, other.image_stride, 1, other.image_stride) for other in others
+        rows = best_block(
+            cut.rows, (elements, elements // 8, elements // 64), enough=0.25 if small else _BUSY_LANES
         )
-        return _Cut(ROWS, period, periods, inner, tuple(rows))
-    for multiple in (_LINE, VECTOR):
-        group = multiple // math.gcd(period, multiple)
-        if periods >= group * min_rows:
-            return _Cut(ROWS, group * period, cdiv(periods, group), inner, others)
+        columns = elements // rows
+    elif small:
+        # The narrowest strips that have 16-byte accesses, to use as many SMs as possible. Each loop turn
+        # waits for memory, so tiles are doubled where twice the warps have the registers for it.
+        doubled = (
+            problem.itemsize == 2 and cut.columns % VECTOR == 0 and not (problem.wide or any(cut.others))
+        )
+        columns, rows, warps = VECTOR, elements // VECTOR * (1 + doubled), warps * (1 + doubled)
+    else:
+        columns, rows = LINE, elements // LINE
+
+    tiles, programs = cdiv(cut.rows, rows), cdiv(cut.columns, columns)
+    short = tiles <= _SINGLE_LAUNCH_TILES and (cut.kind == PLANES or cut.rows <= _SINGLE_LAUNCH_ROWS)
+    aligned = x.channels % VECTOR == 0 if cut.kind == ROWS else x.plane % VECTOR == 0 and x.plane >= LINE
+    efficient = aligned and cut.rows >= _BUSY_LANES * tiles * rows
+    one_wave = device.processors / 2 <= programs <= device.processors * (RESIDENT_WARPS // warps)
+    if short and (small or few_rows or (efficient and one_wave)):
+        return _walk(problem, cut, columns, rows, warps, tiles, single_launch=True)
     return None
+
+
+def plan_walk(problem: Problem, work: Work, device: Device) -> Walk:
+    """Split the rows over enough programs to fill the GPU."""
+    cut = vector_cut(problem, _MIN_ROWS if work.sums else _MIN_ROWS // 2) or plain_cut(problem)
+    elements = tile_elements(problem.itemsize) // 2
+    columns = _tile_columns(problem.x, cut, elements)
+    rows = max(elements // columns, 1) * (work.tile_scale if problem.itemsize == 2 else 1)
+    turns, blocks = cdiv(cut.rows, rows * work.tiles_per_turn), cdiv(cut.columns, cut.block_columns(columns))
+    # Sums cost more to set up where each column has to find its channel, and more to take where they mask.
+    costly = cut.kind == ROUNDED or (cut.kind == ROWS and (cut.inner > 1 or problem.x.channels % VECTOR != 0))
+    min_turns = work.min_turns + (work.sums and costly)
+    resident = range(RESIDENT_WARPS // _WARPS, 2 * RESIDENT_WARPS // _WARPS + 1)  # at 128 to 64 registers
+    span = steps_per_program(
+        turns, blocks, processors=device.processors, resident=resident, min_steps=min_turns
+    )
+
+    def walk(span: int) -> Walk:
+        return _walk(problem, cut, columns, rows, _WARPS, span * work.tiles_per_turn, single_launch=False)
+
+    best = walk(span)
+    # Slightly longer programs may leave so few partial sums that the next kernel can merge them itself.
+    few_splits = best.view.merged_slots // (cut.columns // problem.x.channels)
+    if work.sums and few_splits and span < cdiv(turns, few_splits) <= span + _MERGE_TURNS:
+        longer = walk(cdiv(turns, few_splits))
+        if 2 * longer.programs >= min(device.processors, 2 * best.programs):
+            return longer
+    return best
+
+
+def _tile_columns(x: Image, cut: Cut, elements: int) -> int:
+    """There are few widths, so that a new image size rarely compiles a kernel."""
+    if cut.kind == GROUPED:
+        return 32 * _WARPS * VECTOR  # a vector for each thread
+    if cut.kind == ROWS or any(other and other.access.unit == CHANNELS for other in cut.others):
+        return LINE
+    # Small planes need their neighbours in the tile, even at the cost of more idle lanes.
+    widths, enough = ((1, 8, 64), _BUSY_LANES) if x.plane >= SMALL_PLANE else ((8, 64, 1), 0.6)
+
+    def busy_lanes(columns: int) -> float:
+        padded = round_up(cut.columns, columns) * round_up(cut.rows, 2 * elements // columns)
+        return min(cut.columns * cut.rows / padded, enough)
+
+    return max(widths, key=busy_lanes)
 
 
 def _access(other: Image | None) -> Access | None:
@@ -186,24 +166,45 @@ def _access(other: Image | None) -> Access | None:
 
 
 def _walk(
-    x: Image, cut: _Cut, columns: int, rows: int, warps: int, tiles: int, wide: bool, fused: bool
+    problem: Problem, cut: Cut, columns: int, rows: int, warps: int, tiles: int, single_launch: bool
 ) -> Walk:
+    x = problem.x
     numel = x.channels * x.pixels
     splits = cdiv(cut.rows, tiles * rows)
-    slots = 0 if fused else splits * cut.columns // x.channels
-    wide = wide or is_wide(cut.rows, 3 * x.channels * max(slots, 1))  # Each channel has three statistics.
+    slots = 0 if single_launch else splits * cut.columns // x.channels
+    wide = problem.wide or is_wide(cut.rows, 3 * x.channels * max(slots, 1))  # A slot has three statistics.
     accesses = [_access(other) for other in cut.others]
     units = {access.unit for access in accesses if access}
-    whole_columns = cut.columns % VECTOR == 0 and (cut.kind == ROWS or CHANNELS in units)
+    whole_columns = cut.kind == GROUPED or (
+        cut.columns % VECTOR == 0 and (cut.kind == ROWS or CHANNELS in units)
+    )
     whole_rows = cut.kind == ROUNDED or (x.plane % VECTOR == 0 and (cut.kind == PLANES or PIXELS in units))
     ragged = numel % VECTOR != 0 and (cut.kind == ROUNDED or (cut.kind == ROWS and whole_columns))
+    whole_channels = cut.kind == ROWS and cut.inner == 1 and x.channels % VECTOR == 0
     view = View(
-        cut.kind, columns, rows, VECTOR if whole_columns else 1, VECTOR if whole_rows else 1, ragged, wide
+        kind=cut.kind,
+        row_major=cut.kind in (ROWS, GROUPED),
+        columns=columns,
+        rows=rows,
+        table=cut.table(columns),
+        plane_vectors=cut.plane_vectors,
+        column_vector=VECTOR if whole_columns else 1,
+        row_vector=VECTOR if whole_rows else 1,
+        channel_vector=VECTOR if whole_channels else 1,
+        # Four accesses for each thread, of 16 bytes if the channels allow it.
+        merged_slots=min(max((2048 if whole_channels else 512) // cut.table(columns), 8), 128),
+        ragged=ragged,
+        wide=wide,
     )
 
-    blocks = cdiv(cut.columns, columns)
+    blocks = cdiv(cut.columns, cut.block_columns(columns))
     image_rows = cut.rows // x.images if cut.kind == ROUNDED else x.plane
-    counts = opaque(x.plane, numel, cut.columns, cut.rows, tiles, cut.columns // x.channels)
+    counts = opaque(
+        x.plane, numel, cut.columns, cut.rows, tiles, cut.columns // x.channels, cut.block_columns(columns)
+    )
     sizes = counts, divisors(blocks, x.channels, cut.inner, image_rows)
     strides = [other and other.strides for other in cut.others]
-    return Walk(blocks * splits, warps, slots, view, (sizes, *strides, view, *accesses))
+    # Left alone, ptxas may take a few registers more than let the planned programs share an SM.
+    plain = view.owns_mask_bytes and not (ragged or any(cut.others) or problem.crowded)
+    limit = registers(problem.itemsize, wide, plain)
+    return Walk(blocks * splits, warps, limit, slots, view, (sizes, *strides, view, *accesses))

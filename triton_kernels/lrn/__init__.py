@@ -10,6 +10,7 @@ from .. import device
 from ..device import Device, Launch
 from ..planning import (
     CHANNELS,
+    RESIDENT_WARPS,
     VECTOR,
     Access,
     Image,
@@ -32,7 +33,9 @@ _FLOAT64_BACKWARD_REACH = 6
 # Up to here, a kernel has registers to spare for more channels at a time.
 _ROOMY_REACH = 4
 # A walk over part of the channels reloads its window, so it covers this many windows where it can.
-_WALK_WINDOWS = 3
+_WALK_WINDOWS = 6
+# The runs on either side of a program's channels are half of a sector each. With this many, it uses 90%.
+_RUNS_CHANNELS = 128
 # Where it has to be cut into segments, each covers this many.
 _SEGMENT_WINDOWS = 4
 _MAX_SEGMENTS = 16
@@ -95,8 +98,8 @@ def _walk_tile(work: _Pass, gpu: Device) -> _Choice:
 
 def _choose(work: _Pass, gpu: Device) -> _Choice:
     x, reach, itemsize = work.x, work.reach, work.itemsize
-    large = x.channels * x.pixels * itemsize >= gpu.large_bytes
-    most_pixels = max(1, x.pixels // gpu.processors) if work.all_channels and large else math.inf
+    busy = len(work.accesses) * x.channels * x.pixels * itemsize >= gpu.busy_bytes
+    most_pixels = max(1, 2 * x.pixels // gpu.processors) if work.all_channels and busy else math.inf
     if reach <= _WALK_REACH and all(access.unit != CHANNELS for access in work.accesses):
         choice = _walk_tile(work, gpu)
         if choice.pixels <= most_pixels:
@@ -125,8 +128,12 @@ def _plan(
     kernels, block, pixels, warps, trailing = _choose(work, gpu)
 
     pixel_blocks, channel_blocks = cdiv(x.pixels, pixels), cdiv(x.channels, block)
-    fewest = cdiv(_WALK_WINDOWS * reach, block) if kernels is walk else 1
-    steps = channel_blocks if work.all_channels else span(channel_blocks, pixel_blocks, gpu, at_least=fewest)
+    fewest = cdiv(_WALK_WINDOWS * reach, block) if kernels is walk else cdiv(_RUNS_CHANNELS, block)
+    steps = (
+        channel_blocks
+        if work.all_channels
+        else span(channel_blocks, pixel_blocks, gpu, RESIDENT_WARPS // warps, at_least=max(fewest, 1))
+    )
     tile = make_tile(block, pixels, accesses, wide)
     leading: tuple[Shape, ...] = ()
     if kernels is long_windows:

@@ -3,7 +3,7 @@
 from ..._schedule import Buffer, Schedule, accumulator
 from .. import device
 from ..pad import pad_forward
-from .plan import plan_backward, plan_forward
+from .plan import Plan, plan_backward, plan_forward
 
 
 def pool_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:
@@ -11,13 +11,7 @@ def pool_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:
         pad_forward(schedule, x, y, 0, 0)  # a copy
         return
     gpu = device.describe(schedule.device)
-    pool, splits, finish = plan_forward(x.shape, x.strides, y.shape, y.strides, x.itemsize, gpu)
-    if finish is None:
-        schedule.launch(pool, x, y)
-        return
-    partials = schedule.empty((y.numel * splits,), accumulator(y.dtype))
-    schedule.launch(pool, x, partials)
-    schedule.launch(finish, partials, y)
+    _launch(schedule, plan_forward(x.shape, x.strides, y.shape, y.strides, x.itemsize, gpu), x, y)
 
 
 def pool_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer) -> None:
@@ -26,4 +20,13 @@ def pool_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer) -
         return
     layouts = grad_output.shape, grad_output.strides, grad_input.shape, grad_input.strides
     plan = plan_backward(*layouts, grad_input.itemsize, device.describe(schedule.device))
-    schedule.launch(plan, grad_output, grad_input)
+    _launch(schedule, plan, grad_output, grad_input)
+
+
+def _launch(schedule: Schedule, plan: Plan, source: Buffer, result: Buffer) -> None:
+    if plan.finish is None:
+        schedule.launch(plan.pool, source, result)
+        return
+    partials = schedule.empty((result.numel * plan.splits,), accumulator(result.dtype))
+    schedule.launch(plan.pool, source, partials)
+    schedule.launch(plan.finish, partials, result)

@@ -30,17 +30,18 @@ _WIDE_WINDOW = 8
 _LARGE_WINDOW = 64
 # Rows that are this long fill a tile by themselves.
 _LONG_ROW = 64
-# A small input is split only where a program would loop this often: that takes as long as a launch.
-_SMALL_STEPS = 32
-# A large one's programs take at least this many tiles, which keeps partial results under 7% of the bytes.
+_TILE_BYTES = 8192  # that a turn of a reduction's loop reads, at least
+# A split has to save this many turns, which take as long as its second launch.
+_SMALL_STEPS = 6
+# Programs take at least this many tiles, which keeps partial results under 7% of the bytes.
 _LARGE_STEPS = 4
-# Per processor. Four programs keep 32 KB in flight; short reductions make do with two, to save a launch.
-_ENOUGH_PROGRAMS = 4
+_RESIDENT = 4  # programs on an SM. They keep 32 KB in flight.
+_WHOLE_TAPS, _ROW_TAPS = 9, 4  # A window of up to so many terms is loaded at once, or else so many of a row.
 # Of the table of distinct gradients in a tile. A larger one would cost about as much as the tile itself.
 _TABLE_SIZES = (MAX_PIXELS // 8, MAX_PIXELS // 4)
 
 
-class ForwardPlan(NamedTuple):
+class Plan(NamedTuple):
     pool: Launch
     splits: int = 1
     finish: Launch | None = None
@@ -66,40 +67,62 @@ def _plan_gather(
     itemsize: int,
     gpu: Device,
 ) -> Launch:
-    longest = map(_longest_window, result_shape[2:], shape[2:])
-    geometry = backward, opaque(*longest), divisors(*result_shape[2:], *shape[2:])
+    tallest, widest = map(_longest_window, result_shape[2:], shape[2:])
+    whole = tallest * widest <= _WHOLE_TAPS
+    taps = windows.Taps(tallest, widest, True) if whole else windows.Taps(1, min(widest, _ROW_TAPS), False)
+    geometry = backward, taps, opaque(tallest, widest), divisors(*result_shape[2:], *shape[2:])
     reach = _reach(shape, result_shape)
     return plan_resampling(
-        windows.gather_kernel, geometry, source, result, 1, reach, itemsize, gpu, light=False
+        windows.gather_kernel,
+        lambda tile: geometry,
+        source,
+        result,
+        1,
+        reach,
+        itemsize,
+        gpu,
+        tile_divisor=4 if taps.rows * taps.columns > _ROW_TAPS else 2,
     )
 
 
-def _splits(steps: int, programs: int, large: bool, gpu: Device) -> int:
-    if programs >= (_ENOUGH_PROGRAMS if steps >= 4 * _LARGE_STEPS else 2) * gpu.processors:
+def _splits(steps: int, programs: int, gpu: Device, windows: int = 1) -> int:
+    """Return into how many parts to cut each program's loop. More than one costs a second launch.
+
+    Each part adds up each of the program's `windows` across its threads.
+    """
+    if programs >= 2 * _RESIDENT * gpu.processors:
         return 1
-    share = span(steps, programs, gpu, at_least=_LARGE_STEPS)
-    return cdiv(steps, share if large else max(share, _SMALL_STEPS))
+    splits = cdiv(steps, span(steps, programs, gpu, _RESIDENT, at_least=_LARGE_STEPS * windows))
+    saved_steps = steps - cdiv(steps, splits)
+    enough_programs = 2 * programs >= gpu.processors or programs * steps * _TILE_BYTES < gpu.busy_bytes
+    return 1 if saved_steps < _SMALL_STEPS and enough_programs else splits
 
 
-def _with_finish(pool: Launch, y: Image, splits: int, inner: int) -> ForwardPlan:
+def _with_finish(pool: Launch, y: Image, splits: int, inner: int) -> Plan:
     if splits == 1:
-        return ForwardPlan(pool)
+        return Plan(pool)
     count = y.channels * y.pixels
-    tile = Tile(32, 32, 1, 1, 1, is_wide(count * splits))
+    # So it waits for memory once or twice.
+    outputs, at_once = (512, 4) if splits <= 4 else (32, 32) if splits <= 32 else (8, 512)
+    tile = Tile(outputs, at_once, 1, 1, 1, is_wide(count * splits))
     finish = Launch(finish_kernel, cdiv(count, tile.channels), 4, (opaque(count, splits, inner), tile))
-    return ForwardPlan(pool, splits, finish)
+    return Plan(pool, splits, finish)
 
 
-def _plan_planes(x: Image, y: Image, itemsize: int, large: bool, gpu: Device) -> ForwardPlan:
+def _plan_planes(x: Image, y: Image, itemsize: int, gpu: Device) -> Plan:
     planes, elements = x.images * x.channels, tile_elements(itemsize)
     length = round_up(x.plane + VECTOR - math.gcd(x.plane, VECTOR), VECTOR)
     # Long tiles hold few planes each, so they are for filling the GPU when there are few.
-    enough = _ENOUGH_PROGRAMS * gpu.processors * elements
+    enough = _RESIDENT * gpu.processors * elements
     blocks = [block for block in (elements, 1024) if planes * block // 4 < enough] + [256, 64, 16]
     pixels = best_block(length, blocks, enough=0.75)
-    tile = Tile(elements // pixels, pixels, 1, 1, 1, is_wide(planes * x.plane + elements * x.plane // pixels))
+    if itemsize == 2 and length <= pixels <= 256 and planes * pixels >= 2 * elements * gpu.processors:
+        elements *= 2  # A program has one turn, and its set-up would cost as much as that.
+    vector = VECTOR if x.plane % VECTOR == 0 else 1
+    wide = is_wide(planes * x.plane + elements * x.plane // pixels)
+    tile = Tile(elements // pixels, pixels, channel_vector=1, pixel_vector=vector, plane_vector=1, wide=wide)
     programs, steps = cdiv(planes, tile.channels), cdiv(length, pixels)
-    splits = _splits(steps, programs, large, gpu)
+    splits = _splits(steps, programs, gpu)
     sizes = opaque(planes, x.plane, length, cdiv(steps, splits)), divisors(splits)
     return _with_finish(Launch(planes_kernel, programs * splits, 4, (*sizes, tile)), y, splits, 1)
 
@@ -116,13 +139,24 @@ def _band_columns(width: int, outputs: int, vector: int) -> tuple[int, int]:
     def lanes(columns: int) -> int:
         return cdiv(outputs, group(columns)) * (columns if width <= columns else round_up(longest, columns))
 
-    columns = min((256, 128, 64, 32), key=lanes) if width > 16 else 16
+    whole_row = max(power_of_two(width), 16)
+    # Pieces of a short row would share most of their sectors with other programs.
+    fits = whole_row <= 128 and (width <= 32 or width >= 0.65 * whole_row)
+    columns = whole_row if fits else min((256, 128, 64, 32), key=lanes)
     return columns, group(columns)
 
 
+def _band_channels(channels: int, window_pixels: int) -> int:
+    """Return the tile's width over channels_last data."""
+    if channels % (2 * VECTOR):  # Pixels straddle sectors, so narrow pieces of them would waste much.
+        return min(power_of_two(channels), 128)
+    # A wider tile gives each thread more of a small window, and leaves less to add up across threads.
+    return 128 if window_pixels <= _LARGE_WINDOW and channels >= 512 else channel_block(channels)
+
+
 def _plan_band(
-    shape: Shape, x: Image, pooled: Shape, y: Image, even: int, itemsize: int, large: bool, gpu: Device
-) -> ForwardPlan:
+    shape: Shape, x: Image, pooled: Shape, y: Image, even: int, backward: bool, itemsize: int, gpu: Device
+) -> Plan:
     (height, width), (pooled_height, pooled_width) = shape[2:], pooled[2:]
     if pooled_width == 1 and height % pooled_height == 0:  # Each window is one run of pixels.
         height, width = pooled_height, x.plane // pooled_height
@@ -131,11 +165,9 @@ def _plan_band(
     read, elements = x.access, tile_elements(itemsize)
     longest = _longest_window(pooled_width, width)
     if read.unit == CHANNELS:
-        widest = elements // channel_block(x.channels)
-        columns, group = (
-            best_block(longest, [widest >> shift for shift in range(8) if widest >> shift], 0.65),
-            1,
-        )
+        window_pixels = longest * _longest_window(pooled_height, height)
+        widest, group = elements // _band_channels(x.channels, window_pixels), 1
+        columns = best_block(longest, [widest >> shift for shift in range(8) if widest >> shift], 0.65)
     else:
         read = read._replace(vector=math.gcd(read.vector, width))
         columns, group = _band_columns(width, pooled_width, read.vector)
@@ -150,7 +182,7 @@ def _plan_band(
     lead = 0 if read.unit == CHANNELS or width % (pooled_width * read.vector) == 0 else read.vector - 1
     chunks = 1 if group > 1 else cdiv(min(longest + lead, width), columns)
     steps = _longest_window(pooled_height, height) * chunks
-    splits = 1 if even else _splits(steps, programs, large, gpu)
+    splits = 1 if even else _splits(steps, programs, gpu, group)
     inner = y.channels if y.access.unit == CHANNELS and y.pixels > 1 else 1
     target = y
     if splits > 1:
@@ -162,7 +194,7 @@ def _plan_band(
     sizes = opaque(x.channels, group, cdiv(steps, splits))
     counts = divisors(height, width, pooled_height, pooled_width, channel_blocks, splits, groups, chunks)
     warps = min(max(block * columns // 1024, 1), 4)
-    arguments = (sizes, counts, x.strides, target.strides, tile, read, write, even)
+    arguments = (sizes, counts, x.strides, target.strides, tile, read, write, even, backward)
     return _with_finish(
         Launch(band_kernel, programs * splits, warps, arguments),
         y,
@@ -173,12 +205,11 @@ def _plan_band(
 
 def plan_forward(
     shape: Shape, strides: Shape, pooled: Shape, pooled_strides: Shape, itemsize: int, gpu: Device
-) -> ForwardPlan:
+) -> Plan:
     x, y = Image.of(shape, strides), Image.of(pooled, pooled_strides)
-    large = x.channels * x.pixels * itemsize >= gpu.large_bytes
     along_rows = x.access.unit == PIXELS
     if y.plane == 1 and along_rows and x.can_merge_planes() and x.merge_planes().channel_stride == x.plane:
-        return _plan_planes(x, y, itemsize, large, gpu)
+        return _plan_planes(x, y, itemsize, gpu)
 
     tallest, widest = map(_longest_window, pooled[2:], shape[2:])
     width = shape[3]
@@ -189,14 +220,31 @@ def plan_forward(
         and widest * pooled[3] == width
         and tallest <= 8
     ):
-        return _plan_band(shape, x, pooled, y, widest, itemsize, large, gpu)
-    gather = _plan_gather(shape, x, pooled, y, False, itemsize, gpu)
-    starved = gather.programs < gpu.processors and (large or tallest * widest >= _LARGE_WINDOW)
-    if widest >= _WIDE_WINDOW or y.plane == 1 or starved:
-        band = _plan_band(shape, x, pooled, y, 0, itemsize, large, gpu)
+        return _plan_band(shape, x, pooled, y, widest, False, itemsize, gpu)
+    return _plan_windows(shape, x, pooled, y, False, itemsize, gpu)
+
+
+def _plan_windows(
+    shape: Shape,
+    source: Image,
+    result_shape: Shape,
+    result: Image,
+    backward: bool,
+    itemsize: int,
+    gpu: Device,
+) -> Plan:
+    """Sum each window by a thread or, if windows are large or few, by a program."""
+    tallest, widest = map(_longest_window, result_shape[2:], shape[2:])
+    gather = _plan_gather(shape, source, result_shape, result, backward, itemsize, gpu)
+    busy = source.channels * source.pixels * itemsize >= gpu.busy_bytes
+    starved = (2 * gather.programs < gpu.processors and busy) or (
+        gather.programs < gpu.processors and tallest * widest >= _LARGE_WINDOW
+    )
+    if widest >= _WIDE_WINDOW or (result.plane == 1 and not backward) or starved:
+        band = _plan_band(shape, source, result_shape, result, 0, backward, itemsize, gpu)
         if band.pool.programs <= MAX_PROGRAMS:  # or else the windows are tiny
             return band
-    return ForwardPlan(gather)
+    return Plan(gather)
 
 
 def _kind(inputs: int, outputs: int) -> int:
@@ -215,23 +263,31 @@ def _table_size(shape: Shape, pooled: Shape) -> int:
 
 def plan_backward(
     pooled: Shape, pooled_strides: Shape, shape: Shape, strides: Shape, itemsize: int, gpu: Device
-) -> Launch:
+) -> Plan:
     grad, grad_input = Image.of(pooled, pooled_strides), Image.of(shape, strides)
     if pooled[2] > shape[2] or pooled[3] > shape[3]:
-        return _plan_gather(pooled, grad, shape, grad_input, True, itemsize, gpu)
+        return _plan_windows(pooled, grad, shape, grad_input, True, itemsize, gpu)
     kinds = tuple(map(_kind, shape[2:], pooled[2:]))
     overlaps, reach = windows.OVERLAPPING.value in kinds, _reach(shape, pooled)
 
-    def spread(entries: int, light: bool) -> Launch:
+    def spread(entries: int, tile_divisor: int) -> Launch:
         geometry = *kinds, entries, divisors(*shape[2:], *pooled[2:])
         return plan_resampling(
-            windows.spread_kernel, geometry, grad, grad_input, 1, reach, itemsize, gpu, light
+            windows.spread_kernel,
+            lambda tile: geometry,
+            grad,
+            grad_input,
+            1,
+            reach,
+            itemsize,
+            gpu,
+            tile_divisor,
         )
 
     # Along channels, one load serves a whole vector. Along pixels, each element would take up to four.
     if overlaps and grad_input.access.unit == PIXELS and (entries := _table_size(shape, pooled)):
-        tabled = spread(entries, light=True)
+        tabled = spread(entries, tile_divisor=1)
         *_, tile, _, _ = tabled.arguments
         if tile.pixels == MAX_PIXELS:
-            return tabled
-    return spread(0, light=not overlaps)
+            return Plan(tabled)
+    return Plan(spread(0, tile_divisor=2 if overlaps else 1))

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .. import tiles
 from ..tiles import Value
-from .windows import window
+from .windows import window, window_size
 
 
 @triton.jit
@@ -27,14 +27,15 @@ def planes_kernel(x: Value, y: Value, sizes: Value, divisors: Value, TILE: tl.co
     end = tl.where(exists, (index + 1) * plane, 0)[:, None]
     # The tensor's last few elements may not fill a vector, and are read apart.
     whole = plane_count * plane // 8 * 8
-    readable = tl.minimum((end + 7) // 8 * 8, whole)
+    readable = tl.minimum((end + 7 >> 3) * 8, whole)
 
     total = tiles.zeros(x, TILE.channels, TILE.pixels // 8)
     start = split * steps * TILE.pixels
     for first in range(start, tl.minimum(start + steps * TILE.pixels, length), TILE.pixels):
-        where = begin // 8 * 8 + (first + tl.arange(0, TILE.pixels))[None, :]
+        where = (begin >> 3) * 8 + (first + tl.arange(0, TILE.pixels))[None, :]
         tile = tiles.widen(tl.load(x + where, where < readable, other=0.0))
-        tile = tl.where((where >= begin) & (where < end), tile, 0.0)
+        if TILE.pixel_vector == 1:  # One unsigned comparison tests both ends.
+            tile = tl.where((where - begin).to(tl.uint64 if TILE.wide else tl.uint32) < plane, tile, 0.0)
         total += tl.sum(tile.reshape(TILE.channels, TILE.pixels // 8, 8), 2)
     result = tl.sum(total, 1)
     if (split == 0) & (tl.minimum(first_plane + TILE.channels, plane_count) * plane > whole):
@@ -56,11 +57,13 @@ def band_kernel(
     X: tl.constexpr,
     Y: tl.constexpr,
     EVEN: tl.constexpr,
+    BACKWARD: tl.constexpr,
 ) -> None:
     """A program owns a few adjacent windows in some channels, and reads them once.
 
     It adds the rows together, and then the columns of each window. Several windows share a program only
     if one tile is wide enough for them all. EVEN is their width, if they tile it exactly, and else 0.
+    BACKWARD, for an output larger than the input, weighs the terms as `gather_kernel` does.
     """
     channel_count, group, share = tiles.reveal(sizes, TILE.wide)
     counts = tiles.reveal_divisors(divisors, TILE.wide)
@@ -91,6 +94,9 @@ def band_kernel(
         )
         if V > 1 and EVEN == 0:
             tile = tl.where(((column >= left) & (column < right))[None, :], tile, 0.0)
+        if BACKWARD:
+            area = window_size(top + row, height, pooled_height) * window_size(column, width, pooled_width)
+            tile *= (1 / area.to(tile.dtype))[None, :]
         total += tile
 
     origin = (image * pooled_height.size + output_row) * pooled_width.size
@@ -109,14 +115,9 @@ def band_kernel(
                 sums = tl.sum(tl.where(inside[None, :], total, 0.0), 1)
             pixel = (origin + output) * splits.size + split + tl.arange(0, 1)
             pixels = pixel, image + tl.zeros_like(pixel), pixel >= 0
-            tiles.store(
-                y,
-                y_strides,
-                channels,
-                pixels,
-                sums[:, None] * (1 / ((bottom - top) * (stop - start)).to(sums.dtype)),
-                Y,
-            )
+            if not BACKWARD:
+                sums *= 1 / ((bottom - top) * (stop - start)).to(sums.dtype)
+            tiles.store(y, y_strides, channels, pixels, sums[:, None], Y)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """The pooling kernels in which a thread owns a result: small windows forward, and every backward pass."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -10,6 +12,14 @@ from ..tiles import Value
 SINGLE = tl.constexpr(0)  # one window
 DISJOINT = tl.constexpr(1)  # equal windows, side by side
 OVERLAPPING = tl.constexpr(2)  # an input may be in two
+
+
+class Taps(NamedTuple):
+    """The part of each window that `gather_kernel` loads at once."""
+
+    rows: int
+    columns: int
+    whole: bool  # whether that is all of it
 
 
 @triton.jit
@@ -24,7 +34,7 @@ def window(index: Value, count: Value, length: Value) -> Value:
 
 
 @triton.jit
-def _window_size(index: Value, count: Value, length: Value) -> Value:
+def window_size(index: Value, count: Value, length: Value) -> Value:
     start, stop = window(index, count, length)
     return stop - start
 
@@ -34,6 +44,7 @@ def gather_kernel(
     source: Value,
     result: Value,
     BACKWARD: tl.constexpr,
+    TAPS: tl.constexpr,
     longest: Value,
     geometry: Value,
     inner: Value,
@@ -64,21 +75,24 @@ def gather_kernel(
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
+        read = tiles.readable_channels(channels, channel_count, SOURCE)
         total = tiles.zeros(source, TILE.channels, TILE.pixels)
-        for i in range(tallest):
-            for j in range(widest):
-                terms = (
-                    corner + (i * source_width.size + j) * per_pixel,
-                    image,
-                    exists & (top + i < bottom) & (left + j < right),
-                )
-                term = tiles.load(source, source_strides, channels, terms, SOURCE)
-                if BACKWARD:
-                    area = _window_size(top + i, source_height, height) * _window_size(
-                        left + j, source_width, width
-                    )
-                    term *= (1 / area.to(term.dtype))[None, :]
-                total += term
+        # A loop of one constant turn vanishes. Offsets and weights then stay in registers across channels.
+        for first_i in range(0, 1 if TAPS.whole else tallest, TAPS.rows):
+            for first_j in range(0, 1 if TAPS.whole else widest, TAPS.columns):
+                terms = ()
+                for tap in tl.static_range(TAPS.rows * TAPS.columns):
+                    i, j = first_i + tap // TAPS.columns, first_j + tap % TAPS.columns
+                    in_window = exists & (top + i < bottom) & (left + j < right)
+                    places = corner + (i * source_width.size + j) * per_pixel, image, in_window
+                    terms += (tiles.load(source, source_strides, read, places, SOURCE),)
+                for tap in tl.static_range(TAPS.rows * TAPS.columns):
+                    term = terms[tap]
+                    if BACKWARD:
+                        tall = window_size(top + first_i + tap // TAPS.columns, source_height, height)
+                        wide = window_size(left + first_j + tap % TAPS.columns, source_width, width)
+                        term *= (1 / (tall * wide).to(term.dtype))[None, :]
+                    total += term
         if not BACKWARD:
             total *= (1 / ((bottom - top) * (right - left)).to(total.dtype))[None, :]
         tiles.store(result, result_strides, channels, pixels, total, RESULT)
@@ -95,7 +109,7 @@ def _feeds(index: Value, inputs: Value, outputs: Value, KIND: tl.constexpr) -> V
             taps = ((first, tiles.divide(inputs.size, outputs)[0]),)
         else:
             # An input in one window takes half of it twice, which spares the loop a mask for each tap.
-            size = _window_size(first, outputs, inputs)
+            size = window_size(first, outputs, inputs)
             second_start, second_stop = window(first + 1, outputs, inputs)
             shared = second_start <= index
             taps = (
@@ -185,9 +199,10 @@ def spread_kernel(
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
-        total = tiles.load(grad_output, grad_strides, channels, taps[0][0], GRAD) * taps[0][1]
+        read = tiles.readable_channels(channels, channel_count, GRAD)
+        total = tiles.load(grad_output, grad_strides, read, taps[0][0], GRAD) * taps[0][1]
         for tap in tl.static_range(1, len(taps)):
-            total += tiles.load(grad_output, grad_strides, channels, taps[tap][0], GRAD) * taps[tap][1]
+            total += tiles.load(grad_output, grad_strides, read, taps[tap][0], GRAD) * taps[tap][1]
         if ENTRIES > 0:
             table = total.to(grad_input.dtype.element_ty).reshape(TILE.channels * ENTRIES)
             total = tl.gather(table, entry, 0).reshape(TILE.channels, TILE.pixels)

@@ -1,0 +1,28 @@
+"""The rule by which both backends cut loops into programs."""
+
+import random
+
+from gpu_nn2d._plan_tools import cdiv, steps_per_program
+
+
+def test_a_long_loop_becomes_one_wave():
+    assert steps_per_program(1000, 8, processors=132, resident=range(4, 9)) == 16
+
+
+def test_a_few_programs_more_than_a_wave_are_cut_further():
+    span = steps_per_program(400, 540, processors=132, resident=range(4, 5))
+    assert 540 * cdiv(400, span) > 4 * 528
+
+
+def test_min_steps_holds_until_half_of_the_gpu_would_idle():
+    generator = random.Random(0)
+    for _ in range(2000):
+        steps, groups = (int(2 ** generator.uniform(0, 12)) for _ in range(2))
+        processors, min_steps = generator.choice([40, 58, 108, 132]), generator.randint(1, 16)
+        span = steps_per_program(
+            steps, groups, processors=processors, resident=range(4, 9), min_steps=min_steps
+        )
+        assert 1 <= span <= steps
+        assert groups * cdiv(steps, span) >= min(processors / 2, groups * steps)
+        if groups * (steps // min_steps) >= processors:
+            assert span >= min_steps
