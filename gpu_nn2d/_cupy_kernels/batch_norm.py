@@ -111,13 +111,16 @@ def batch_norm_forward(
         counter=running.counter,
         momentum=0.0 if running.momentum is None else running.momentum,
     )
-    if plan.merge is None or plan.last is None:
+    if plan.last is None:
         schedule.launch(plan.first, *images, *updating)
         return mask
 
     assert stats is not None
     partials = schedule.empty(plan.partials, stats.dtype)
     schedule.launch(plan.first, *ForwardImages(x), *ForwardLayer(partials=partials, counter=running.counter))
+    if plan.merge is None:
+        schedule.launch(plan.last, *images, *updating._replace(partials=partials))
+        return mask
     merge, gathered = plan.merge, None
     if all_gather is not None:
         local = schedule.empty_like(stats)
@@ -154,28 +157,34 @@ def batch_norm_backward(
         gated=gated,
         as_image=_as_image(grad_output, affine.weight, affine.bias, grads.bias),
         sums=bool(two_passes or grads.weight or grads.bias or all_reduce),
+        two_passes=two_passes,
         stores_dz=grads.residual is not None,
         shared=all_reduce is not None,
         device=runtime.describe(schedule.device),
     )
     images = BackwardImages(grad_output, saved.x, extra, mask, grads.input, grads.residual)
     layer = BackwardLayer(stats=saved.stats, weight=affine.weight, bias=affine.bias, slope=epilogue.slope)
-    if plan.merge is None:
-        schedule.launch(plan.first, *images, *layer._replace(grad_weight=grads.weight, grad_bias=grads.bias))
+    concluding = layer._replace(grad_weight=grads.weight, grad_bias=grads.bias)
+    if not plan.partials:
+        schedule.launch(plan.first, *images, *concluding)
         return
 
     partials, both_means = schedule.scratch(saved.stats.dtype, plan.partials, (2, like.shape[1]))
-    means = both_means if training else None
     summing = images._replace(grad_input=None) if training else images
     schedule.launch(plan.first, *summing, *layer._replace(partials=partials))
-    totals = BackwardLayer(partials, means, saved.stats, grad_weight=grads.weight, grad_bias=grads.bias)
-    schedule.launch(plan.merge, *totals)
-    if all_reduce is not None:
-        all_reduce(both_means)
-    if two_passes and plan.last is not None:
+    if plan.merge is None:
+        layer = concluding._replace(partials=partials)
+    else:
+        means = both_means if training else None
+        totals = BackwardLayer(partials, means, saved.stats, grad_weight=grads.weight, grad_bias=grads.bias)
+        schedule.launch(plan.merge, *totals)
+        if all_reduce is not None:
+            all_reduce(both_means)
+        layer = layer._replace(means=means)
+    if plan.last is not None:
         if grads.residual is not None:  # It is dz, so nothing else needs to be read or recomputed.
             images = BackwardImages(grad_output=grads.residual, x=saved.x, grad_input=grads.input)
-        schedule.launch(plan.last, *images, *layer._replace(means=means))
+        schedule.launch(plan.last, *images, *layer)
 
 
 def _as_image(image: Buffer, *vectors: Buffer | None) -> bool:

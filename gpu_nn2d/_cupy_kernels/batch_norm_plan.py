@@ -4,16 +4,18 @@ import enum
 from typing import Any, NamedTuple
 
 from .._plan_tools import cdiv, power_of_two
-from .._schedule import Buffer, accumulator
+from .._schedule import Buffer
 from . import batch_norm_tiling as tilings
-from .batch_norm_tiling import APPLYING_STEPS, REDUCING_STEPS, Tiling
+from .batch_norm_tiling import (
+    BACKWARD_WHOLE_STEPS,
+    FORWARD_WHOLE_STEPS,
+    Tiling,
+)
 from .plan import THREADS, Device, Launch, Operand, divisor
 from .source import instantiate
 
 # In the order of `Activation` in activation.cuh.
 ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "hardswish", "silu", "gelu_tanh", "gelu")
-
-_TABLE_VALUES = 5  # as in batch_norm_walk.cuh
 
 
 class Stage(enum.IntEnum):
@@ -21,12 +23,13 @@ class Stage(enum.IntEnum):
 
     REDUCE = 0
     APPLY = 1
-    WHOLE = 2
-    FROZEN = 3
+    MERGE_AND_APPLY = 2
+    WHOLE = 3
+    FROZEN = 4
 
 
 class Plan(NamedTuple):
-    """Up to three launches, in order."""
+    """Up to three launches, in order. With few partials, the last merges them itself."""
 
     first: Launch
     merge: Launch | None = None
@@ -41,20 +44,20 @@ class _Direction(NamedTuple):
     merge_kernel: str
     total_values: int  # in a `Moments` or a `Sums`
 
-    def shared_bytes(self, dense: Operand, lanes: int) -> int:
-        values = THREADS * _TABLE_VALUES + lanes * (THREADS + 1) * self.total_values
-        return values * accumulator(dense.dtype).itemsize
-
-    def tiles(self, dense: Operand, tiling: Tiling, stage: Stage, layer: Any, *settings: int) -> Launch:
+    def tiles(
+        self, dense: Operand, tiling: Tiling, stage: Stage, layer: Any, settings: tuple[int, ...], parts: int
+    ) -> Launch:
         walk = tiling.walk
+        folded = walk.lanes * self.total_values if stage in (Stage.REDUCE, Stage.WHOLE) else 0
         return Launch.of(
             instantiate(self.file, self.tile_kernel, dense.dtype, walk.pack, walk.columns),
             tiling.grid,
-            self.shared_bytes(dense, walk.lanes if stage in (Stage.REDUCE, Stage.WHOLE) else 0),
+            tilings.shared_bytes(dense, tiling.block, folded),
             layer,
             stage,
             settings,
-            tiling.fields(reverse=stage is Stage.APPLY),
+            tiling.fields(reverse=stage in (Stage.APPLY, Stage.MERGE_AND_APPLY), parts=parts),
+            block=tiling.block,
         )
 
     def merge(self, dense: Operand, parts: int, layer: Any) -> Launch:
@@ -63,9 +66,9 @@ class _Direction(NamedTuple):
         return Launch.of(
             instantiate(self.file, self.merge_kernel, dense.dtype),
             cdiv(dense.channels, slots),
-            self.shared_bytes(dense, 1),
+            tilings.shared_bytes(dense, THREADS, self.total_values),
             layer,
-            (dense.channels, parts, divisor(slots), tilings.fold(slots, rows, 1)),
+            (dense.channels, parts, divisor(slots), tilings.fold(slots, rows, 1, THREADS)),
         )
 
 
@@ -89,21 +92,27 @@ def forward(
     operands = dense, Operand.of(residual or x)
     layer = dense.channels, as_image, cumulative
 
-    def launch(tiling: Tiling, stage: Stage) -> Launch:
-        return _FORWARD.tiles(dense, tiling, stage, layer, ACTIVATIONS.index(activation))
+    def launch(tiling: Tiling, stage: Stage, parts: int = 0) -> Launch:
+        return _FORWARD.tiles(dense, tiling, stage, layer, (ACTIVATIONS.index(activation),), parts)
 
-    applying = tilings.split(operands, device, APPLYING_STEPS)
+    applying = tilings.split(operands, device)
     if not training:
         return Plan(launch(applying, Stage.FROZEN), wide=applying.walk.pack > 1)
     # A cumulative average reads the counter, which an earlier launch must have raised.
-    whole = None if cumulative or shared else tilings.whole(operands, device)
+    whole = (
+        None
+        if cumulative or shared
+        else tilings.whole(operands, 2 + bool(residual), FORWARD_WHOLE_STEPS, device)
+    )
     if whole:
         return Plan(launch(whole, Stage.WHOLE), wide=whole.walk.pack > 1)
-    reducing = tilings.split((dense, dense), device, REDUCING_STEPS)
+    merged_parts = 0 if shared else applying.merged_parts
+    reducing = tilings.split((dense, dense), device, _FORWARD.total_values, merged_parts)
+    few = reducing.parts <= merged_parts
     return Plan(
         launch(reducing, Stage.REDUCE),
-        _FORWARD.merge(dense, reducing.parts, layer),
-        launch(applying, Stage.APPLY),
+        None if few else _FORWARD.merge(dense, reducing.parts, layer),
+        launch(applying, Stage.MERGE_AND_APPLY, reducing.parts) if few else launch(applying, Stage.APPLY),
         (reducing.parts, dense.channels, _FORWARD.total_values),
         applying.walk.pack > 1,
     )
@@ -124,35 +133,40 @@ def backward(
     gated: bool,
     as_image: bool,
     sums: bool,
+    two_passes: bool,
     stores_dz: bool,
     shared: bool,
     device: Device,
 ) -> Plan:
     """`like` describes the dense tensors, and `extra` the residual or, if `gated`, ReLU's output.
 
-    `sums`: some result needs them. `stores_dz`: the last launch reads grad_residual for grad_output.
+    `sums`: some result needs them. `two_passes`: grad_input does.
+    `stores_dz`: the last launch reads grad_residual for grad_output.
     """
     dense = Operand.of(like)
     operands = dense, Operand.of(grad_output), Operand.of(extra or like)
     layer = dense.channels, as_image
 
-    def launch(tiling: Tiling, stage: Stage, activation: str | None = activation) -> Launch:
-        return _BACKWARD.tiles(dense, tiling, stage, layer, ACTIVATIONS.index(activation), gated, training)
+    def launch(tiling: Tiling, stage: Stage, activation: str | None = activation, parts: int = 0) -> Launch:
+        settings = ACTIVATIONS.index(activation), gated, training
+        return _BACKWARD.tiles(dense, tiling, stage, layer, settings, parts)
 
-    applying = tilings.split(operands, device, APPLYING_STEPS)
     if not sums:
-        return Plan(launch(applying, Stage.FROZEN))
-    whole = None if shared else tilings.whole(operands, device)
+        return Plan(launch(tilings.split(operands, device), Stage.FROZEN))
+    whole = (
+        None if shared else tilings.whole(operands, 3 + bool(extra) + stores_dz, BACKWARD_WHOLE_STEPS, device)
+    )
     if whole:
         return Plan(launch(whole, Stage.WHOLE))
-    reducing = tilings.split(operands, device, REDUCING_STEPS)
-    if stores_dz:
-        last = launch(tilings.split((dense,) * 3, device, APPLYING_STEPS), Stage.APPLY, None)
-    else:
-        last = launch(applying, Stage.APPLY)
+    applying = tilings.split((dense,) * 3 if stores_dz else operands, device)
+    merged_parts = applying.merged_parts if two_passes and not shared else 0
+    reducing = tilings.split(operands, device, _BACKWARD.total_values, merged_parts)
+    few = reducing.parts <= merged_parts
+    stage = Stage.MERGE_AND_APPLY if few else Stage.APPLY
+    last = launch(applying, stage, None if stores_dz else activation, reducing.parts if few else 0)
     return Plan(
         launch(reducing, Stage.REDUCE),
-        _BACKWARD.merge(dense, reducing.parts, layer),
-        last if training else None,
+        None if few else _BACKWARD.merge(dense, reducing.parts, layer),
+        last if two_passes else None,
         (reducing.parts, dense.channels, _BACKWARD.total_values),
     )

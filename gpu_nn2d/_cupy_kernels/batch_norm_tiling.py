@@ -4,23 +4,24 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._plan_tools import cdiv, floor_power_of_two, round_up
-from .plan import LINE_BYTES, SECTOR_BYTES, THREADS, WARP, Device, Operand, clamp, divisor
+from .._plan_tools import cdiv, floor_power_of_two, round_up, steps_per_program
+from .._schedule import accumulator
+from .plan import LINE_BYTES, SECTOR_BYTES, THREADS, WARP, Device, Operand, divisor
 
+_TABLE_VALUES = 5  # as in batch_norm_walk.cuh
 _OCTET = 8  # Tiles start on a byte of the ReLU mask.
-# One launch is worth it while a thread makes at most this many steps: the block's 256 KB then stay in
-# L2 for the second pass, and the passes take about as long as two more launches would.
-_WHOLE_STEPS = 64
-_WHOLE_BYTES = 256 * 1024
-# A block that owns part of a sector moves all of it. This many times `small_bytes` of such traffic stay in
-# L2, and take about as long as the host needs for two more launches.
-_SECTOR_TRAFFIC = 3
-# The steps of a thread, least and most. A reduction needs more of them to pay for its fold.
-REDUCING_STEPS = 8, 64
-APPLYING_STEPS = 4, 32
-_BLOCKS_PER_PROCESSOR = 8  # With several waves of blocks, the last one's idle processors matter little.
-_GOOD_OCCUPANCY = 0.9  # Above this share of busy threads, the width of a tile matters more.
-_BEST_ROW_BYTES = 2 * LINE_BYTES  # Wider tiles only write more partials.
+# Every thread repeats the set-up, so small layers cannot afford larger blocks. Only wide rows get them.
+_BLOCK = THREADS // 2
+_RESIDENT_THREADS = 512  # on an SM, at the 128 registers that the widest kernels may take
+# A single launch loops twice, and waits for memory every four steps forward and every two backward. With
+# more steps than these, a second launch is quicker.
+FORWARD_WHOLE_STEPS, BACKWARD_WHOLE_STEPS = 8, 6
+_MIN_ROWS = 80  # Below this many values to a channel, partial sums would rival the data.
+# The fewest steps of a thread that pay for its set-up. A reduction also has to pay for its fold.
+_REDUCING_STEPS, _APPLYING_STEPS = 16, 8
+_MERGED_PER_THREAD = 16  # partials that a thread of the last launch can add up, in two round trips
+_MERGE_STEPS = 8  # A launch that merges partials takes about as long as this many more steps of a reduction.
+_GOOD_OCCUPANCY = 0.85  # Above this share of busy threads, the width of a tile matters more.
 _TILE_EXTENT = 2**28  # Elements along each axis. Their sum stays below `Strides::room` in numeric.cuh.
 
 
@@ -35,6 +36,7 @@ class Walk(NamedTuple):
     width: int
     pixels: int
     strides: tuple[tuple[int, ...], ...]  # of each operand, the dense one first
+    threads: int = _BLOCK  # that a block aims for
 
     @property
     def lanes(self) -> int:
@@ -59,14 +61,18 @@ class Walk(NamedTuple):
         return slots * self.width // self.lanes
 
     def rows(self, slots: int) -> int:
-        return THREADS // self.row_threads(slots)
+        return max(1, self.threads // self.row_threads(slots))
+
+    def block(self, slots: int) -> int:
+        """The threads of a block. Each slot needs one to lead it."""
+        return round_up(max(slots, self.rows(slots) * self.row_threads(slots)), WARP)
 
     def slot_counts(self) -> range:
         """How many slots a block can own."""
         if not self.columns:
             return range(1, 2)
         group = 1 if self.pack == 1 else _OCTET // math.gcd(self.width, _OCTET)
-        return range(group, min(THREADS, THREADS * self.pack // self.width, self.row_slots) + 1, group)
+        return range(group, min(self.threads, THREADS * self.pack // self.width, self.row_slots) + 1, group)
 
 
 class Tiling(NamedTuple):
@@ -74,6 +80,15 @@ class Tiling(NamedTuple):
     slots: int
     block_images: int
     block_pixels: int
+
+    @property
+    def block(self) -> int:
+        return self.walk.block(self.slots)
+
+    @property
+    def merged_parts(self) -> int:
+        """How many partials of each channel a block can add up for itself."""
+        return _MERGED_PER_THREAD * _team(self.slots, self.block)
 
     @property
     def tiles(self) -> int:
@@ -92,7 +107,7 @@ class Tiling(NamedTuple):
         """Partials of each channel."""
         return self.grid // self.tiles * self.walk.row_slots // self.walk.channels
 
-    def fields(self, reverse: bool) -> tuple[Any, ...]:
+    def fields(self, reverse: bool, parts: int) -> tuple[Any, ...]:
         """The fields of `Tiling` in batch_norm_walk.cuh, then the other operands' strides."""
         walk = self.walk
         return (
@@ -102,64 +117,104 @@ class Tiling(NamedTuple):
             divisor(self.pieces),
             divisor(walk.image_steps(self.block_pixels)),
             divisor(walk.row_threads(self.slots)),
+            parts,
             reverse,
-            fold(self.slots, walk.rows(self.slots), walk.width),
+            fold(self.slots, walk.rows(self.slots), walk.width, self.block),
             walk.strides,
         )
 
 
-def fold(slots: int, rows: int, width: int) -> tuple[Any, ...]:
+def shared_bytes(dense: Operand, block: int, folded_values: int) -> int:
+    """Return what a block takes for its table, and for a fold of so many values from each thread."""
+    return (block * _TABLE_VALUES + (block + 1) * folded_values) * accumulator(dense.dtype).itemsize
+
+
+def _team(slots: int, block: int) -> int:
+    return min(WARP, floor_power_of_two(block // slots))
+
+
+def fold(slots: int, rows: int, width: int, block: int) -> tuple[Any, ...]:
     """The fields of `Fold` in batch_norm_walk.cuh."""
-    return slots, rows, min(WARP, floor_power_of_two(THREADS // slots)), divisor(width)
+    return slots, rows, _team(slots, block), divisor(width)
 
 
-def whole(operands: Sequence[Operand], device: Device) -> Tiling | None:
-    """Return a tiling in which a block owns entire channels, if one launch would be quicker than three."""
+def whole(operands: Sequence[Operand], tensors: int, most_steps: int, device: Device) -> Tiling | None:
+    """Give each block whole channels, if that beats a second launch. `tensors` are read or written."""
     dense = operands[0]
-    itemsize = dense.dtype.itemsize
-    small = dense.size * itemsize < device.small_bytes
-    for walk in _walks(operands):
+    small = tensors * dense.size * dense.dtype.itemsize < device.busy_bytes
+    if not small and dense.images * dense.pixels >= _MIN_ROWS:
+        return None
+    for walk in (each._replace(threads=THREADS) for each in _walks(operands)):
         reachable = walk.images <= walk.most_images and walk.pixels <= walk.most_pixels
-        if reachable and walk.row_slots == walk.channels and (small or walk.pack > 1):
-            shortest = min(SECTOR_BYTES if small else LINE_BYTES, walk.row_slots * walk.width * itemsize)
-            counts = [
-                n for n in walk.slot_counts() if not walk.columns or n * walk.width * itemsize >= shortest
-            ]
-            filling = [n for n in counts if cdiv(walk.row_slots, n) >= device.processors]
-            steps = walk.images * walk.image_steps(walk.pixels)
-            for slots in [*reversed(filling), *(counts[:1] if small else ())]:
-                if steps <= _WHOLE_STEPS * walk.rows(slots) and (small or steps >= 4 * walk.rows(slots)):
-                    return Tiling(walk, slots, walk.images, walk.pixels)
-            if walk.columns and walk.pack == 1 and steps * SECTOR_BYTES <= _WHOLE_BYTES:
-                # A narrower block has more rows, and so fewer steps.
-                slots = floor_power_of_two(THREADS // cdiv(steps, _WHOLE_STEPS))
-                traffic = steps * SECTOR_BYTES * cdiv(walk.channels, slots)
-                if traffic <= _SECTOR_TRAFFIC * device.small_bytes:
-                    return Tiling(walk, slots, walk.images, walk.pixels)
+        if not (reachable and walk.row_slots == walk.channels and (small or walk.pack > 1)):
+            continue
+        # The widest strips that give every SM a block, or else the narrowest, which have the fewest steps.
+        counts = walk.slot_counts()
+        filling = [slots for slots in counts if cdiv(walk.row_slots, slots) >= device.processors]
+        steps = walk.images * walk.image_steps(walk.pixels)
+        for slots in (*reversed(filling), *counts[:1]):
+            if steps <= most_steps * walk.rows(slots):
+                return Tiling(walk, slots, walk.images, walk.pixels)
     return None
 
 
-def split(operands: Sequence[Operand], device: Device, step_limits: tuple[int, int]) -> Tiling:
-    """Return a tiling that fills the device."""
+def split(
+    operands: Sequence[Operand], device: Device, total_values: int = 0, merged_parts: int = 0
+) -> Tiling:
+    """Return a tiling that fills the device, if possible in one wave.
+
+    A reduction's totals have `total_values` fields. If slightly longer blocks would leave at most
+    `merged_parts` partials of each channel, it takes those.
+    """
     dense = operands[0]
     walk = next(_walks(operands))
 
-    def merit(slots: int) -> tuple[float, float]:
+    min_steps = _REDUCING_STEPS if total_values else _APPLYING_STEPS
+
+    def steps_with(slots: int) -> int:
+        return cdiv(walk.images * walk.image_steps(walk.pixels), walk.rows(slots))
+
+    def merit(slots: int) -> tuple[float, float, float]:
+        """Busy threads come first, then enough steps for each, and then few partials."""
+        lengths = steps_with(slots) / min_steps
+        fills = 2 * cdiv(walk.row_slots, slots) * max(1, int(lengths)) >= device.processors
         row_bytes = slots * walk.width * dense.dtype.itemsize
-        busy = walk.row_threads(slots) * min(walk.rows(slots), walk.images * walk.pixels) / THREADS
+        busy = walk.row_threads(slots) * min(walk.rows(slots), walk.images * walk.pixels) / walk.block(slots)
         busy *= walk.row_slots / round_up(walk.row_slots, slots)
         if slots < walk.row_slots:
             busy *= min(1, row_bytes / LINE_BYTES) * row_bytes / round_up(row_bytes, SECTOR_BYTES)
-        return min(busy, _GOOD_OCCUPANCY), -abs(math.log(row_bytes / _BEST_ROW_BYTES))
+        return min(busy, _GOOD_OCCUPANCY), fills * min(lengths, 1), -abs(math.log(row_bytes / LINE_BYTES))
 
     slots = max(walk.slot_counts(), key=merit)
-    blocks = device.processors * _BLOCKS_PER_PROCESSOR
-    steps = clamp(floor_power_of_two(dense.size // (walk.pack * THREADS * blocks)), *step_limits)
-    block_steps, image_steps = steps * walk.rows(slots), walk.image_steps(walk.pixels)
-    if image_steps <= block_steps and walk.pixels <= walk.most_pixels:
-        images = min(walk.images, walk.most_images, block_steps // image_steps)
-        return Tiling(walk, slots, images, walk.pixels)
-    pixels = min(walk.most_pixels, cdiv(walk.pixels, cdiv(image_steps, block_steps)))
+    steps, tiles, block = steps_with(slots), cdiv(walk.row_slots, slots), walk.block(slots)
+    resident = min(
+        _RESIDENT_THREADS // block, device.blocks_of(shared_bytes(dense, block, walk.lanes * total_values))
+    )
+    span = steps_per_program(
+        steps,
+        tiles,
+        processors=device.processors,
+        resident=range(resident, 2 * resident),
+        min_steps=min_steps,
+        setup_steps=4,
+    )
+    splits = cdiv(steps, span)
+    best = _cut(walk, slots, splits)
+    if 2 * best.grid < device.processors <= 2 * tiles * splits:  # Rounding to images has lost some splits.
+        best = _cut(walk, slots, round_up(splits, walk.images) if splits > walk.images else 2 * splits)
+    few_splits = merged_parts // (walk.row_slots // walk.channels)
+    if best.parts > merged_parts and few_splits and cdiv(steps, few_splits) <= span + _MERGE_STEPS:
+        longer = _cut(walk, slots, few_splits)
+        if 2 * longer.grid >= min(device.processors, 2 * best.grid):
+            return longer
+    return best
+
+
+def _cut(walk: Walk, slots: int, splits: int) -> Tiling:
+    """Cut each channel into about `splits` runs of whole images, or else pieces of a plane."""
+    if splits < 2 * walk.images and walk.pixels <= walk.most_pixels:
+        return Tiling(walk, slots, min(cdiv(walk.images, splits), walk.most_images), walk.pixels)
+    pixels = min(walk.most_pixels, cdiv(walk.pixels, max(1, splits // walk.images)))
     return Tiling(walk, slots, 1, pixels if walk.pack == 1 else round_up(pixels, _OCTET))
 
 
@@ -170,7 +225,7 @@ def _walks(operands: Sequence[Operand]) -> Iterator[Walk]:
     strides = tuple(operand.strides for operand in operands)
     if all(operand.aligned for operand in operands):
         # Planes waste lanes at their ends, and threads where a whole channel is only a few steps.
-        short = pixels % _OCTET or pixels < 64 or images * pixels < 4 * THREADS * pack
+        short = pixels % _OCTET or pixels < 64 or images * pixels < 4 * _BLOCK * pack
         matrix = _matrix(operands) if dense.by_pixel or short else None
         if matrix is not None and matrix.slot_counts():
             yield matrix

@@ -14,7 +14,8 @@ def pad_forward(schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int) -
 
 
 def pad_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer, top: int, left: int) -> None:
-    imagewise.launch(schedule, _plan, (grad_output, grad_input), (top, left, False))
+    is_copy = grad_output.shape == grad_input.shape and top == left == 0
+    imagewise.launch(schedule, _plan, (grad_output, grad_input), (top, left, is_copy))
 
 
 def _plan(tensors: tuple[Buffer, ...], top: int, left: int, forward: bool, device: Device) -> Launch:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._plan_tools import cdiv, floor_power_of_two, power_of_two
+from .._plan_tools import cdiv, floor_power_of_two, power_of_two, round_up
 from .._schedule import Buffer
 from .plan import (
     LINE_BYTES,
@@ -15,6 +15,7 @@ from .plan import (
     Operand,
     clamp,
     divisor,
+    even_share,
 )
 from .source import Kernel, instantiate
 from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, block_threads, lay_out, preferred_bytes
@@ -47,15 +48,23 @@ def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], device: 
     def layout_for(count: int) -> Layout:
         return lay_out(*(Tile(operand, channels, min(count, pixels), count) for operand in operands))
 
-    # Tiles grow past the preferred size until they cover a cache line of each plane.
-    plane_itemsizes = [operand.dtype.itemsize for operand in operands if not operand.by_pixel]
-    wanted = max([THREADS // largest_team // 2, *(LINE_BYTES // size for size in plane_itemsizes)])
+    # Tiles grow past the preferred size until they cover a cache line of each plane, or more where planes
+    # start partway through a sector. They shrink where the device would otherwise be half empty.
+    runs = [_run_pixels(operand) for operand in operands if not operand.by_pixel]
+    wanted = max([THREADS // largest_team // 2, *runs])
     preferred = preferred_bytes(operands, device)
-    block_pixels = clamp(power_of_two(pixels), _FEWEST_PIXELS, _MOST_PIXELS)
-    while block_pixels > _FEWEST_PIXELS and layout_for(block_pixels).shared_bytes > (
-        preferred if block_pixels > wanted else device.tile_bytes
-    ):
-        block_pixels //= 2
+    most_bytes = device.tile_bytes if any(map(_straddles, operands)) else device.roomy_bytes
+    busy = sum(operand.size * operand.dtype.itemsize for operand in operands) >= device.busy_bytes
+
+    def suits(count: int) -> bool:
+        fills = not busy or 2 * images * cdiv(pixels, count) >= device.processors
+        return fills and layout_for(count).shared_bytes <= (preferred if count > wanted else most_bytes)
+
+    most = clamp(power_of_two(pixels), _FEWEST_PIXELS, _MOST_PIXELS)
+    counts = {most >> shift for shift in range(most.bit_length())} | {count for count in runs if count < most}
+    block_pixels = next(
+        (n for n in sorted(counts, reverse=True) if n > _FEWEST_PIXELS and suits(n)), _FEWEST_PIXELS
+    )
     stagings, shared_bytes = layout_for(block_pixels)
 
     block = block_threads(channels * min(block_pixels, pixels), shared_bytes)
@@ -63,7 +72,9 @@ def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], device: 
     staged = shared_bytes <= device.tile_bytes and smallest_team <= WARP
     if staged:
         conflicts = by_pixel and channels * operands[0].dtype.itemsize % SECTOR_BYTES == 0
-        team = clamp(max(block // block_pixels, conflicts * CONFLICT_FREE_TEAM), smallest_team, largest_team)
+        sharing = floor_power_of_two(block // block_pixels)
+        team = clamp(max(sharing, conflicts * CONFLICT_FREE_TEAM), smallest_team, largest_team)
+        block = round_up(even_share(block_pixels * team, block), WARP)  # So each warp takes as many pixels.
     else:
         # In planes, a warp's access is longest with the smallest team that still fills the device.
         filling = power_of_two(cdiv(device.processors * THREADS_PER_PROCESSOR, images * pixels))
@@ -77,6 +88,16 @@ def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], device: 
     else:
         kernel = instantiate(f"{op}.cu", f"{op}_backward", last, first)
     return PixelTiling(kernel, images * pieces, block, shared_bytes, team, by_pixel, fields)
+
+
+def _straddles(operand: Operand) -> bool:
+    """Whether it has planes that start partway through a sector."""
+    return not operand.by_pixel and operand.channel_stride * operand.dtype.itemsize % SECTOR_BYTES != 0
+
+
+def _run_pixels(operand: Operand) -> int:
+    """Return how many pixels of a plane use 85% of the sectors that they touch."""
+    return (LINE_BYTES * 3 // 2 if _straddles(operand) else LINE_BYTES) // operand.dtype.itemsize
 
 
 def _merge_images(operands: list[Operand]) -> list[Operand]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._plan_tools import cdiv
+from .._plan_tools import BYTES_IN_FLIGHT, cdiv
 from .._schedule import Buffer
 from .source import Kernel
 
@@ -22,15 +22,23 @@ INT32_LIMIT = 2**31
 class Device(NamedTuple):
     processors: int
     tile_bytes: int  # the most shared memory that a block should take
-    small_bytes: int  # For tensors below this size, launches cost more than bytes.
+    # A launch that moves less is over before the GPU is busy, so its latency matters and its bandwidth not.
+    busy_bytes: int
 
     @classmethod
     def of(cls, processors: int, shared_bytes: int) -> "Device":
         """Describe a GPU that has `shared_bytes` of shared memory on each processor."""
-        # Three blocks to a processor let one load while another computes and a third stores. The
-        # driver keeps 1 KB for each. Cards with 64 KB make do with two. A processor moves 56 KB in about
-        # the time of one launch.
-        return cls(processors, max(shared_bytes // 3 - 1024, 31 * 1024), processors * 56 * 1024)
+        # Two blocks to a processor let one load while the other computes. The driver keeps 1 KB for each.
+        return cls(processors, shared_bytes // 2 - 1024, processors * BYTES_IN_FLIGHT)
+
+    def blocks_of(self, shared_bytes: int) -> int:
+        """Return how many blocks with this much shared memory fit on a processor."""
+        return max(1, 2 * (self.tile_bytes + 1024) // (shared_bytes + 1024))
+
+    @property
+    def roomy_bytes(self) -> int:
+        """What leaves room for a third block, to store meanwhile. Cards with 64 KB make do with two."""
+        return max(2 * self.tile_bytes // 3 - 512, min(self.tile_bytes, 31 * 1024))
 
 
 H100 = Device.of(132, 228 * 1024)

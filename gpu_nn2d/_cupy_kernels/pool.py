@@ -1,23 +1,37 @@
 """Adaptive average pooling's launchers."""
 
+from collections.abc import Callable
+
 from .._schedule import Buffer, Schedule, accumulator
-from . import imagewise, runtime
-from . import pool_plan as plans
-from .plan import INT32_LIMIT
+from . import imagewise, pool_plan, runtime
+from .pad import pad_forward
+from .plan import INT32_LIMIT, Device
 
 
 def pool_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:
-    first, merge, parts = plans.forward(x, y, runtime.describe(schedule.device))
-    if first.grid >= INT32_LIMIT:
-        for half in imagewise.halves((x, y)):
-            pool_forward(schedule, *half)
-    elif merge is None:
-        schedule.launch(first, *((x, y, None) if parts else (x, y)))
-    else:
-        partials = schedule.empty((parts, y.numel), accumulator(y.dtype))
-        schedule.launch(first, x, None, partials)
-        schedule.launch(merge, partials, y)
+    _launch(schedule, pool_plan.forward, x, y)
 
 
 def pool_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer) -> None:
-    imagewise.launch(schedule, plans.backward, (grad_output, grad_input))
+    _launch(schedule, pool_plan.backward, grad_output, grad_input)
+
+
+def _launch(
+    schedule: Schedule,
+    planner: Callable[[Buffer, Buffer, Device], pool_plan.Plan],
+    source: Buffer,
+    target: Buffer,
+) -> None:
+    if source.shape == target.shape:
+        pad_forward(schedule, source, target, 0, 0)  # a copy
+        return
+    first, merge, parts = planner(source, target, runtime.describe(schedule.device))
+    if first.grid >= INT32_LIMIT:
+        for half in imagewise.halves((source, target)):
+            _launch(schedule, planner, *half)
+    elif merge is None:
+        schedule.launch(first, *((source, target, None) if parts else (source, target)))
+    else:
+        partials = schedule.empty((parts, target.numel), accumulator(target.dtype))
+        schedule.launch(first, source, None, partials)
+        schedule.launch(merge, partials, target)

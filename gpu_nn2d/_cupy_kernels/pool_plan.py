@@ -9,6 +9,7 @@ from .gather_plan import Axis, gather
 from .plan import (
     INT32_LIMIT,
     LINE_BYTES,
+    SECTOR_BYTES,
     THREADS,
     THREADS_PER_PROCESSOR,
     WARP,
@@ -26,6 +27,7 @@ _AVERAGE_BATCH = 4  # as in pool.cu
 _BATCH = 4  # loads that a thread has in flight, as in `pool_reduce`
 # Steps that a thread keeps when a window is split. Its partials then add at most a few percent.
 _SPLIT_STEPS = 8
+_LONG_STEPS = 32  # A thread that would take more is slower than a second launch, however small the tensor.
 _PARTS_PER_PROCESSOR = 12  # of one window: enough warps for every processor, and few for one warp to merge
 _MOST_STEPS = 2**24  # in a part, so that positions within it take 32 bits
 _BROADCAST_STEPS = 8  # stores for each thread, to pay for starting it
@@ -34,26 +36,34 @@ _BROADCAST_STEPS = 8  # stores for each thread, to pay for starting it
 class Plan(NamedTuple):
     first: Launch
     merge: Launch | None = None
-    parts: int = 0  # of each window; 0 where `first` is a gather
+    parts: int = 0  # of each window; 0 where `first` is no reduction
 
 
 def forward(source: Buffer, target: Buffer, device: Device) -> Plan:
     x, y = Operand.of(source), Operand.of(target)
     rows, columns = Axis(x.height, y.height), Axis(x.width, y.width)
     height, width = _reach(rows, 1), _reach(columns, 1)
-    joined = y.width == 1
-    runs, length = (1, height * width) if joined else (height, width)
-
-    wide_across = (
-        x.aligned
-        and x.channel_stride == y.channel_stride == 1
-        and not math.gcd(x.channels, x.image_stride, x.pixel_stride) % x.pack
-    )
-    if height * width < (2 if wide_across else _LARGE_WINDOW):
+    if height * width < (2 if _is_wide_across(x, y) else _LARGE_WINDOW):
         return Plan(
             gather(instantiate(_FILE, "pool_forward", x.dtype), x, y, _reach, device, batch=_AVERAGE_BATCH)
         )
+    return _reduction(x, y, backward=False, device=device)
 
+
+def _is_wide_across(x: Operand, y: Operand) -> bool:
+    """Whether packs can lie across channels."""
+    aligned = x.aligned and not math.gcd(x.channels, x.image_stride, x.pixel_stride) % x.pack
+    return aligned and x.channel_stride == y.channel_stride == 1
+
+
+def _reduction(x: Operand, y: Operand, backward: bool, device: Device) -> Plan:
+    """Give each of y's windows, or each part of one, to a team of lanes."""
+    rows, columns = Axis(x.height, y.height), Axis(x.width, y.width)
+    height, width = _reach(rows, 1), _reach(columns, 1)
+    # Backward weighs a row that two windows share, so it has to tell the rows apart.
+    joined = y.width == 1 and not (backward and x.height % y.height)
+    runs, length = (1, height * width) if joined else (height, width)
+    wide_across = _is_wide_across(x, y)
     across = wide_across or x.pixel_stride != 1 or length < x.pack // 2
     pack = x.pack if wide_across or not across else 1
     if across:
@@ -72,9 +82,17 @@ def forward(source: Buffer, target: Buffer, device: Device) -> Plan:
         WARP // spread, floor_power_of_two(steps // (_BATCH if windows < threads // 4 else _SPLIT_STEPS))
     )
     parts = cdiv(steps, _MOST_STEPS)
-    if 2 * windows * team < threads and x.size * x.dtype.itemsize >= device.small_bytes // 8:
+    is_long = x.size * x.dtype.itemsize >= device.busy_bytes // 2 or steps > _LONG_STEPS * team
+    if 2 * windows * team <= threads and is_long:
         most = min(steps // (team * _SPLIT_STEPS), device.processors * _PARTS_PER_PROCESSOR)
-        parts = clamp(cdiv(threads, windows * team), parts, most)
+        parts = clamp(threads // (windows * team), parts, most)  # one wave
+    # Where half of the SMs would still have no block, teams grow, down to a sector of each pixel for a warp.
+    while is_long and 2 * parts * windows * team < device.processors * THREADS and 2 * team <= steps:
+        if team * spread == WARP:
+            if spread * pack * x.dtype.itemsize <= SECTOR_BYTES:
+                break
+            spread //= 2
+        team *= 2
     # A part is a band of the window's runs, or a piece of one.
     band_runs = cdiv(runs, parts)
     piece_length = min(length, round_up(cdiv(length, cdiv(parts, runs)), along))
@@ -88,7 +106,7 @@ def forward(source: Buffer, target: Buffer, device: Device) -> Plan:
         0,
         (rows.fields, columns.fields, divisor(units), divisor(x.images), divisor(pieces)),
         divisor(cdiv(piece_length + slack, along)),
-        (parts, band_runs, piece_length, joined, fits, team, spread, x.strides, y.strides),
+        (parts, band_runs, piece_length, joined, backward, fits, team, spread, x.strides, y.strides),
     )
     if parts == 1:
         return Plan(first, None, 1)
@@ -99,8 +117,19 @@ def forward(source: Buffer, target: Buffer, device: Device) -> Plan:
     )
 
 
-def backward(tensors: tuple[Buffer, ...], device: Device) -> Launch:
-    source, target = map(Operand.of, tensors)
+def backward(grad_output: Buffer, grad_input: Buffer, device: Device) -> Plan:
+    source, target = Operand.of(grad_output), Operand.of(grad_input)
+    if source.height >= target.height and source.width >= target.width:
+        height, width = (
+            _reach(Axis(source.height, target.height), 1),
+            _reach(Axis(source.width, target.width), 1),
+        )
+        if height * width >= _LARGE_WINDOW:
+            return _reduction(source, target, backward=True, device=device)
+    return Plan(_spreading(source, target, device))
+
+
+def _spreading(source: Operand, target: Operand, device: Device) -> Launch:
     dense = source.strides[:2] == (source.channels, 1)
     if target.by_pixel:
         in_packs = source.aligned and target.channels % target.pack == 0

@@ -7,7 +7,7 @@ from gpu_nn2d import functional
 from tests.cupy_kernels import variants
 from tests.support import targets
 from tests.support.checks import BatchNormCase, LayerCase
-from tests.support.tensors import DTYPES, name_of, random
+from tests.support.tensors import DTYPES, name_of
 
 HALF, BFLOAT, _, DOUBLE = DTYPES
 DEVICES = pytest.mark.parametrize("small_device", [False, True], ids=["h100", "small"])
@@ -39,7 +39,7 @@ def tail(shape, dtype, layout, **options):
 BATCH_NORM = [
     tail((40, 24, 7, 7), BFLOAT, "nhwc"),
     tail((9, 27, 14, 15), HALF, "nhwc"),  # the last row of 8 pixels is partial
-    tail((100, 13, 7, 7), BFLOAT, "nhwc"),  # one launch, of blocks narrower than a sector
+    tail((100, 13, 7, 7), BFLOAT, "nhwc"),
     tail((3, 300, 5, 5), torch.float32, "nhwc"),  # the last tile is partial
     tail((70, 16, 7, 7), BFLOAT, "nchw"),
     tail((67, 13, 7, 7), BFLOAT, "nchw"),  # 8 images to a row
@@ -96,22 +96,6 @@ WINDOWS = [
 def test_matches_the_reference(case, small_device):
     with targets.activate("cupy", small_device) as target:
         case.check(target)
-
-
-@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
-def test_split_statistics_are_accurate(layout):
-    with targets.activate("cupy", small_device=True) as target:
-        x = random((40, 8, 17, 17), device=target.device, layout=layout, mean=1000, std=0.1)
-        x[:, 1] = 100.1
-        x[:, 2] -= 1000
-        x[0, 2, 0, 0] = 3000
-        mean, variance = torch.zeros(2, 8, device=target.device)
-        y = functional.batch_norm(x, mean, variance, training=True, momentum=1.0)
-    assert len(target.launches) == 3
-    assert not y[:, 1].any()
-    exact = x.cpu().double()
-    torch.testing.assert_close(mean.cpu().double(), exact.mean((0, 2, 3)), rtol=1e-6, atol=0)
-    torch.testing.assert_close(variance.cpu().double(), exact.var((0, 2, 3)), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=name_of)

@@ -40,6 +40,7 @@ CASES = {
     "batch_norm": [
         BatchNormCase((5, 27, 9, 9), layout="nhwc", activation="relu", residual="nhwc"),
         BatchNormCase((3, 3, 37, 37), activation="relu", residual="nchw"),
+        BatchNormCase((40, 3, 33, 33), layout="nhwc"),  # too many partials for the last launch to merge
         BatchNormCase((3, 5, 6, 7), layout="nhwc", activation="silu", residual="nchw"),
         BatchNormCase((3, 5, 6, 7), layout="nchw_unaligned", activation="gelu"),
     ],

@@ -8,10 +8,11 @@
 template <class A>
 struct alignas(16) Moments {
     A count, centre, sum, squares;
+    static constexpr int BATCH = 4;  // sets that a fold merges at once, to share the search for their mean
 
-    INLINE void add(A x) {
+    INLINE void add(A x) {  // The caller counts it.
         const A deviation = x - centre;
-        count += 1, sum += deviation, squares += deviation * deviation;
+        sum += deviation, squares += deviation * deviation;
     }
     INLINE void move_to(A target) {
         const A shift = centre - target, moved = sum + count * shift;
@@ -21,13 +22,25 @@ struct alignas(16) Moments {
     INLINE A mean() const { return centre + sum * fast_reciprocal(greatest<A>(count, 1)); }
     INLINE void recentre() { move_to(mean()); }
 
-    INLINE void merge(Moments other) {
-        if (count == 0) centre = other.centre;
-        const A total = count + other.count;
-        const A excess = sum + other.sum + other.count * (other.centre - centre);
+    // Moves all sets to their common mean, and adds them up.
+    template <int N>
+    INLINE void merge(Moments (&others)[N]) {
+        if (count == 0) centre = others[0].centre;
+        A total = count, excess = sum;
+        unrolled<N>([&](int i) {
+            total += others[i].count;
+            excess += others[i].sum + others[i].count * (others[i].centre - centre);
+        });
         move_to(centre + excess * fast_reciprocal(greatest<A>(total, 1)));
-        other.move_to(centre);
-        count = total, sum += other.sum, squares += other.squares;
+        count = total;
+        unrolled<N>([&](int i) {
+            others[i].move_to(centre);
+            sum += others[i].sum, squares += others[i].squares;
+        });
+    }
+    INLINE void merge(const Moments& other) {
+        Moments one[] = {other};
+        merge(one);
     }
     INLINE Moments of_lane(int distance) const {
         return {from_lane(count, distance), from_lane(centre, distance), from_lane(sum, distance),
@@ -67,20 +80,21 @@ struct Layer {
         return affine(c, mean, inverse_std);
     }
 
-    // Saves a channel's batch statistics, and moves the running ones toward them.
+    // If it `saves`, it writes a channel's batch statistics and moves the running ones toward them.
     template <class N>
-    INLINE Affine<A> conclude(Long c, N count, N mean, N deviations) const {
-        if (running_mean.data && count > 1) {  // No single process can check the size of a joined batch.
+    INLINE Affine<A> conclude(Long c, N count, N mean, N deviations, bool saves = true) const {
+        if (saves && running_mean.data && count > 1) {  // No one process can check a joined batch's size.
             const N rate = cumulative ? 1 / N(*counter) : N(momentum);
             const N unbiased = deviations / (count - 1);
-            running_mean.write(c, as_image, (1 - rate) * running_mean.read(c, as_image) + rate * mean);
-            running_var.write(c, as_image, (1 - rate) * running_var.read(c, as_image) + rate * unbiased);
+            const A old_mean = running_mean.read(c, as_image), old_var = running_var.read(c, as_image);
+            running_mean.write(c, as_image, (1 - rate) * old_mean + rate * mean);
+            running_var.write(c, as_image, (1 - rate) * old_var + rate * unbiased);
         }
-        return normalise(c, mean, deviations / count, count, true);
+        return normalise(c, mean, deviations / count, count, saves);
     }
 
-    INLINE Affine<A> conclude(Long c, const Moments<A>& total) const {
-        return conclude(c, total.count, total.mean(), total.squared_deviations());
+    INLINE Affine<A> conclude(Long c, const Moments<A>& total, bool saves = true) const {
+        return conclude(c, total.count, total.mean(), total.squared_deviations(), saves);
     }
 
     // Concludes from `gathered[processes, 3, C]`, in double so that every backend rounds alike.
@@ -130,17 +144,21 @@ INLINE Moments<Acc<T>> measure(const Walk<T, V, COLUMNS>& walk, const T* x) {
             pack.get(values);
             if (V > 1 && spot.lanes == ALL_LANES<V> && moments[0].count > 0) {
                 unrolled<V>([&](int i) { moments[i % LANES].add(values[i]); });
+                unrolled<LANES>([&](int i) { moments[i].count += V / LANES; });
             } else if (spot.lanes) {
                 unrolled<V>([&](int i) {
                     Moments<A>& lane = moments[i % LANES];
                     if (spot.lanes >> i & 1) {
                         if (lane.count == 0) lane.centre = values[i];
-                        lane.add(values[i]);
+                        lane.add(values[i]), lane.count += 1;
                     }
                 });
             }
         },
-        [&] { unrolled<LANES>([&](int i) { moments[i].recentre(); }); });
+        [&](int batches) {  // The mean settles, so the centre follows it ever more rarely.
+            const bool power_of_four = (batches & (batches - 1)) == 0 && batches & 0x55555555;
+            if (power_of_four) unrolled<LANES>([&](int i) { moments[i].recentre(); });
+        });
     return walk.tiling.fold(moments, fold_scratch<Moments<A>, A>());
 }
 
@@ -166,8 +184,9 @@ INLINE void write_mask(unsigned char* byte, const A (&z)[V], unsigned lanes) {
 }
 
 // A block owns a tile (see batch_norm_walk.cuh). REDUCE reads x once and writes a partial per slot.
-// APPLY and FROZEN read x and the residual once and write y once. WHOLE does both for channels that
-// it owns entirely, and reads x the second time from cache.
+// APPLY and FROZEN read x and the residual once and write y once. MERGE_AND_APPLY first merges the
+// partials of its own channels. WHOLE does it all for channels that it owns entirely, and reads x the
+// second time from cache.
 template <class T, int V, bool COLUMNS>
 KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const Forward<T> a) {
     using A = Acc<T>;
@@ -175,18 +194,23 @@ KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const Forward<T> a) {
     const Walk<T, V, COLUMNS> walk(a.tiling);
     const Layer<T>& layer = a.layer;
     Affine<A>* table = slot_table<Affine<A>>();
+    const int c = walk.led_channel();
 
-    if (a.stage == REDUCE || a.stage == WHOLE) {
-        const Moments<A> total = measure(walk, a.x);
-        if (layer.counter && blockIdx.x == 0 && threadIdx.x == 0) *layer.counter += 1;
+    if (a.stage != APPLY && a.stage != FROZEN) {
+        Moments<A> total;
+        if (a.stage == MERGE_AND_APPLY) {
+            total = walk.merge_few(layer.partials + c);
+        } else {
+            total = measure(walk, a.x);
+            if (layer.counter && blockIdx.x == 0 && threadIdx.x == 0) *layer.counter += 1;
+        }
         if (a.stage == REDUCE) {
             if (walk.leads()) layer.partials[walk.partial_index()] = total;
             return;
         }
-        if (walk.leads()) table[a.tiling.fold.slot()] = layer.conclude(walk.led_channel(), total);
+        if (walk.leads()) table[a.tiling.fold.slot()] = layer.conclude(c, total, walk.publishes());
     } else if (walk.leads()) {
-        const int c = walk.led_channel();
-        const bool saves = layer.stats && walk.part == 0 && walk.led_slot() == c;
+        const bool saves = layer.stats && walk.publishes();
         table[a.tiling.fold.slot()] =
             a.stage == APPLY ? layer.affine(c, layer.stats[c], layer.stats[layer.channels + c])
                              : layer.normalise(c, layer.running_mean.read(c, layer.as_image),
@@ -224,7 +248,7 @@ KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const Forward<T> a) {
             activate(z, a.activation, slope);
             store_rounded(y.at(spot), z, spot.lanes);
         },
-        [] {});
+        [](int) {});
 }
 
 template <class T>

@@ -6,8 +6,13 @@
 template <class A>
 struct alignas(2 * sizeof(A)) Sums {
     A dz, product;  // of dz and x - mean
+    static constexpr int BATCH = 1;
 
     INLINE void merge(const Sums& other) { dz += other.dz, product += other.product; }
+    template <int N>
+    INLINE void merge(const Sums (&others)[N]) {
+        unrolled<N>([&](int i) { merge(others[i]); });
+    }
     INLINE Sums of_lane(int distance) const {
         return {from_lane(dz, distance), from_lane(product, distance)};
     }
@@ -38,11 +43,10 @@ struct Layer {
                 mean.product * inverse_std};
     }
 
-    // Writes a channel's parameter gradients, and returns its two means.
-    INLINE Sums<A> conclude(Long c, const Sums<A>& total) const {
+    // Returns a channel's two means. If it `saves`, it writes the parameters' gradients.
+    INLINE Sums<A> conclude(Long c, const Sums<A>& total, bool saves = true) const {
         const A product = total.product * stats[channels + c], count = stats[2 * channels + c];
-        grad_weight.write(c, as_image, product);
-        grad_bias.write(c, as_image, total.dz);
+        if (saves) grad_weight.write(c, as_image, product), grad_bias.write(c, as_image, total.dz);
         return {total.dz / count, product / count};
     }
 };
@@ -92,22 +96,26 @@ INLINE void each_gradient(const Backward<T>& a, const Walk<T, V, COLUMNS>& walk,
                 unrolled<V>([&](int i) { dz[i] = passed >> i & 1 ? dz[i] : 0; });
             } else if (a.activation != IDENTITY) {
                 A z[V];
-                inputs.extra.get(z);
-                if (!a.gated)
-                    unrolled<V>([&](int i) {
-                        z[i] += centred[i] * channel[i % LANES].scale + channel[i % LANES].bias;
-                    });
+                unrolled<V>([&](int i) {
+                    z[i] = centred[i] * channel[i % LANES].scale + channel[i % LANES].bias;
+                });
+                if (a.extra) {
+                    A values[V];
+                    inputs.extra.get(values);
+                    unrolled<V>([&](int i) { z[i] = a.gated ? values[i] : z[i] + values[i]; });
+                }
                 differentiate(dz, z, a.activation, slope);
             }
             use(spot, dz, centred);
         },
-        [] {});
+        [](int) {});
 }
 
 // A block owns a tile (see batch_norm_walk.cuh), and each pass reads its inputs once. The first pass
 // sums, and writes what needs no sums: grad_residual, and outside training grad_input. The second
 // writes grad_input in training. REDUCE and FROZEN make the first, with and without partials; APPLY
-// makes the second; WHOLE makes both for channels that it owns entirely, the second from cache.
+// makes the second, and MERGE_AND_APPLY first adds up its own channels' partials. WHOLE makes both for
+// channels that it owns entirely, the second from cache.
 template <class T, int V, bool COLUMNS>
 KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_backward(const Backward<T> a) {
     using A = Acc<T>;
@@ -119,7 +127,10 @@ KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_backward(const Backward<T> a) {
     const int c = walk.led_channel();
 
     Sums<A> means = {};
-    if (a.stage != APPLY) {
+    if (a.stage == MERGE_AND_APPLY) {
+        const Sums<A> total = walk.merge_few(layer.partials + c);
+        if (walk.leads()) means = layer.conclude(c, total, walk.publishes());
+    } else if (a.stage != APPLY) {
         if (walk.leads()) table[a.tiling.fold.slot()] = layer.coefficients(c, means);
         walk.distribute(table, channel);
         Sums<A> sums[LANES] = {};

@@ -11,7 +11,7 @@
 #include "pack.cuh"
 
 // In the order of `Stage` in batch_norm_plan.py.
-enum Stage { REDUCE, APPLY, WHOLE, FROZEN };
+enum Stage { REDUCE, APPLY, MERGE_AND_APPLY, WHOLE, FROZEN };
 
 // The block's threads as `rows` rows of `slots` slots of `width` totals each.
 struct Fold {
@@ -25,18 +25,24 @@ struct Fold {
     // Merges in a fixed order. The leader of each slot gets that slot's total.
     template <class Total, int LANES>
     INLINE Total operator()(const Total (&totals)[LANES], Total* scratch) const {
-        constexpr int PITCH = THREADS + 1;  // odd, against bank conflicts
+        const int pitch = blockDim.x + 1;  // odd, against bank conflicts
 #pragma unroll
-        for (int i = 0; i < LANES; ++i) scratch[i * PITCH + threadIdx.x] = totals[i];
+        for (int i = 0; i < LANES; ++i) scratch[i * pitch + threadIdx.x] = totals[i];
         __syncthreads();
         Total total = {};
+        constexpr int BATCH = LANES > 1 ? Total::BATCH : 1;  // A thread has about LANES totals to merge.
         const int count = slot() < slots ? rows * int(width.value) : 0;
 #pragma unroll 1
-        for (int k = member(); k < count; k += team) {
-            int row = k;
-            const int within = width.split(row);
-            const unsigned entry = (row * slots + slot()) * int(width.value) + within;
-            total.merge(scratch[entry % LANES * PITCH + entry / LANES]);
+        for (int first = member(); first < count; first += BATCH * team) {
+            Total loaded[BATCH] = {};
+            unrolled<BATCH>([&](int b) {
+                int row = first + b * team;
+                if (row >= count) return;
+                const int within = width.split(row);
+                const unsigned entry = (row * slots + slot()) * int(width.value) + within;
+                loaded[b] = scratch[entry % LANES * pitch + entry / LANES];
+            });
+            total.merge(loaded);
         }
 #pragma unroll 1
         for (int distance = 1; distance < team; distance *= 2) total.merge(total.of_lane(distance));
@@ -52,6 +58,7 @@ struct Tiling {
     Divisor tiles, pieces;  // blocks across a row's slots, and along a plane
     Divisor image_steps;    // packs that a block takes from one image
     Divisor row_threads;
+    INT parts;     // for MERGE_AND_APPLY, the partials of each channel
     INT reversed;  // start from the end, which the pass before has left in L2
     Fold fold;
     Strides dense;
@@ -89,6 +96,7 @@ struct Walk {
     Long first_image, first_pixel, column, origin;
     int part, first_slot, slots, row, thread_column, steps, length, room;
     bool active;
+    bool on_packs;  // whether each of the block's planes starts and ends on a multiple of 8 elements
 
     INLINE Walk(const Tiling& t) : tiling(t) {
         part = t.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -105,6 +113,7 @@ struct Walk {
         active = !COLUMNS || (row < t.fold.rows && thread_column < slots * int(t.fold.width.value));
         origin = t.dense.at(first_image, column, first_pixel);
         room = t.dense.room(origin);
+        on_packs = ((int(origin) | int(t.dense.image) | length) & 7) == 0;
     }
 
     template <class Element>
@@ -129,6 +138,31 @@ struct Walk {
     }
     INLINE Long partial_index() const { return Long(part) * tiling.row_slots + led_slot(); }
 
+    // Whether this thread is the one in the grid that writes its channel's results.
+    INLINE bool publishes() const { return leads() && part == 0 && led_slot() == led_channel(); }
+
+    // Adds up the few partials of each slot's channel. The whole block calls it, and leaders get the totals.
+    // `partials` points to the first one of `led_channel`.
+    template <class Total>
+    INLINE Total merge_few(const Total* partials) const {
+        Total total = {};
+        constexpr int BATCH = 8;
+        const Fold& fold = tiling.fold;
+        const int channels = tiling.channels.value, parts = fold.slot() < slots ? tiling.parts : 0;
+#pragma unroll 1
+        for (int first = fold.member(); first < parts; first += BATCH * fold.team) {
+            Total loaded[BATCH];
+            unrolled<BATCH>([&](int b) {
+                const int index = first + b * fold.team;
+                loaded[b] = index < parts ? partials[Long(index) * channels] : Total{};
+            });
+            total.merge(loaded);
+        }
+#pragma unroll 1
+        for (int distance = 1; distance < fold.team; distance *= 2) total.merge(total.of_lane(distance));
+        return total;
+    }
+
     // Hands each lane the table entry of its slot.
     template <class Entry>
     INLINE void distribute(const Entry* table, Entry (&entries)[LANES]) const {
@@ -145,7 +179,10 @@ struct Walk {
             spot.pixel = tiling.image_steps.split(spot.image);
             spot.lanes = spot.pixel < length;
         } else if constexpr (COLUMNS) {
-            spot.lanes = lanes_within<V>(0, room - dense_offset(spot));
+            spot.lanes = (1u << clamp(room - dense_offset(spot), 0, V)) - 1;
+        } else if (on_packs) {
+            spot.pixel = tiling.image_steps.split(spot.image) * V;
+            spot.lanes = spot.pixel < length ? ALL_LANES<V> : 0;
         } else {
             const int pack = tiling.image_steps.split(spot.image);
             spot.pixel = pack * V - (mask_bit(spot) & 7);
@@ -156,19 +193,20 @@ struct Walk {
     }
 
     // Calls `load` for BATCH packs, so that they are in flight together, then `use` for each, then
-    // `settle`. All threads make the same number of calls, with no lanes where they have no work.
+    // `settle(batches so far)` if more follow. All threads make the same number of calls, with no lanes
+    // where they have no work.
     template <int BATCH, class Load, class Use, class Settle>
     INLINE void sweep(Load load, Use use, Settle settle) const {
-        const int rows = COLUMNS ? tiling.fold.rows : THREADS;
+        const int rows = tiling.fold.rows;
 #pragma unroll 1
-        for (int first = 0; first < steps; first += BATCH * rows) {
+        for (int first = 0, batches = 1; first < steps; first += BATCH * rows, ++batches) {
             Spot spots[BATCH];
             decltype(load(spots[0])) loaded[BATCH];
 #pragma unroll
             for (int b = 0; b < BATCH; ++b) loaded[b] = load(spots[b] = spot(first + b * rows + row));
 #pragma unroll
             for (int b = 0; b < BATCH; ++b) use(spots[b], loaded[b]);
-            settle();
+            if (first + BATCH * rows < steps) settle(batches);
         }
     }
 };
@@ -183,7 +221,7 @@ INLINE Entry* slot_table() {
 
 template <class Total, class A>
 INLINE Total* fold_scratch() {
-    return reinterpret_cast<Total*>(shared_memory() + THREADS * TABLE_VALUES * sizeof(A));
+    return reinterpret_cast<Total*>(shared_memory() + blockDim.x * TABLE_VALUES * sizeof(A));
 }
 
 // Plans a launch that merges `parts` totals of each channel. A block owns `fold.slots` channels.

@@ -43,11 +43,12 @@ struct Gather {
 // BATCH channels of a rectangle, combined by the rule. `source` is at the rectangle's first column.
 template <class Rule, int BATCH, class T, class Source, class Index>
 INLINE void combine(const Gather<T>& a, Range<Index> rows, Range<Index> columns, View<Source, Index> source,
-                    const Index (&offsets)[BATCH], T (&values)[BATCH]) {
+                    const Index (&offsets)[BATCH], Bits<T> (&values)[BATCH]) {
     using A = Acc<T>;
     const Index width = a.columns.input.value;
     if constexpr (Rule::COPIES) {
-        unrolled<BATCH>([&](int b) { values[b] = source.from(rows.begin * width).at_byte(offsets[b]); });
+        const Index start = source.from(rows.begin * width).start;
+        unrolled<BATCH>([&](int b) { values[b] = source.read(start + offsets[b]); });
     } else {
         A sums[BATCH] = {};
 #pragma unroll 1
@@ -58,11 +59,13 @@ INLINE void combine(const Gather<T>& a, Range<Index> rows, Range<Index> columns,
                 A share = 1;
                 if constexpr (Rule::WEIGHS)
                     share = fast_reciprocal(A(Rule::weight(a.rows, i)) * A(Rule::weight(a.columns, j)));
-                unrolled<BATCH>([&](int b) { sums[b] += widen(pixel.at_byte(offsets[b])) * share; });
+                unrolled<BATCH>([&](int b) {
+                    sums[b] += widen_bits(T(), pixel.read(pixel.start + offsets[b])) * share;
+                });
             }
         }
         const A mean = Rule::AVERAGES ? fast_reciprocal(A(rows.size()) * A(columns.size())) : 1;
-        unrolled<BATCH>([&](int b) { assign(values[b], sums[b] * mean); });
+        unrolled<BATCH>([&](int b) { values[b] = round_to_bits(T(), sums[b] * mean); });
     }
 }
 
@@ -91,7 +94,7 @@ INLINE void fill(const Gather<T>& a, const Place& tile, int first, int top, int 
         const Range<Index> columns = Rule::range(a.columns, Index(tile.column) + j);
         const View<Source, Index> source = input.from(columns.begin - skipped);
         Range<Index> previous = {-1, -1};
-        T values[BATCH] = {};
+        Bits<T> values[BATCH] = {};
 #pragma unroll 1
         for (int i = top; i < bottom; ++i) {
             const Range<Index> rows = Rule::range(a.rows, Index(tile.row) + i);
@@ -99,8 +102,8 @@ INLINE void fill(const Gather<T>& a, const Place& tile, int first, int top, int 
             if (!Rule::WEIGHS || rows.begin != previous.begin || rows.end != previous.end)
                 combine<Rule>(a, rows, columns, source, sources, values);
             previous = rows;
-            unrolled<BATCH>(
-                [&](int b) { output.from(i * tile.columns + j).at_byte(targets[b]) = values[b]; });
+            const int start = output.from(i * tile.columns + j).start;
+            unrolled<BATCH>([&](int b) { output.write(start + targets[b], values[b]); });
         }
     }
 }

@@ -24,6 +24,36 @@ INLINE void store_16(void* global, uint4 bits) {
                  : "l"(__cvta_generic_to_global(global)), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
 }
 
+// `start + index * stride` in one instruction. The compiler would share partial sums between unrolled
+// indices, at a cost of several instructions and a register for each.
+INLINE int step_to(int start, int index, int stride) {
+    asm("mad.lo.s32 %0, %1, %2, %0;" : "+r"(start) : "r"(index), "r"(stride));
+    return start;
+}
+
+// The bits of an element of BYTES bytes, at an address in shared memory. Halves come in the low half of a
+// register. Through a pointer, the address would be computed in 64 bits.
+template <int BYTES>
+INLINE auto load_shared(int address) {
+    if constexpr (BYTES == 8) {
+        unsigned long long bits;
+        asm volatile("ld.shared.u64 %0, [%1];" : "=l"(bits) : "r"(address));
+        return bits;
+    } else {
+        unsigned bits;
+        if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
+        else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(bits) : "r"(address));
+        return bits;
+    }
+}
+
+template <int BYTES, class Bits>
+INLINE void store_shared(int address, Bits bits) {
+    if constexpr (BYTES == 2) asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(bits));
+    else if constexpr (BYTES == 4) asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(bits));
+    else asm volatile("st.shared.u64 [%0], %1;" ::"r"(address), "l"(bits));
+}
+
 // `global + count` in one instruction. The compiler would add up 64-bit offsets first, which takes four.
 template <class T>
 INLINE T* advance(T* global, int count) {

@@ -43,7 +43,7 @@ struct Stretch {
 
     template <class Line>
     INLINE A read(const Line& line, int c, bool inner = false) const {
-        return inner || holds(c) ? widen(line(c)) : 0;
+        return inner || holds(c) ? line(c) : 0;
     }
     template <class Line>
     INLINE A first_square(const Line& x) const {
@@ -70,7 +70,7 @@ struct Stretch {
         A sum = c > before ? first : 0;
 #pragma unroll 1
         for (int j = greatest(c - before, 0); j <= least(c + after, channels - 1); ++j)
-            sum += widen(x(j)) * widen(x(j));
+            sum += x(j) * x(j);
         return k + coefficient * sum;
     }
 
@@ -121,13 +121,13 @@ KERNEL(3) lrn_forward(const LrnForward<T, Y> a) {
                 for (int b = 0; b < BATCH; ++b) {
                     const A value =
                         near[b] * own.fast_power(own.sliding_scale(near + b, c + b, first, inner && b));
-                    assign_if(inner || c + b < own.end, y(c + b), value);
+                    y.set(c + b, value, inner || c + b < own.end);
                 }
             });
         } else {
 #pragma unroll 1
             for (int c = own.begin; c < own.end; ++c)
-                assign(y(c), widen(x(c)) * own.power(own.scale(x, c, first)));
+                y.set(c, x(c) * own.power(own.scale(x, c, first)));
         }
     });
 }
@@ -169,8 +169,8 @@ INLINE void general_gradient(const Stretch<A>& own, const Grad& grad, const Line
         A direct[BATCH] = {}, t[BATCH] = {}, around[BATCH] = {};
 #pragma unroll 1
         for (int j = greatest(c - own.after, 0); j < least(c + BATCH + own.before, own.channels); ++j) {
-            const A s = own.scale(x, j, first), scaled = widen(grad(j)) * own.power(s);
-            const A term = scaled * widen(x(j)) * fast_reciprocal(s);
+            const A s = own.scale(x, j, first), scaled = grad(j) * own.power(s);
+            const A term = scaled * x(j) * fast_reciprocal(s);
 #pragma unroll
             for (int b = 0; b < BATCH; ++b) {
                 if (j == c + b) direct[b] = scaled, t[b] = term;
@@ -207,7 +207,7 @@ KERNEL(3) lrn_backward(const LrnBackward<T, Y> a) {
             const auto emit = [&](int c, A value, A direct, A t, A around, bool inner) {
                 const bool owned = inner || unsigned(c - own.begin) < count;
                 if (owned) total += t;
-                assign_if(owned, out(c), direct - rate * value * around);
+                out.set(c, direct - rate * value * around, owned);
             };
             if (own.slides()) {
                 sliding_gradient(own, grad, x, first, emit);
@@ -217,7 +217,6 @@ KERNEL(3) lrn_backward(const LrnBackward<T, Y> a) {
             if (!own.keep_first) return;
             total = team_sum(total, member.team);
             if (member.rank == 0 && count)
-                assign(out(0),
-                       widen(grad(0)) * own.power(own.scale(x, 0, first)) - rate * widen(x(0)) * total);
+                out.set(0, grad(0) * own.power(own.scale(x, 0, first)) - rate * x(0) * total);
         });
 }

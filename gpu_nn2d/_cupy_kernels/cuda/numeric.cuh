@@ -39,13 +39,19 @@ INLINE void assign(BFloat& target, float value) { target = BFloat{(unsigned shor
 INLINE void assign(float& target, float value) { target = value; }
 INLINE void assign(double& target, double value) { target = value; }
 
-// Rounds in any case, so that only the store is conditional and needs no branch.
+// An element as the bits of a register, and back.
+INLINE unsigned round_to_bits(Half, float value) { return float_to_half(value); }
+INLINE unsigned round_to_bits(BFloat, float value) { return two_bfloats(value, 0); }
+INLINE unsigned round_to_bits(float, float value) { return __float_as_uint(value); }
+INLINE unsigned long long round_to_bits(double, double value) { return __double_as_longlong(value); }
+
+INLINE float widen_bits(Half, unsigned bits) { return half_to_float(bits); }
+INLINE float widen_bits(BFloat, unsigned bits) { return __uint_as_float(bits << 16); }
+INLINE float widen_bits(float, unsigned bits) { return __uint_as_float(bits); }
+INLINE double widen_bits(double, unsigned long long bits) { return __longlong_as_double(bits); }
+
 template <class T>
-INLINE void assign_if(bool condition, T& target, Acc<T> value) {
-    T rounded;
-    assign(rounded, value);
-    if (condition) target = rounded;
-}
+using Bits = decltype(round_to_bits(T(), Acc<T>()));
 
 INLINE double fast_exp2(double x) { return exp2(x); }
 INLINE double fast_log2(double x) { return log2(x); }

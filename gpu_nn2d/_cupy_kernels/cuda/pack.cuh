@@ -57,6 +57,12 @@ struct Pack {
     }
 
     INLINE void store_lanes(T* address, unsigned lanes) const {
+        // Half a pack, as at either end of a 14x14 plane, takes one store.
+        if (lanes == ALL_LANES<V / 2> || lanes == ALL_LANES<V / 2> << V / 2) {
+            const bool low = lanes & 1;
+            reinterpret_cast<uint2*>(address)[!low] = low ? uint2{bits.x, bits.y} : uint2{bits.z, bits.w};
+            return;
+        }
         T elements[V];
         memcpy(elements, &bits, 16);
         unrolled<V>([&](int i) {

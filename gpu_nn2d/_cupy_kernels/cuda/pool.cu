@@ -54,6 +54,7 @@ struct Reduction {
     Long parts;
     INT band_runs, piece_length;
     INT joined;        // whether windows span the width, so that their rows are one run
+    INT backward;      // whether it is the gradient of an output at least as large as the input
     INT fits;          // whether 32 bits are enough to find a part
     INT team, spread;  // lanes that share a part, and how far apart they are
     Strides x_strides, y_strides;
@@ -64,8 +65,18 @@ template <class A>
 struct Part {
     Long source, target, index;
     int runs, length;
-    A area;  // of the whole window
+    A area;  // of the whole window; 1 for `backward`
+    // For `backward`: which runs, and which places in a run, are shared with the neighbouring windows.
+    int shared_runs[2], shared_places[2];
 };
+
+// Returns `place` if the bound before window `index` falls inside a position, and else one that none has.
+template <class Index>
+INLINE int shared_place(const Axis& axis, Index index, Long place) {
+    constexpr int NOWHERE = 1 << 30;
+    Index scaled = index * Index(axis.input.value);
+    return axis.output.split(scaled) ? clamp<Long>(place, -NOWHERE, NOWHERE) : NOWHERE;
+}
 
 template <class Index, int V, bool ACROSS, class T>
 INLINE Part<Acc<T>> find_part(const Reduction<T>& a, int spread) {
@@ -81,12 +92,31 @@ INLINE Part<Acc<T>> find_part(const Reduction<T>& a, int spread) {
     const Range<Index> rows = Overlap::range(a.rows, row), columns = Overlap::range(a.columns, column);
     const Long area = Long(rows.size()) * columns.size();
     const Long pixel = (rows.begin + first_run) * a.columns.input.value + columns.begin + start;
-    return {a.x_strides.at(image, channel, pixel),
-            a.y_strides.at(image, channel, row * a.columns.output.value + column),
-            index,
-            int(clamp<Long>((a.joined ? 1 : rows.size()) - first_run, 0, a.band_runs)),
-            int(clamp<Long>((a.joined ? area : columns.size()) - start, 0, a.piece_length)),
-            Acc<T>(rows.size()) * Acc<T>(columns.size())};
+    Part<Acc<T>> part = {a.x_strides.at(image, channel, pixel),
+                         a.y_strides.at(image, channel, row * a.columns.output.value + column),
+                         index,
+                         int(clamp<Long>((a.joined ? 1 : rows.size()) - first_run, 0, a.band_runs)),
+                         int(clamp<Long>((a.joined ? area : columns.size()) - start, 0, a.piece_length)),
+                         Acc<T>(rows.size()) * Acc<T>(columns.size())};
+    if (a.backward) {
+        part.area = 1;
+        part.shared_runs[0] = shared_place(a.rows, row, -first_run);
+        part.shared_runs[1] = shared_place(a.rows, row + 1, rows.size() - 1 - first_run);
+        part.shared_places[0] = shared_place(a.columns, column, -start);
+        part.shared_places[1] = shared_place(a.columns, column + 1, columns.size() - 1 - start);
+    }
+    return part;
+}
+
+// An output that straddles two inputs gives each half of its gradient.
+template <int V, bool ACROSS, class A>
+INLINE void weigh(A (&values)[V], const Part<A>& part, int run, int start) {
+    const A row_weight = run == part.shared_runs[0] || run == part.shared_runs[1] ? 0.5f : 1;
+    unrolled<V>([&](int i) {
+        const int place = ACROSS ? start : start + i;
+        const bool shared = place == part.shared_places[0] || place == part.shared_places[1];
+        values[i] *= shared ? row_weight / 2 : row_weight;
+    });
 }
 
 // For large windows. A team of lanes owns one window, or one part of it, and reads it once. Packs lie
@@ -111,14 +141,16 @@ KERNEL(4) pool_reduce(const Reduction<T> a) {
     for (int step = rank; step < steps; step += BATCH * team) {
         Pack<T, V> packs[BATCH];
         unsigned lanes[BATCH];
+        int runs[BATCH], starts[BATCH];
         unrolled<BATCH>([&](int b) {
             int run = step + b * team;
             const int within = a.run_steps.split(run), length = run < part.runs ? part.length : -V;
             const T* first = source + run * run_stride;
+            runs[b] = run, starts[b] = within;
             if constexpr (ACROSS) {
                 packs[b].load(first + within * a.x_strides.pixel, within < length);
             } else {
-                const int start = within * V - misalignment(first);
+                const int start = starts[b] = within * V - misalignment(first);
                 lanes[b] = lanes_within<V>(start, length);
                 packs[b].load(first + start, lanes[b], inside || lanes[b] == ALL_LANES<V>);
             }
@@ -127,6 +159,7 @@ KERNEL(4) pool_reduce(const Reduction<T> a) {
         unrolled<BATCH>([&](int b) {
             A values[V];
             packs[b].get(values);
+            if (a.backward) weigh<V, ACROSS>(values, part, runs[b], starts[b]);
             unrolled<V>([&](int i) {
                 if (ACROSS || lanes[b] >> i & 1) batch[i % LANES] += values[i];
             });

@@ -31,13 +31,14 @@ struct Share {
         for (; i < count; ++i) use(i, read(i));
     }
 
-    // Calls `visit(i)` with constant `i`, for whole batches: so also for a few past the count.
+    // Calls `visit(i, i < count)` with constant `i`, for whole batches: so also for a few past the count.
     template <class Visit>
     INLINE void each_held(Visit visit) const {
 #pragma unroll
         for (int i = 0; i < HELD; i += BATCH) {
             if (i >= count) break;
-            unrolled<BATCH>([&](int b) { visit(i + b); });
+            if (i + BATCH <= count) unrolled<BATCH>([&](int b) { visit(i + b, true); });
+            else unrolled<BATCH>([&](int b) { visit(i + b, i + b < count); });
         }
     }
 };
@@ -61,23 +62,23 @@ KERNEL(3) softmax_forward(const SoftmaxForward<T, Y> a) {
         const auto y = share.of(output);
         const A lowest = -__uint_as_float(0x7f800000u);
         A top = lowest, sum = 0, held[HOLDS ? HELD : 1];
-        const auto read = [&](int i) { return widen(x(i)); };
+        const auto read = [&](int i) { return x(i); };
         const auto exponential = [&](A value) { return fast_exp2((value - top) * A(LOG2_E)); };
 
         if constexpr (HOLDS)
-            share.each_held([&](int i) { top = fmax(top, held[i] = i < share.count ? read(i) : lowest); });
+            share.each_held([&](int i, bool exists) { top = fmax(top, held[i] = exists ? read(i) : lowest); });
         else share.each(read, [&](int, A value) { top = fmax(top, value); });
 #pragma unroll 1
         for (int distance = 1; distance < member.team; distance *= 2)
             top = fmax(top, from_lane(top, distance));
 
-        if constexpr (HOLDS) share.each_held([&](int i) { sum += held[i] = exponential(held[i]); });
+        if constexpr (HOLDS) share.each_held([&](int i, bool) { sum += held[i] = exponential(held[i]); });
         else share.each(read, [&](int, A value) { sum += exponential(value); });
         const A scale = fast_reciprocal(team_sum(sum, member.team));
 
         if constexpr (HOLDS)
-            share.each_held([&](int i) { assign_if(i < share.count, y(i), held[i] * scale); });
-        else share.each(read, [&](int i, A value) { assign(y(i), exponential(value) * scale); });
+            share.each_held([&](int i, bool exists) { y.set(i, held[i] * scale, exists); });
+        else share.each(read, [&](int i, A value) { y.set(i, exponential(value) * scale); });
     });
 }
 
@@ -100,11 +101,11 @@ KERNEL(3) softmax_backward(const SoftmaxBackward<T, Y> a) {
                       struct Pair {
                           A grad, y;
                       };
-                      const auto read = [&](int i) { return Pair{widen(grad(i)), widen(y(i))}; };
+                      const auto read = [&](int i) { return Pair{grad(i), y(i)}; };
                       A dot = 0;
                       share.each(read, [&](int, Pair value) { dot += value.grad * value.y; });
                       dot = team_sum(dot, member.team);
                       share.each(read,
-                                 [&](int i, Pair value) { assign(out(i), value.y * (value.grad - dot)); });
+                                 [&](int i, Pair value) { out.set(i, value.y * (value.grad - dot)); });
                   });
 }

@@ -19,25 +19,45 @@ struct Staging {
     Divisor packs;                   // that cover a run
 };
 
-// A [channels, pixels] array in either kind of memory. Strides are in bytes, which saves a shift.
+// A [channels, pixels] array in shared memory if `Index` is int, and else in global memory. Strides are in
+// bytes, which saves a shift.
 template <class T, class Index>
 struct View {
     static constexpr bool STAGED = sizeof(Index) == sizeof(int);
 
-    T* data;
+    Index start;  // its address
     Index channel, pixel;
 
-    INLINE T& at_byte(Index offset) const { return *(T*)((const char*)data + offset); }
-    INLINE T& operator()(int c) const { return at_byte(c * channel); }
-    INLINE View channels(int first, int step) const {
-        return {&at_byte(first * channel), step * channel, pixel};
+    INLINE Bits<T> read(Index address) const {
+        if constexpr (STAGED) return load_shared<sizeof(T)>(address);
+        else if constexpr (sizeof(T) == 2) return *static_cast<unsigned short*>(__cvta_global_to_generic(address));
+        else return *static_cast<Bits<T>*>(__cvta_global_to_generic(address));
     }
-    INLINE View from(Index p) const { return {&at_byte(p * pixel), channel, pixel}; }
+    INLINE void write(Index address, Bits<T> bits) const {
+        if constexpr (STAGED) store_shared<sizeof(T)>(address, bits);
+        else if constexpr (sizeof(T) == 2) *static_cast<unsigned short*>(__cvta_global_to_generic(address)) = bits;
+        else *static_cast<Bits<T>*>(__cvta_global_to_generic(address)) = bits;
+    }
+    INLINE Index address_of(int c) const {
+        if constexpr (STAGED) return step_to(start, c, channel);
+        else return start + c * channel;
+    }
+    INLINE Acc<T> operator()(int c) const { return widen_bits(T(), read(address_of(c))); }
+
+    // Rounds in any case, so that only the store is conditional and needs no branch.
+    INLINE void set(int c, Acc<T> value, bool wanted = true) const {
+        const Bits<T> bits = round_to_bits(T(), value);
+        const Index address = address_of(c);
+        if (wanted) write(address, bits);
+    }
+    INLINE View channels(int first, int step) const { return {start + first * channel, step * channel, pixel}; }
+    INLINE View from(Index p) const { return {start + p * pixel, channel, pixel}; }
 };
 
 template <class T>
-INLINE View<T, Long> global_view(T* tensor, const Strides& strides, Long n, Long c, Long p) {
-    return {tensor + strides.at(n, c, p), strides.channel * Long(sizeof(T)), strides.pixel * Long(sizeof(T))};
+INLINE View<T, Long> global_view(const T* tensor, const Strides& strides, Long n, Long c, Long p) {
+    const Long address = __cvta_generic_to_global(tensor + strides.at(n, c, p));
+    return {address, strides.channel * Long(sizeof(T)), strides.pixel * Long(sizeof(T))};
 }
 
 template <class T>
@@ -60,7 +80,9 @@ struct Tile {
         if (s.joined) length += (runs - 1) * s.pitch, runs = 1;
     }
 
-    INLINE View<T, int> view() const { return {shared + lead, staging.channel_bytes, staging.pixel_bytes}; }
+    INLINE View<T, int> view() const {
+        return {int(__cvta_generic_to_shared(shared + lead)), staging.channel_bytes, staging.pixel_bytes};
+    }
 
     // Calls `move(run, offset in shared memory, start within the run)` for each pack.
     template <class Move>
