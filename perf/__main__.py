@@ -12,6 +12,7 @@ from . import comparison, gpu_check, results
 from .bench import run as benchmark
 from .bench.clock import Gpu, Rehearsal
 from .emulator import stub_driver
+from .emulator.cards import CARDS
 from .errors import UsageError
 from .workloads import BACKENDS, DTYPES, LAYOUTS
 
@@ -42,7 +43,9 @@ def _audit(options: argparse.Namespace) -> bool:
     os.environ.pop("TRITON_INTERPRET", None)
     from .audit import run
 
-    selection = run.Selection(options.workloads, options.layout, options.dtype, options.backend)
+    selection = run.Selection(
+        options.workloads, options.layout, options.dtype, options.backend, CARDS[options.gpu]
+    )
     return run.command(selection, options.results or results.FOLDER, options.check, options.update)
 
 
@@ -125,6 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--rehearse", action="store_true", help=_REHEARSE)
 
     _add_list(audit, "--backend", BACKENDS, "both")
+    audit.add_argument("--gpu", choices=CARDS, default="h100", help="the card to plan for; default: h100")
     mode = audit.add_mutually_exclusive_group()
     mode.add_argument("--check", action="store_true", help="fail if a figure is worse than the stored one")
     mode.add_argument("--update", action="store_true", help="store the figures")

@@ -18,7 +18,7 @@ DIRECTIONS = ("forward", "backward")
 BACKENDS = ("triton", "cupy")
 LRN_LAYERS = ("LocalResponseNorm", "CrossMapLRN2d")
 
-# From this input size up, bandwidth matters more than the number of launches.
+# From this input size up, bytes and access widths are held to their floors.
 LARGE_BYTES = 8_000_000
 
 
@@ -70,12 +70,10 @@ class Workload:
         for_residual = 0 if not (self.residual and self.activation) else 1 if masked else 2
         return (3 + 2 * self.training + for_residual) * x + mask
 
-    def most_launches(self, dtype: str, direction: str) -> int:
+    def most_launches(self, direction: str) -> int:
         if not self.is_batch_norm:
-            return 2 if "output_size" in self.args and direction == "forward" else 1  # a split reduction
-        if not self.training:
-            return 2 if direction == "backward" else 1
-        return 1 if self.input_bytes(dtype) < LARGE_BYTES else 3
+            return 2 if "output_size" in self.args else 1  # a split reduction
+        return 3 if self.training else 2 if direction == "backward" else 1
 
     def shrunk(self) -> "Workload":
         """Return one that is small enough to execute on a CPU, with the same C and W modulo 8."""

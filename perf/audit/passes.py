@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from .. import layers
-from ..emulator.launches import Launch, collecting
+from ..emulator.cards import H100, Card
+from ..emulator.launches import Launch, collecting, described
+from ..emulator.ptx.counts import SECTOR
+from ..emulator.ptx.regions import distinct_bytes
 from ..workloads import Workload
 from . import records
 from .sampling import Sample
 from .traffic import TorchOps, launch_bytes
 
-# The instruction budget is per half-precision element that is read once and written once.
-_ELEMENT_BYTES = 4
+_LINE_BYTES = 128
 
 
 class Trace(NamedTuple):
@@ -34,14 +36,15 @@ class Step(NamedTuple):
     written: list[Tensor]
 
 
-def trace(workload: Workload, layout: str, dtype: str, backend: str) -> list[Trace]:
+def trace(workload: Workload, layout: str, dtype: str, backend: str, card: Card = H100) -> list[Trace]:
     """Return the forward and the backward pass."""
     function, parameters = layers.ours(workload, "meta")
     inputs = layers.empty_inputs(workload, layout, dtype, "meta")
-    with collecting(backend) as forward, TorchOps() as forward_ops:
+    gpu = described(backend, card)
+    with collecting(backend, gpu) as forward, TorchOps() as forward_ops:
         output = function(*inputs)
     grad = torch.empty_like(output)
-    with collecting(backend) as backward, TorchOps() as backward_ops:
+    with collecting(backend, gpu) as backward, TorchOps() as backward_ops:
         torch.autograd.grad(output, (*inputs, *parameters), grad)
     return [
         Trace(launches, [name for name, _ in mode.ops])
@@ -60,9 +63,8 @@ def describe(workload: Workload, launch: Launch, sample: Sample) -> Step:
     images = [
         (tensor, traffic)
         for tensor, traffic in zip(launch.tensors, counts.tensors, strict=True)
-        if tensor.dim() == 4 and tensor.numel() >= least
+        if tensor.dim() == 4 and tensor.numel() >= least and traffic.block_bytes
     ]
-    executed = counts.thread_instructions * counts.blocks / counts.blocks_run
     figures = records.Launch(
         kernel=launch.kernel,
         programs=launch.blocks,
@@ -72,8 +74,21 @@ def describe(workload: Workload, launch: Launch, sample: Sample) -> Step:
         registers=sample.resources.registers,
         spill_bytes=sample.resources.spill_bytes,
         instructions=counts.code_instructions,
-        per_element=round(executed * _ELEMENT_BYTES / moved, 1) if images else None,
+        per_element=None,
+        resident=sample.resident,
+        round_trips=round(counts.round_trips / counts.blocks_run, 1),
+        waits=sample.waits,
     )
+    if images:
+        # The sample's part of the launch is its part of the images. Whatever else its blocks load again
+        # and again, such as per-channel values, then counts against them.
+        touched = sum(traffic.block_bytes for _, traffic in images)
+        sampled_bytes = moved * touched / sum(distinct_bytes(tensor) for tensor, _ in images)
+        figures.per_element = round(counts.thread_instructions * records.ELEMENT_BYTES / sampled_bytes, 1)
+        figures.lines = round(_LINE_BYTES * (counts.loads.lines + counts.stores.lines) / sampled_bytes, 1)
+        figures.bank_passes = round(_LINE_BYTES * counts.bank_conflicts / sampled_bytes, 1)
+        uses = (traffic.block_bytes / (SECTOR * traffic.block_sectors) for _, traffic in images)
+        figures.sector_use = round(min(uses), 2)
     return Step(
         figures,
         launch.threads,

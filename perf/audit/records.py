@@ -9,7 +9,8 @@ from ..errors import UsageError
 
 FORMAT = 2
 FILE_NAME = "audit.json"
-SAMPLED_BLOCKS = 8  # of each launch, for the figures that come from executing it
+ELEMENT_BYTES = 4  # the traffic of a half-precision element that is read once and written once
+SAMPLED_BLOCKS = 2, 8  # the fewest and the most of each launch, for the figures that come from executing it
 
 # A finding's verdicts. Passes whose method is MODELLED may also have "uncertain".
 MISSED, UNALIGNED = "missed", "prevented by alignment"
@@ -30,6 +31,19 @@ class Launch:
     spill_bytes: int
     instructions: int  # in the code
     per_element: float | None  # executed for each four bytes moved; None with no image-sized tensor
+    # The rest are None in files written before the audit counted them.
+    resident: int | None = None  # programs that fit on an SM
+    round_trips: float | None = None  # to global memory, one after another, in a program
+    waits: int | None = None  # the most round trips in a straight stretch of the machine code
+    # These three are also None with no image-sized tensor.
+    sector_use: float | None = None  # of the image whose sectors a block uses least, as a share
+    lines: float | None = None  # looked up in L1, as a multiple of the fewest that hold the bytes
+    bank_passes: float | None = None  # through shared memory, caused by conflicts, for each 128 bytes moved
+
+    @property
+    def per_byte(self) -> float | None:
+        """Instructions executed for each byte moved."""
+        return None if self.per_element is None else self.per_element / ELEMENT_BYTES
 
 
 @dataclass
@@ -82,6 +96,10 @@ class Audit:
     host_ratios: dict[str, dict[str, float]] = field(default_factory=dict)
     # Modelled bytes, the executor's count, and by how much they may differ: by small workload.
     byte_checks: dict[str, list[int]] = field(default_factory=dict)
+    # The models' batch norms are too many to store. By backend: how many passes of them were audited, and
+    # those that miss a point.
+    model_passes: dict[str, int] = field(default_factory=dict)
+    model_misses: dict[str, list[Pass]] = field(default_factory=dict)
 
     def updated(self, newer: "Audit") -> "Audit":
         """Return this audit with whatever `newer` covers replaced."""
@@ -91,6 +109,8 @@ class Audit:
             _merged(self.variants, newer.variants),
             _merged(self.host_ratios, newer.host_ratios),
             self.byte_checks | newer.byte_checks,
+            self.model_passes | newer.model_passes,
+            self.model_misses | newer.model_misses,
         )
 
 
@@ -102,19 +122,24 @@ def _known(kind: Any, record: dict[str, Any]) -> dict[str, Any]:
     return {each.name: record[each.name] for each in fields(kind) if each.name in record}
 
 
+def _read_pass(record: dict[str, Any]) -> Pass:
+    launches = [Launch(**_known(Launch, launch)) for launch in record["launches"]]
+    findings = [Finding(**_known(Finding, finding)) for finding in record["findings"]]
+    return Pass(**_known(Pass, record | {"launches": launches, "findings": findings}))
+
+
 def read(path: Path) -> Audit:
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         if stored["format"] > FORMAT:
             raise UsageError(f"{path} has format {stored['format']}, which needs a newer gpu_nn2d")
-        for each in stored["passes"]:
-            each["launches"] = [Launch(**_known(Launch, launch)) for launch in each["launches"]]
-            each["findings"] = [Finding(**_known(Finding, finding)) for finding in each["findings"]]
-        stored["passes"] = [Pass(**_known(Pass, each)) for each in stored["passes"]]
+        stored["passes"] = list(map(_read_pass, stored["passes"]))
+        misses = stored.get("model_misses", {})
+        stored["model_misses"] = {backend: list(map(_read_pass, own)) for backend, own in misses.items()}
         return Audit(**_known(Audit, stored))
     except FileNotFoundError as error:
         raise UsageError(f"{path} does not exist; `python -m perf audit --update` writes it") from error
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is damaged: {error!r}") from error
 
 

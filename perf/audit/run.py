@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 from .. import workloads
 from ..emulator import compilers, execution
+from ..emulator.cards import H100, Card
+from ..errors import UsageError
 from ..workloads import BACKENDS, DIRECTIONS, LAYOUTS, Workload
 from . import (
     byte_checks,
     findings,
+    model_layers,
     passes,
     records,
     regressions,
@@ -21,6 +24,8 @@ from . import (
 )
 from .records import EXECUTED, Audit, Pass
 
+_TRITON_CAPABILITY = 80  # the least
+
 
 class Selection(NamedTuple):
     """What to audit. An empty field means the default. Naming workloads leaves out the whole models."""
@@ -29,31 +34,58 @@ class Selection(NamedTuple):
     layouts: Sequence[str] = ()
     dtypes: Sequence[str] = ()
     backends: Sequence[str] = ()
+    card: Card = H100
 
 
 def run(selection: Selection) -> Audit:
-    known = {each.id: each for each in workloads.load()}
-    chosen = [known[name] for name in workloads.matching(selection.patterns, known)]
+    chosen = _workloads(selection.patterns)
     layouts, dtypes = selection.layouts or tuple(LAYOUTS), selection.dtypes or ("bfloat16",)
-    names = selection.backends or BACKENDS
+    names, card = _backends(selection), selection.card
     for backend in names:
         execution.require(backend)
 
-    audit = Audit(_passes(chosen, layouts, dtypes, names))
+    in_models = [] if selection.patterns else model_layers.load()
+    audited = audit_passes([*chosen, *in_models], layouts, dtypes, names, card)
+    model_ids = {each.id for each in in_models}
+    audit = Audit([each for each in audited if each.workload not in model_ids])
     for backend in names:
         audit.byte_checks |= byte_checks.count(chosen, layouts, dtypes[0], backend)
+        if own := [each for each in audited if each.workload in model_ids and each.backend == backend]:
+            audit.model_passes[backend] = len(own)
+            audit.model_misses[backend] = [each for each in own if each.findings]
     for layout, backend in itertools.product(() if selection.patterns else layouts, names):
-        for scenario, count in variants.count(layout, backend).items():
+        for scenario, count in variants.count(layout, backend, card).items():
             audit.variants.setdefault(scenario, {})[backend] = count
     return audit
 
 
-def _passes(
-    chosen: Sequence[Workload], layouts: Sequence[str], dtypes: Sequence[str], names: Sequence[str]
+def _workloads(patterns: Sequence[str]) -> list[Workload]:
+    """The models' batch norms can be named too, by patterns that start as their names do."""
+    known = {each.id: each for each in workloads.load()}
+    if any(pattern.startswith(model_layers.PREFIX) for pattern in patterns):
+        known |= {each.id: each for each in model_layers.load()}
+    return [known[name] for name in workloads.matching(patterns, known)]
+
+
+def _backends(selection: Selection) -> Sequence[str]:
+    if selection.card.capability >= _TRITON_CAPABILITY:
+        return selection.backends or BACKENDS
+    if "triton" in selection.backends:
+        raise UsageError(f"Triton does not support the {selection.card.name}")
+    return ("cupy",)
+
+
+def audit_passes(
+    chosen: Sequence[Workload],
+    layouts: Sequence[str],
+    dtypes: Sequence[str],
+    names: Sequence[str],
+    card: Card = H100,
 ) -> list[Pass]:
     cases = list(itertools.product(chosen, layouts, dtypes, names))
-    traces = [passes.trace(*case) for case in cases]
-    samples = sampling.sample_all([launch for case in traces for trace in case for launch in trace.launches])
+    traces = [passes.trace(*case, card) for case in cases]
+    launches = [launch for case in traces for trace in case for launch in trace.launches]
+    samples = sampling.sample_all(launches, card)
     eager = {(each.id, dtype): traffic.eager(each, dtype) for each in chosen for dtype in dtypes}
 
     audited = []
@@ -69,7 +101,7 @@ def _passes(
                 [step.figures for step in steps],
                 method=EXECUTED,
             )
-            found.findings = list(findings.find(workload, found, steps))
+            found.findings = list(findings.find(workload, found, steps, card))
             audited.append(found)
     return audited
 
@@ -78,15 +110,18 @@ def _show(audit: Audit, every_pass: bool) -> None:
     for backend in tables.backends(audit) if every_pass else ():
         own = [each for each in audit.passes if each.backend == backend]
         print(f"{backend}, compiled by {own[0].compiler}", tables.passes(own, True), sep="\n\n", end="\n\n")
-        print(tables.misses(own), end="\n\n")
+        print(tables.misses([*own, *audit.model_misses.get(backend, ())]), end="\n\n")
     summaries = tables.rules(audit, True), tables.targets(audit, True), tables.byte_checks(audit)
     print(*([tables.legend(audit)] if every_pass else []), *summaries, sep="\n\n")
 
 
 def command(selection: Selection, folder: Path, check: bool, update: bool) -> bool:
     """Return whether the model of bytes holds and, with `check`, no figure is worse than the stored one."""
+    if selection.card != H100 and (check or update):
+        raise UsageError("the stored audit is an H100's, so --gpu goes with neither --check nor --update")
     path = folder / records.FILE_NAME
-    merges = update and any(selection) and path.exists()
+    partial = selection.patterns or selection.layouts or selection.dtypes or selection.backends
+    merges = update and partial and path.exists()
     stored = records.read(path) if check or merges else Audit()
     audit = run(selection)
     _show(audit, every_pass=not check)

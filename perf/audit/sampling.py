@@ -11,47 +11,64 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..emulator import compilers, cubin, execution
+from ..emulator.cards import H100, Card
 from ..emulator.launches import Launch
 from ..emulator.ptx import Counts
 from ..text import progress
 from .records import SAMPLED_BLOCKS
+from .traffic import launch_bytes
+
+_SAMPLED_BYTES = 200_000  # Fewer blocks are sampled where each moves much, to keep the audit to minutes.
 
 
 class Sample(NamedTuple):
     resources: cubin.Resources
+    waits: int  # see `cubin.longest_wait`
+    resident: int  # blocks on an SM
     counts: Counts
 
 
-def sample(launch: Launch) -> Counts:
+def sample(launch: Launch, card: Card = H100) -> Counts:
     """Execute some blocks of a launch on meta tensors, with zeros for their values."""
     memory = {id(tensor): execution.untouched(tensor) for tensor in launch.tensors}
     arguments = tuple(memory[id(each)] if isinstance(each, Tensor) else each for each in launch.arguments)
-    blocks = random.Random(0).sample(range(launch.blocks), min(SAMPLED_BLOCKS, launch.blocks))
-    return execution.execute(launch._replace(arguments=arguments), blocks=sorted(blocks), both_orders=False)
+    fewest, most = SAMPLED_BLOCKS
+    wanted = min(max(_SAMPLED_BYTES * launch.blocks // launch_bytes(launch.tensors), fewest), most)
+    blocks = random.Random(0).sample(range(launch.blocks), min(wanted, launch.blocks))
+    return execution.execute(
+        launch._replace(arguments=arguments), card.capability, blocks=sorted(blocks), both_orders=False
+    )
 
 
 # The launches of each variant. They cannot be pickled, so the workers inherit them by forking.
 _pending: list[list[Launch]] = []
 
 
-def _sample_variant(index: int) -> list[Sample]:
-    resources = cubin.resources(compilers.compile_launch(_pending[index][0]).cubin())
-    return [Sample(resources, sample(launch)) for launch in _pending[index]]
+def _sample_variant(index: int, card: Card) -> list[Sample]:
+    code = compilers.compile_launch(_pending[index][0], card.capability).cubin()
+    resources, waits = cubin.resources(code), cubin.longest_wait(code, card.capability)
+
+    def resident(launch: Launch) -> int:
+        shared_bytes = compilers.compile_launch(launch, card.capability).shared_bytes
+        return card.resident_blocks(launch.threads, resources.registers, shared_bytes)
+
+    return [Sample(resources, waits, resident(launch), sample(launch, card)) for launch in _pending[index]]
 
 
-def sample_all(launches: Sequence[Launch]) -> dict[int, Sample]:
+def sample_all(launches: Sequence[Launch], card: Card = H100) -> dict[int, Sample]:
     """Return each launch's sample, by its `id`."""
     by_variant: dict[Hashable, list[Launch]] = defaultdict(list)
     for launch in launches:
         by_variant[compilers.variant(launch)].append(launch)
-    _pending[:] = by_variant.values()
+    _pending[:] = sorted(by_variant.values(), key=len, reverse=True)  # The longest tasks go first.
     workers = min(len(os.sched_getaffinity(0)), len(_pending))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
     try:
         shown = progress(_pending, lambda same: f"executing {same[0].kernel}")
+        sampled = pool.map(_sample_variant, range(len(_pending)), [card] * len(_pending))
         return {
             id(launch): found
-            for same, samples in zip(shown, pool.map(_sample_variant, range(len(_pending))), strict=True)
+            for same, samples in zip(shown, sampled, strict=True)
             for launch, found in zip(same, samples, strict=True)
         }
     finally:

@@ -9,13 +9,16 @@ from . import findings
 from .records import MODELLED, SAMPLED_BLOCKS, Audit, Pass
 
 VARIANT_LIMIT = 40
+_NEWER_RULES = ("waves", "sectors", "lines", "waits", "banks", "round trips")  # Older files lack the figures.
 
 _LEGEND = f"""\
-- **Counted** from the launch plans, made for an H100: launches, programs, kernel variants, and eager's ops.
-- **Counted** in the machine code for sm_90: registers and spilled bytes.
-- **Counted** by executing {SAMPLED_BLOCKS} blocks of each launch as PTX: instructions per element, and
-  access width. An element is four bytes of traffic. Moves are left out, and what the assembler makes of the
-  rest is not seen. The width is the one that moves most bytes of the image with the narrowest accesses.
+- **Counted** from the launch plans: launches, programs, kernel variants, and eager's ops.
+- **Counted** in the machine code: registers, spilled bytes, programs resident on an SM, and waits, the most
+  round trips to memory in a stretch with no branch, barrier or store.
+- **Counted** by executing {SAMPLED_BLOCKS[0]} to {SAMPLED_BLOCKS[1]} blocks of each launch as PTX: access
+  width, sectors used, lines looked up against the fewest, bank conflicts for each 128 bytes moved,
+  a program's round trips, and instructions a byte. Moves are left out, and what the assembler makes of the
+  rest is not seen. Width and sectors are those of the image that does worst.
 - **Modelled**: bytes, as each tensor argument read or written once, so one launch that makes both of batch
   norm's passes falls below the floor. Eager's bytes are a lower bound, from its ops' arguments."""
 
@@ -33,17 +36,9 @@ def _each(audited: Pass, cell: Callable[[Any], object]) -> str:
 def passes(audited: Iterable[Pass], aligned: bool = False) -> str:
     """One line for each pass. A cell with several figures has one for each launch."""
     header = (
-        *(
-            "Workload",
-            "Layout",
-            "Pass",
-            "Launches",
-            "Eager ops",
-            "Programs",
-            "Bytes / floor",
-            "Eager / bytes",
-        ),
-        *("Load width", "Store width", "Registers", "Spills", "Instr. / element"),
+        *("Workload", "Layout", "Pass", "Launches", "Eager ops", "Bytes / floor", "Eager / bytes"),
+        *("Programs", "Resident", "Registers", "Spills", "Load width", "Store width", "Sectors", "Lines"),
+        *("Bank conflicts", "Waits", "Round trips", "Instr. / byte"),
     )
     lines = [
         (
@@ -52,14 +47,20 @@ def passes(audited: Iterable[Pass], aligned: bool = False) -> str:
             each.direction,
             len(each.launches),
             each.eager_ops,
-            _each(each, lambda launch: launch.programs),
             f"{each.bytes / each.floor_bytes:.2f}",
             f"{each.eager_bytes / each.bytes:.2f}",
-            _each(each, lambda launch: launch.load_width),
-            _each(each, lambda launch: launch.store_width),
+            _each(each, lambda launch: launch.programs),
+            _each(each, lambda launch: launch.resident),
             _each(each, lambda launch: launch.registers),
             sum(launch.spill_bytes for launch in each.launches),
-            _each(each, lambda launch: figure(launch.per_element, "{:.0f}")),
+            _each(each, lambda launch: launch.load_width),
+            _each(each, lambda launch: launch.store_width),
+            _each(each, lambda launch: figure(launch.sector_use, "{:.0%}")),
+            _each(each, lambda launch: launch.lines),
+            _each(each, lambda launch: launch.bank_passes),
+            _each(each, lambda launch: launch.waits),
+            _each(each, lambda launch: figure(launch.round_trips, "{:.0f}")),
+            _each(each, lambda launch: figure(launch.per_byte, "{:.1f}")),
         )
         for each in audited
     ]
@@ -71,17 +72,25 @@ def backends(audit: Audit) -> list[str]:
 
 
 def rules(audit: Audit, aligned: bool = False) -> str:
-    """How many passes miss each tuning point."""
+    """How many passes miss each tuning point, of the workloads' and of those of the models' batch norms."""
+    columns = {}
+    for backend in backends(audit):
+        own = [each for each in audit.passes if each.backend == backend]
+        columns[f"{backend}: {len(own)} of the workloads"] = own
+        if backend in audit.model_passes:
+            columns[f"{backend}: {audit.model_passes[backend]} of the models"] = audit.model_misses[backend]
 
-    def verdict(rule: str, backend: str) -> str:
-        own = (each.findings for each in audit.passes if each.backend == backend)
-        counts = Counter(v for found in own for v in {each.verdict for each in found if each.rule == rule})
+    def verdict(rule: str, audited: Sequence[Pass]) -> str:
+        if rule in _NEWER_RULES and any(each.launches[0].resident is None for each in audited):
+            return "not counted"
+        found = ({each.verdict for each in one.findings if each.rule == rule} for one in audited)
+        counts = Counter(name for names in found for name in names)
         return "; ".join(f"{name} in {count}" for name, count in sorted(counts.items())) or "holds"
 
     lines = [
-        (text, *(verdict(rule, each) for each in backends(audit))) for rule, text in findings.RULES.items()
+        (text, *(verdict(rule, own) for own in columns.values())) for rule, text in findings.RULES.items()
     ]
-    return table(("Tuning point, and passes that miss it", *backends(audit)), lines, aligned)
+    return table(("Tuning point, and passes that miss it", *columns), lines, aligned)
 
 
 def misses(audited: Sequence[Pass], aligned: bool = False) -> str:

@@ -9,7 +9,8 @@ import gpu_nn2d
 
 from ..bench.models import BATCH
 from ..emulator import compilers, models
-from ..emulator.launches import collecting
+from ..emulator.cards import H100, Card
+from ..emulator.launches import collecting, described
 from ..workloads import LAYOUTS
 
 _MODELS = {"resnet50": "ResNet-50", "densenet121": "DenseNet-121"}
@@ -17,23 +18,23 @@ _MODELS = {"resnet50": "ResNet-50", "densenet121": "DenseNet-121"}
 _OTHER_SIZES = range(128, 428, 15)
 
 
-def _step(model: nn.Module, size: int, backend: str) -> set[Hashable]:
+def _step(model: nn.Module, size: int, backend: str, card: Card) -> set[Hashable]:
     images = torch.empty((*BATCH[:2], size, size), dtype=torch.bfloat16, device="meta")
-    with collecting(backend) as launches:
+    with collecting(backend, described(backend, card)) as launches:
         scores = model(images)
         scores.backward(torch.empty_like(scores))
     model.zero_grad()
     return set(map(compilers.variant, launches))
 
 
-def count(layout: str, backend: str) -> dict[str, int]:
+def count(layout: str, backend: str, card: Card = H100) -> dict[str, int]:
     """Return the number of variants in each scenario, for fused models."""
     counts = {}
     for name, title in _MODELS.items():
         model = gpu_nn2d.fuse(models.allocating(name, LAYOUTS[layout], "meta"))
-        first = _step(model, BATCH[2], backend)
+        first = _step(model, BATCH[2], backend, card)
         counts[f"{title} step, {layout}"] = len(first)
         if name == "resnet50":
-            others = set().union(*(_step(model, size, backend) for size in _OTHER_SIZES))
+            others = set().union(*(_step(model, size, backend, card) for size in _OTHER_SIZES))
             counts[f"{title}, added by {len(_OTHER_SIZES)} image sizes, {layout}"] = len(others - first)
     return counts

@@ -22,7 +22,7 @@ from .measure import Contender, Samples
 _WARPS = "warps"  # not a constant, but a field of every launch
 DEFAULT_SETTINGS = tuple(
     f"{name}*{factor}"
-    for name in ("planning.TILE_ELEMENTS", "planning.PROGRAMS_PER_PROCESSOR", _WARPS)
+    for name in ("planning.TILE_ELEMENTS", "planning.RESIDENT_WARPS", _WARPS)
     for factor in (0.5, 2)
 )
 

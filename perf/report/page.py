@@ -76,7 +76,7 @@ def _audit_section(audit: records.Audit, show: timed.Show) -> list[str]:
     workloads = len({each.workload for each in audit.passes})
     parts = [
         "## Audit",
-        f"{workloads} workloads at full size, in {listed('dtype')}; {listed('layout')}. "
+        f"{workloads} workloads at full size on an H100, in {listed('dtype')}; {listed('layout')}. "
         f"Compilers: {listed('compiler')}.",
         tables.legend(audit),
         tables.rules(audit),
@@ -87,7 +87,8 @@ def _audit_section(audit: records.Audit, show: timed.Show) -> list[str]:
     ]
     for backend in tables.backends(audit):
         own = [each for each in audit.passes if each.backend == backend]
+        in_models = audit.model_misses.get(backend, [])
         every = "A cell with several figures has one for each launch.\n\n" + tables.passes(own)
-        parts += [f"### Where {backend} misses a tuning point", tables.misses(own)]
+        parts += [f"### Where {backend} misses a tuning point", tables.misses([*own, *in_models])]
         parts += [folded(f"Every pass on {backend}", every)]
     return parts

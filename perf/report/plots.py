@@ -180,12 +180,10 @@ def traffic(passes: Sequence[Pass]) -> Figure:
 
 
 def instructions(passes: Sequence[Pass]) -> Figure:
-    figure, panels = _panels("Instructions per element of each launch, for inputs from 8 MB. Not a timing")
+    figure, panels = _panels("Instructions a byte of each launch, for inputs from 8 MB. Not a timing")
     for axes, direction in zip(panels, DIRECTIONS, strict=True):
         own = [each for each in passes if each.direction == direction]
-        values = _audited(
-            own, lambda each: [launch.per_element for launch in each.launches if launch.per_element]
-        )
+        values = _audited(own, lambda each: [launch.per_byte for launch in each.launches if launch.per_byte])
         _strips(axes, values, direction)
         axes.set_xlim(0, max(axes.get_xlim()[1], 1.2 * INSTRUCTION_BUDGET))
         _limit(axes, INSTRUCTION_BUDGET, "budget", losses_below=False)

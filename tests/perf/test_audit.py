@@ -9,7 +9,21 @@ import pytest
 pytest.importorskip("triton")
 
 from gpu_nn2d._ops import buffers
-from perf.audit import findings, passes, records, regressions, run, sampling, tables, traffic, variants
+from perf.audit import (
+    findings,
+    model_layers,
+    passes,
+    records,
+    regressions,
+    run,
+    sampling,
+    tables,
+    traffic,
+    variants,
+    waves,
+)
+from perf.emulator.cards import H100, T4
+from perf.errors import UsageError
 
 pytestmark = pytest.mark.offline
 
@@ -25,6 +39,8 @@ def test_the_command_stores_real_figures_and_fails_on_worse_ones(tmp_path, monke
         assert (first.load_width, first.store_width) == widths
         assert 1 <= each.bytes / each.floor_bytes < 1.1
         assert first.registers > 0 and first.instructions > 0 and first.per_element > 1
+        assert first.resident >= 2 and first.round_trips >= 1 and first.waits == 1
+        assert first.sector_use == 1 and 1 <= first.lines < 3
     assert [modelled == counted > 0 for modelled, counted, _ in audit.byte_checks.values()] == [True] * 2
 
     monkeypatch.setattr(run, "run", lambda selection: audit)
@@ -112,8 +128,9 @@ def test_a_trace_tells_reads_from_writes_and_sees_a_hidden_copy(known, monkeypat
 @pytest.mark.parametrize(("name", "excused"), [("softmax_c19_crop", True), ("softmax_c21", False)])
 def test_each_missed_point_is_found_with_a_reason(known, stored, name, excused):
     (audited,) = records.read(stored / "audit.json").passes
-    bad = replace(audited.launches[0], programs=131, spill_bytes=8, per_element=50.0)
-    audited = replace(audited, launches=[bad, audited.launches[0]], torch_ops=["clone"])
+    counted = dict(resident=1, round_trips=99, waits=3, bank_passes=6, sector_use=0.84, lines=5.1)
+    bad = replace(audited.launches[0], programs=65, spill_bytes=8, per_element=28.4, **counted)
+    audited = replace(audited, launches=[bad, replace(bad, programs=133)], torch_ops=["clone"])
     (step,) = steps_of(known[name], passes.trace(known[name], "nchw", "bfloat16", "cupy")[0])
     steps = [step._replace(figures=launch) for launch in audited.launches]
     found = {each.rule: each for each in findings.find(known[name], audited, steps)}
@@ -127,3 +144,69 @@ def test_variants_are_counted_over_whole_models(monkeypatch):
     monkeypatch.setattr(variants, "_MODELS", {"resnet50": "ResNet-50"})
     step, added = variants.count("nhwc", "cupy").values()
     assert (step >= 4, added) == (True, 0)
+
+
+def counted(launch, **figures):
+    good = dict(resident=2, round_trips=4.0, waits=1, bank_passes=0.0, sector_use=1.0, lines=1.0)
+    return replace(launch, **good | figures)
+
+
+@pytest.mark.parametrize(
+    ("figure", "worse", "message"),
+    [
+        ("round_trips", 5.0, "round trips rose"),
+        ("waits", 2, "waits rose"),
+        ("bank_passes", 0.5, "bank passes rose"),
+        ("sector_use", 0.9, "unused share of sectors rose"),
+        ("lines", 1.5, "lines rose"),
+    ],
+)
+def test_counts_of_traffic_are_held_once_they_are_stored(stored, figure, worse, message):
+    old = records.read(stored / "audit.json")
+    before, now = copy.deepcopy(old), copy.deepcopy(old)
+    (launch,) = old.passes[0].launches
+    before.passes[0].launches, now.passes[0].launches = (
+        [counted(launch)],
+        [counted(launch, **{figure: worse})],
+    )
+    assert [message in line for line in regressions.find(now, before)] == [True]
+    assert not list(regressions.find(now, old))
+    assert "not counted" in tables.rules(old) and "not counted" not in tables.rules(now)
+
+
+def test_a_new_miss_in_a_models_layer_fails_until_an_update(stored):
+    path = stored / "audit.json"
+    before = records.read(path)
+    missing = replace(
+        before.passes[0], workload="model_bn_1", findings=[records.Finding("waves", "k", "", "")]
+    )
+    now = records.Audit(model_passes={"triton": 2}, model_misses={"triton": [missing]})
+    assert ["now misses the point on waves" in line for line in regressions.find(now, before)] == [True]
+    records.write(path, before.updated(now))
+    assert not list(regressions.find(now, records.read(path)))
+
+
+def test_the_models_batch_norms_are_listed_as_fuse_runs_them():
+    names = {each.id for each in model_layers.load()}
+    for images in (16, 32, 128):
+        for rest in ("2048x7x7_add_relu", "2048x7x7", "16x112x112_hardswish", "1152x7x7_silu"):
+            assert f"model_bn_{images}x{rest}" in names
+
+
+@pytest.mark.parametrize(
+    ("programs", "round_trips", "cost"), [(200, 99, 0), (528, 99, 0), (265, 99, 0.97), (265, 1, 0.15)]
+)
+def test_a_last_wave_costs_most_where_programs_are_long(stored, programs, round_trips, cost):
+    (launch,) = records.read(stored / "audit.json").passes[0].launches
+    launch = counted(launch, programs=programs, round_trips=round_trips, bytes=20_000_000)
+    assert waves.last_wave_cost(launch, H100) == pytest.approx(cost, abs=0.02)
+
+
+def test_another_card_is_audited_but_never_stored(tmp_path):
+    selection = run.Selection(["pool_effb0_se"], ["nhwc"], card=T4)
+    forward, backward = run.run(selection).passes
+    assert forward.backend == backward.backend == "cupy" and forward.launches[0].resident <= 4
+    with pytest.raises(UsageError, match="neither --check nor --update"):
+        run.command(selection, tmp_path, check=False, update=True)
+    with pytest.raises(UsageError, match="Triton does not support the T4"):
+        run.run(selection._replace(backends=["triton"]))
