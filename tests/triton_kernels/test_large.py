@@ -33,7 +33,7 @@ def huge(shape, layout, filled=True):
 
 def both_ends():
     # With this many processors each program has only a few tiles.
-    gpu = device.Device(processors=2**12)
+    gpu = device.H100._replace(processors=2**12)
     return execution.executing("triton", gpu, choose_blocks=lambda blocks: sorted({0, blocks - 1}))
 
 
@@ -83,17 +83,17 @@ def test_layers(name, layout):
     assert_last_image(grad_input, backward(last(grad_output), last(x), *reference_arguments))
 
 
-def test_padding_backward_with_more_rows_than_one_launch_takes():
+def test_padding_backward_with_more_rows_than_a_grid_has_programs():
     grad_output, grad_input = (
         execution.untouched(torch.empty(1, 1, 2**31 + 8, width, dtype=torch.float16, device="meta"))
         for width in (2, 1)
     )
-    ends_of_both_launches = [0, 2**31 - 2, 2**31 - 1, 2**31 + 7]
-    grad_output[0, 0, ends_of_both_launches] = torch.arange(8.0).view(4, 2).half()
+    rows_of_both_programs = [0, 1, 2**31, 2**31 + 7]
+    grad_output[0, 0, rows_of_both_programs] = torch.arange(8.0).view(4, 2).half()
     with both_ends() as executed:
         run(kernels, "pad_backward", grad_output, grad_input, 0, 1)
-    assert grad_input[0, 0, ends_of_both_launches, 0].tolist() == [1, 5, 9, 13]
-    assert [launch.counts.tensors[-1].written for launch in executed] == [4, 4]
+    assert grad_input[0, 0, rows_of_both_programs, 0].tolist() == [1, 5, 9, 13]
+    assert len(executed) == 1
 
 
 @pytest.mark.parametrize(
