@@ -76,9 +76,15 @@ def widen(x: Value) -> Value:
 
 
 @triton.jit
+def zeros_of(DTYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Value:
+    """Triton 3.6 cannot pass `tl.zeros` a shape made of a constant tuple's fields, such as `TILE.pixels`."""
+    return tl.zeros((ROWS, COLUMNS), DTYPE)
+
+
+@triton.jit
 def zeros(pointer: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Value:
     """An accumulator for the values behind `pointer`."""
-    return tl.zeros((ROWS, COLUMNS), tl.float64 if pointer.dtype.element_ty == tl.float64 else tl.float32)
+    return zeros_of(tl.float64 if pointer.dtype.element_ty == tl.float64 else tl.float32, ROWS, COLUMNS)
 
 
 @triton.jit

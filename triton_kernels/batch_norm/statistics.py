@@ -161,7 +161,7 @@ def _merge_many(
 ) -> Value:
     """Return the moments of a program's share of the channels and slots. Each lane merges its own first."""
     field_stride, slot_stride = strides
-    count = tl.zeros((TILE.channels, TILE.pixels), dtype)
+    count = tiles.zeros_of(dtype, TILE.channels, TILE.pixels)
     mean = count
     m2 = count
     for first in range(share.start, share.stop, TILE.pixels):
