@@ -73,6 +73,12 @@ def _blocks(sizes: Value, TILE: tl.constexpr, CHUNKS: tl.constexpr) -> Value:
 
 
 @triton.jit
+def _strides(own: Value, first: Value, TILE: tl.constexpr) -> Value:
+    """A tensor that is laid out like the first has no strides of its own, and so shares its offsets."""
+    return tiles.reveal(first if own is None else own, TILE.wide)
+
+
+@triton.jit
 def _load(
     tensor: Value,
     channels: Value,
@@ -217,7 +223,7 @@ def forward_kernel(
         block = first + step
         pixels, _ = tiles.pixels_at(block, pixel_count, plane, TILE)
         x = x_pointer, tiles.reveal(x_strides, TILE.wide), block, pixel_count
-        y = y_pointer, tiles.reveal(y_strides, TILE.wide), block, pixel_count
+        y = y_pointer, _strides(y_strides, x_strides, TILE), block, pixel_count
         _forward(x, y, pixels, channel_count, TILE, CHUNKS, X, Y)
 
 
@@ -286,8 +292,8 @@ def backward_kernel(
         block = first + step
         pixels, _ = tiles.pixels_at(block, pixel_count, plane, TILE)
         grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), block, pixel_count
-        y = y_pointer, tiles.reveal(y_strides, TILE.wide), block, pixel_count
-        grad_input = grad_input_pointer, tiles.reveal(grad_input_strides, TILE.wide), block, pixel_count
+        y = y_pointer, _strides(y_strides, grad_strides, TILE), block, pixel_count
+        grad_input = grad_input_pointer, _strides(grad_input_strides, grad_strides, TILE), block, pixel_count
         _backward(grad, y, grad_input, pixels, channel_count, TILE, CHUNKS, GRAD, Y, GRAD_INPUT)
 
 
@@ -347,7 +353,8 @@ def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: in
         blocks_each = span(blocks, 1, gpu, resident, at_least=fewest)
     chunks = chunks._replace(loops=blocks_each > 1)
     sizes = opaque(first.channels, first.pixels, blocks, blocks_each), divisors(first.plane)
-    arguments = (*sizes, *(image.strides for image in images), tile, chunks, *accesses)
+    other_strides = (None if image == first else image.strides for image in images[1:])
+    arguments = (*sizes, first.strides, *other_strides, tile, chunks, *accesses)
     limit = registers(itemsize, tile.wide, plain=itemsize == 2 and warps > _WARPS)
     return Launch(kernel, cdiv(blocks, blocks_each), warps, arguments, limit)
 
