@@ -6,7 +6,7 @@ where "pixels" runs over all images: `tiles` addresses them, and `planning` desc
 """
 
 from .batch_norm import batch_norm_backward, batch_norm_forward
-from .launching import bind
+from .launching import bind, settle_cache_keys
 from .lrn import lrn_backward, lrn_forward
 from .pad import pad_backward, pad_forward
 from .pool import pool_backward, pool_forward
@@ -25,3 +25,5 @@ __all__ = [
     "softmax_backward",
     "softmax_forward",
 ]
+
+settle_cache_keys()

@@ -9,6 +9,7 @@ import copy
 import functools
 import gc
 import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Hashable
@@ -42,6 +43,18 @@ _KNOWN_LAUNCHERS = (
 
 _lock = threading.Lock()  # A kernel that another thread is loading has its launcher before its handle.
 _compiled: set[Hashable] = set()  # as `_variant_key` gives them
+
+
+def settle_cache_keys() -> None:
+    """Hash every kernel now, in a fixed order. It takes about a tenth of a second.
+
+    Under Triton 3.6 a kernel's key in the disk cache depends on which of its helpers were hashed before it.
+    A process that ran its layers in another order would compile them all over again.
+    """
+    for name in sorted(name for name in tuple(sys.modules) if name.startswith(f"{__package__}.")):
+        for value in vars(sys.modules[name]).values():
+            if isinstance(value, triton.JITFunction):
+                _ = value.cache_key
 
 
 def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
