@@ -5,6 +5,7 @@ import torch
 
 from gpu_nn2d import _cupy_kernels as kernels
 from gpu_nn2d import reference
+from gpu_nn2d._cupy_kernels.plan import H100
 from gpu_nn2d._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from perf.emulator import execution
 from tests.support.schedules import run
@@ -40,9 +41,9 @@ def with_random_corner(shape, channels_last):
     return tensor
 
 
-def last_blocks():
+def last_blocks(gpu=None):
     """The last 8 blocks hold the last pixel, however its channels are cut."""
-    return execution.executing("cupy", choose_blocks=lambda blocks: range(blocks)[-8:])
+    return execution.executing("cupy", gpu, choose_blocks=lambda blocks: range(blocks)[-8:])
 
 
 @EVERYWHERE
@@ -53,7 +54,7 @@ def test_batch_norm(name, channels_last):
         *(untouched(shape, channels_last) for _ in "ab"),
     )
     mean, variance, stats = torch.full([shape[1]], 0.5), torch.full([shape[1]], 4.0), torch.empty(3, shape[1])
-    with last_blocks():
+    with last_blocks(H100._replace(processors=2**12)):  # One wave on 132 SMs takes a minute to execute.
         groups = Affine(), Running(mean, variance), Epilogue(residual=x)
         run(kernels, "batch_norm_forward", x, y, *groups, stats=None, training=False, eps=0.0)
         stats[1] = 0.25
