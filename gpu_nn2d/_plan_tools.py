@@ -2,6 +2,7 @@
 
 import math
 
+SECTOR_BYTES = 32  # the least that memory delivers
 BYTES_IN_FLIGHT = 14_000  # on each SM, to keep memory busy: an H100 moves 12.5 KB an SM during one load
 
 

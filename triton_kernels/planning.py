@@ -14,7 +14,6 @@ TILE_ELEMENTS = 4096
 # Warps that an SM is sure to hold, at 128 registers a thread.
 RESIDENT_WARPS = 16
 _MANY_WAVES = 16  # From here on, the last one costs little however empty it is.
-SECTOR_BYTES = 32  # the least that memory delivers
 # 32-bit offsets up to here. The margin is for lanes that a last tile has beyond the end.
 _NARROW_LIMIT = 2**31 - 2**20
 

@@ -5,14 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._plan_tools import cdiv, floor_power_of_two, power_of_two
+from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, power_of_two
 from .._schedule import Buffer, Schedule
 from . import device, tiles
 from .device import Device, Launch
 from .planning import (
     CHANNELS,
     RESIDENT_WARPS,
-    SECTOR_BYTES,
     VECTOR,
     Access,
     Image,
@@ -123,7 +122,8 @@ def _store(
             source = channel * TILE.pixels + first // CHUNKS.packed + to_next
         else:
             source = index % CHUNKS.packed * TILE.pixels + index // CHUNKS.packed
-        source = tl.where(index < CHUNKS.packed * TILE.pixels, source, 0)  # Idle lanes meet in no bank.
+        # Idle lanes all read one address, which causes no bank conflict.
+        source = tl.where(index < CHUNKS.packed * TILE.pixels, source, 0)
         flat = tl.gather(tile.to(pointer.dtype.element_ty).reshape(SIZE), source, 0)
         where, vectors, elements, at_end = _flat(block, pixel_count, TILE, CHUNKS.packed)
         tiles.store_to_end(pointer + where, flat, vectors, elements, at_end)

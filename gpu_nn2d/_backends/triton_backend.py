@@ -8,7 +8,7 @@ import torch
 from .._threads import warm_side_by_side
 from .protocol import Kernels
 
-_MIN_CAPABILITY = (8, 0)
+MIN_CAPABILITY = (8, 0)
 
 
 def load(device: torch.device) -> Kernels | str:
@@ -37,7 +37,7 @@ def _compiled_obstacle(device: torch.device) -> str | None:
     if torch.version.hip:
         return "the kernels are written for NVIDIA GPUs, and this torch is built for ROCm"
     capability = torch.cuda.get_device_capability(device)
-    if capability < _MIN_CAPABILITY:
+    if capability < MIN_CAPABILITY:
         return "Triton needs compute capability 8.0 or higher, and {} has {}.{}".format(device, *capability)
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler: install gcc or set CC"

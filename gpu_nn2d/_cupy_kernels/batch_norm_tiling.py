@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._plan_tools import cdiv, floor_power_of_two, round_up, steps_per_program
+from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, round_up, steps_per_program
 from .._schedule import accumulator
-from .plan import LINE_BYTES, SECTOR_BYTES, THREADS, WARP, Device, Operand, divisor
+from .plan import LINE_BYTES, THREADS, WARP, Device, Operand, divisor
 
 _TABLE_VALUES = 5  # as in batch_norm_walk.cuh
 _OCTET = 8  # Tiles start on a byte of the ReLU mask.

@@ -6,11 +6,10 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._plan_tools import cdiv, floor_power_of_two, round_up
+from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, round_up
 from .plan import (
     INT32_LIMIT,
     LINE_BYTES,
-    SECTOR_BYTES,
     WARP,
     Device,
     Launch,

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._plan_tools import cdiv, floor_power_of_two, power_of_two, round_up
+from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, power_of_two, round_up
 from .._schedule import Buffer
 from .plan import (
     LINE_BYTES,
-    SECTOR_BYTES,
     THREADS,
     THREADS_PER_PROCESSOR,
     WARP,

@@ -14,7 +14,6 @@ THREADS = 256  # the most in a block, as in numeric.cuh
 THREADS_PER_PROCESSOR = 1024  # With four packs each, these keep 64 KB in flight.
 WARP = 32
 PACK_BYTES = 16  # the widest access
-SECTOR_BYTES = 32  # the least that memory delivers
 LINE_BYTES = 128  # a cache line; shorter runs cost bandwidth
 INT32_LIMIT = 2**31
 

@@ -3,13 +3,12 @@
 import math
 from typing import NamedTuple
 
-from .._plan_tools import cdiv, floor_power_of_two, power_of_two, round_up
+from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, power_of_two, round_up
 from .._schedule import Buffer
 from .gather_plan import Axis, gather
 from .plan import (
     INT32_LIMIT,
     LINE_BYTES,
-    SECTOR_BYTES,
     THREADS,
     THREADS_PER_PROCESSOR,
     WARP,

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .._plan_tools import cdiv, round_up
-from .plan import PACK_BYTES, SECTOR_BYTES, THREADS, Device, Operand, divisor
+from .._plan_tools import SECTOR_BYTES, cdiv, round_up
+from .plan import PACK_BYTES, THREADS, Device, Operand, divisor
 
 # Six blocks of this size fit on an H100's processor, and keep over 64 KB of its loads in flight.
 _PREFERRED_BYTES = 36 * 1024

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from gpu_nn2d._backends import triton_backend
+
 from .. import workloads
 from ..emulator import compilers, execution
 from ..emulator.cards import H100, Card
@@ -23,8 +25,6 @@ from . import (
     variants,
 )
 from .records import EXECUTED, Audit, Pass
-
-_TRITON_CAPABILITY = 80  # the least
 
 
 class Selection(NamedTuple):
@@ -68,7 +68,7 @@ def _workloads(patterns: Sequence[str]) -> list[Workload]:
 
 
 def _backends(selection: Selection) -> Sequence[str]:
-    if selection.card.capability >= _TRITON_CAPABILITY:
+    if divmod(selection.card.capability, 10) >= triton_backend.MIN_CAPABILITY:
         return selection.backends or BACKENDS
     if "triton" in selection.backends:
         raise UsageError(f"Triton does not support the {selection.card.name}")

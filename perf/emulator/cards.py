@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from gpu_nn2d._plan_tools import cdiv, round_up
+
 _REGISTERS = 65536  # on an SM
 _REGISTER_GRAIN = 8  # A thread's registers are rounded up to this.
 _SCHEDULERS = 4  # Each has a quarter of the SM's registers, for warps of its own.
@@ -21,10 +23,10 @@ class Card(NamedTuple):
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """Return how many blocks of a kernel fit on one SM at a time."""
-        warp_registers = 32 * -(-registers // _REGISTER_GRAIN) * _REGISTER_GRAIN
+        warp_registers = 32 * round_up(registers, _REGISTER_GRAIN)
         warps = min(_SCHEDULERS * (_REGISTERS // _SCHEDULERS // warp_registers), self.threads // 32)
         by_shared_memory = self.shared_bytes // (shared_bytes + _RESERVED_SHARED_BYTES)
-        return min(self.blocks, warps // -(-threads // 32), by_shared_memory)
+        return min(self.blocks, warps // cdiv(threads, 32), by_shared_memory)
 
 
 H100 = Card("H100", 90, 132, threads=2048, blocks=32, shared_bytes=228 * 1024, round_trip_bytes=1_650_000)
