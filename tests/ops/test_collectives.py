@@ -53,7 +53,9 @@ def test_statistics_and_gradients_span_processes(backend, small_device, dtype, l
         _, _, _, stats, _, _ = y.grad_fn.saved_tensors
         grad_input, grad_weight, grad_bias = torch.autograd.grad(y, leaves, grad[:3])
 
-    assert len(target.launches) in (3 + 3, 4 + 3)  # A single partial sum is sent as it is.
+    # Where Triton leaves one partial sum for each channel, that is sent with no launch to merge it.
+    merges = backend == "cupy" or (layout == "nhwc" and not small_device)
+    assert len(target.launches) == 3 + merges + 3
     assert (counter.item(), len(reductions), stats[2].tolist()) == (4, 1, [175] * 6)
     assert_matches(y, expected.output[:3])
     assert_matches(mean, expected.running_mean)
