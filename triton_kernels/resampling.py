@@ -32,7 +32,7 @@ _MIN_CHANNELS = 32
 MAX_PIXELS = 1024  # in a tile
 _HEAVY_PIXELS = 256  # in a smaller tile. Its channels then share each pixel's set-up.
 _FEW_CHANNELS = 4
-# A transposing tile's runs of planes straddle sectors. With this many halves, they still use 89% of them.
+# A transposing tile's runs of planes straddle sectors. At 2 bytes a pixel, this many use 89% of them.
 _TRANSPOSED_PIXELS = 128
 
 
@@ -100,10 +100,8 @@ def _tile_shape(result: Image, units: set[int], full_tile: int, divisor: int) ->
         pixels = best_block(result.pixels, lengths, enough=0.75)
         return min(elements // pixels, power_of_two(result.channels)), pixels, 4
 
-    elements, block = (
-        max(elements, full_tile // 2),
-        channel_block(result.channels),
-    )  # a vector for each thread
+    elements = max(elements, full_tile // 2)  # a vector for each thread
+    block = channel_block(result.channels)
     if PIXELS not in units:
         return block, min(elements // block, most_pixels), 8
     block = min(block, 32)

@@ -6,11 +6,7 @@ from typing import Any, NamedTuple
 from .._plan_tools import cdiv, power_of_two
 from .._schedule import Buffer
 from . import batch_norm_tiling as tilings
-from .batch_norm_tiling import (
-    BACKWARD_WHOLE_STEPS,
-    FORWARD_WHOLE_STEPS,
-    Tiling,
-)
+from .batch_norm_tiling import BACKWARD_WHOLE_STEPS, FORWARD_WHOLE_STEPS, Tiling
 from .plan import THREADS, Device, Launch, Operand, divisor
 from .source import instantiate
 

@@ -14,17 +14,15 @@ _STRETCHES = "the threads of a pixel start whole stretches of channels apart, wh
 CAUSES = {
     ("batch_norm.moments", "waits"): "on odd planes each load needs a mask, and ptxas holds some loads back",
     ("lrn.backward", "instructions"): _RECOMPUTES,
-    (
-        "lrn.backward",
-        "lines",
-    ): "it loads each run of channels again, shifted, for the neighbours on each side",
+    ("lrn.backward", "lines"): (
+        "it loads each run of channels again, shifted, for the neighbours on each side"
+    ),
     ("lrn.backward", "sectors"): "its runs of odd planes are short, and start partway through a sector",
     ("lrn.backward", "waits"): "its windows take most of the registers, so ptxas holds some loads back",
     ("lrn.forward", "sectors"): "a single image fills half of the SMs only with short runs of pixels",
-    (
-        "pad.backward",
-        "instructions",
-    ): "with three channels, few elements share the search for a pixel's copies",
+    ("pad.backward", "instructions"): (
+        "with three channels, few elements share the search for a pixel's copies"
+    ),
     ("pad.forward", "width"): (
         "it transposes, and output planes start off 16-byte bounds; a Triton tile cannot give each channel "
         "a start of its own and still load channels as vectors"

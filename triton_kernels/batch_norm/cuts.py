@@ -23,7 +23,7 @@ from ..planning import CHANNELS, VECTOR, Image, is_wide
 
 ROWS, GROUPED, PLANES, ROUNDED = range(4)
 
-LINE = 64  # A 128-byte line of halves: the usual width of a tile of ROWS.
+LINE = 64  # 2-byte elements in a cache line: the usual width of a tile of ROWS.
 # Below this many elements, widening a plane would waste over a quarter of the lanes, and ROWS is better.
 _TINY_PLANE = 24
 # Below this many, a tile takes neighbouring channels together, so as to use the sectors between their planes.

@@ -26,9 +26,8 @@ def load(partials: Value, slots: Value, strip: Value, FIELDS: tl.constexpr, VIEW
     (slot_count,) = tiles.reveal(slots, VIEW.wide)
     slot = tl.arange(0, VIEW.merged_slots)
     where = strip.table[:, None] + (slot * strip.channels)[None, :]
-    if (
-        VIEW.channel_vector == 1 and strip.table.shape[0] > 1
-    ):  # Lay lanes along channels; see `tiles.offsets`.
+    if VIEW.channel_vector == 1 and strip.table.shape[0] > 1:
+        # Lay lanes along channels; see `tiles.offsets`.
         where = tl.max_contiguous(tl.multiple_of(where, (1, 1)), (2, 1))
     fields = ()
     for field in tl.static_range(FIELDS):

@@ -204,7 +204,7 @@ def _walk(
     )
     sizes = counts, divisors(blocks, x.channels, cut.inner, image_rows)
     strides = [other and other.strides for other in cut.others]
-    # Left alone, ptxas may take a few registers more than let the planned programs share an SM.
+    # With no limit, ptxas may take a few more registers, and fewer programs than planned would fit on an SM.
     plain = view.owns_mask_bytes and not (ragged or any(cut.others) or problem.crowded)
     limit = registers(problem.itemsize, wide, plain)
     return Walk(blocks * splits, warps, limit, slots, view, (sizes, *strides, view, *accesses))

@@ -274,9 +274,8 @@ def load_other(pointer: Value, strides: Value, at: Value, VIEW: tl.constexpr, AC
     """Load a tile of a tensor that may have strides of its own."""
     if ACCESS is None:
         tile = load(pointer, at, VIEW)
-    elif (
-        VIEW.kind == ROUNDED or VIEW.kind == GROUPED
-    ) and ACCESS.unit == tiles.PIXELS:  # as x, but with gaps between its images
+    elif (VIEW.kind == ROUNDED or VIEW.kind == GROUPED) and ACCESS.unit == tiles.PIXELS:
+        # It is laid out like x, but with gaps between its images.
         gap = tiles.reveal(strides, VIEW.wide)[2] // 8 * 8
         tile = tiles.widen(tl.load(pointer + at.offsets + (at.image * gap)[None, :], at.readable, other=0.0))
     else:

@@ -102,7 +102,7 @@ def _with_finish(pool: Launch, y: Image, splits: int, inner: int) -> Plan:
     if splits == 1:
         return Plan(pool)
     count = y.channels * y.pixels
-    # So it waits for memory once or twice.
+    # The tile holds most of an output's partial sums, so a program waits for memory only once or twice.
     outputs, at_once = (512, 4) if splits <= 4 else (32, 32) if splits <= 32 else (8, 512)
     tile = Tile(outputs, at_once, 1, 1, 1, is_wide(count * splits))
     finish = Launch(finish_kernel, cdiv(count, tile.channels), 4, (opaque(count, splits, inner), tile))
