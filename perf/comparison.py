@@ -85,7 +85,7 @@ def _layer_lines(cases: Sequence[Comparison], aligned: bool) -> str:
         if row is None or row.status != OK:
             return row.status if row else None
         speedup = figure(case.speedup(name, direction=direction), " ({:.2f}x)") if name in OURS else None
-        return f"{row.device_us:.1f}{speedup or ''}"
+        return None if row.device_us is None else f"{row.device_us:.1f}{speedup or ''}"
 
     header = ["Case", *(f"{name} {short}" for name in ("stock", *BACKENDS) for short in ("fwd", "bwd"))]
     lines = [

@@ -6,11 +6,13 @@ The files are a stored format. Columns may be added at the end, with a default. 
 
 import csv
 import io
+import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields
+import warnings
+from collections.abc import Iterable
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import UsageError
 
@@ -18,6 +20,12 @@ FORMAT = 1
 FOLDER = Path(__file__).parent / "results"
 
 OK, WRONG, FAILED, REHEARSED = "ok", "wrong", "failed", "rehearsed"
+# A row with any other value would be missing from every table.
+_CHOICES = {
+    "kind": ("layer", "model", "sweep"),
+    "direction": ("forward", "backward", "step"),
+    "status": (OK, WRONG, FAILED, REHEARSED),
+}
 
 
 @dataclass(frozen=True)
@@ -65,34 +73,19 @@ def path_for(folder: Path, gpu: str) -> Path:
     return folder / f"{re.sub('[^a-z0-9]+', '-', gpu.lower()).strip('-')}.csv"
 
 
-def _complete_lines(path: Path) -> str:
-    """A run that was killed may have left half a line."""
-    text = path.read_bytes().decode("utf-8", errors="replace") if path.exists() else ""
-    return text[: text.rfind("\n") + 1]
+class _Contents(NamedTuple):
+    columns: list[str]  # empty if the file is
+    rows: list[Row]
+    last_line: str  # if it has no line end, and otherwise ""
+    is_cut_short: bool  # whether that line is only part of a row, as a killed run may leave
 
 
 def read(path: Path) -> list[Row]:
     """Return the rows of a file, or none if it does not exist."""
-    reader = csv.DictReader(io.StringIO(_complete_lines(path)))
-    if reader.fieldnames and "format" not in reader.fieldnames:
-        raise UsageError(f"{path} is not a results file: it has no 'format' column")
-    rows = []
-    for record in reader:
-        try:
-            if int(record["format"]) > FORMAT:
-                raise UsageError(f"{path} has format {record['format']}, which needs a newer gpu_nn2d")
-            rows.append(Row(**{name: _parse(name, record[name]) for name in _NAMES if name in record}))
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"{path}, line {reader.line_num}, is damaged: {error}") from error
-    return rows
-
-
-def _parse(name: str, text: str | None) -> Any:
-    if text is None:
-        raise ValueError(f"it ends before the column {name!r}")
-    if name.endswith(("_bytes", "_us")):
-        return None if not text else float(text) if name.endswith("_us") else int(text)
-    return text
+    contents = _load(path)
+    if contents.is_cut_short:
+        warnings.warn(f"{path} ends in part of a row, which is left out: {contents.last_line}", stacklevel=2)
+    return contents.rows
 
 
 def read_folder(folder: Path) -> list[Row]:
@@ -100,15 +93,108 @@ def read_folder(folder: Path) -> list[Row]:
 
 
 def append(path: Path, rows: Iterable[Row]) -> None:
-    """Add rows in one write, under the columns that the file already has."""
-    existing = _complete_lines(path)
-    columns: Sequence[str] = next(csv.reader(io.StringIO(existing)), ("format", *_NAMES))
+    """Add rows in one write, under the columns that the file already has.
+
+    A file that cannot be read is left as it is. Part of a row at its end stays at the end.
+    """
+    contents = _load(path)
     added = io.StringIO()
+    columns = contents.columns or ["format", *_NAMES]
     writer = csv.DictWriter(added, columns, extrasaction="ignore", lineterminator="\n")
-    if not existing:
+    if contents.last_line and not contents.is_cut_short:
+        added.write("\n")
+    if not contents.columns:
         writer.writeheader()
     writer.writerows({"format": FORMAT, **asdict(row)} for row in rows)
+    kept_last = contents.last_line.encode() if contents.is_cut_short else b""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        file.truncate(len(existing.encode()))
-        file.write(added.getvalue().encode())
+    path.touch()
+    with path.open("r+b") as file:
+        file.seek(-len(kept_last), io.SEEK_END)
+        file.write(added.getvalue().encode() + kept_last)
+
+
+def _load(path: Path) -> _Contents:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            lines = file.readlines()
+    except FileNotFoundError:
+        lines = []
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text ({error}); save it as CSV in UTF-8") from error
+
+    last_line = lines[-1] if lines and not lines[-1].endswith(("\n", "\r")) else ""
+    columns: list[str] = []
+    rows = []
+    reader, start = csv.reader(lines), 1  # A quoted cell may span lines, and `start` is a row's first.
+    try:
+        for cells in reader:
+            if not "".join(cells).strip():
+                pass
+            elif not columns:
+                columns = _parse_header(path, cells)
+            elif last_line and start == len(lines) and len(cells) < len(columns):
+                return _Contents(columns, rows, last_line, is_cut_short=True)
+            else:
+                rows.append(_parse_row(path, columns, cells))
+            start = reader.line_num + 1
+    except (csv.Error, ValueError) as error:
+        raise UsageError(f"{path}, line {start}, is damaged: {error}") from error
+    return _Contents(columns, rows, last_line, is_cut_short=False)
+
+
+def _parse_header(path: Path, cells: list[str]) -> list[str]:
+    columns = ["_".join(cell.lower().split()) for cell in cells]
+    for name in ("format", *_NAMES):
+        if columns.count(name) > 1:
+            raise UsageError(f"{path} has the column {name!r} twice")
+    if "format" not in columns:
+        raise UsageError(
+            f"{path} is not a results file: it has no 'format' column. Its first row must name the columns, "
+            f"separated by commas, but starts with {cells[0][:40]!r}"
+        )
+    return columns
+
+
+def _parse_row(path: Path, columns: list[str], cells: list[str]) -> Row:
+    record = dict(zip(columns, cells, strict=False))
+    if "format" in record and (_parse_number("format", record["format"]) or 0) > FORMAT:
+        raise UsageError(f"{path} has format {record['format']}, which needs a newer gpu_nn2d")
+    if any(columns[len(cells) :]):
+        raise ValueError(f"it ends before the column {columns[len(cells)]!r}")
+    if any(cells[len(columns) :]):
+        raise ValueError(f"it has {len(cells)} cells under {len(columns)} columns")
+    for field in fields(Row):
+        if field.name not in record and field.default is MISSING:
+            raise UsageError(f"{path} has no column {field.name!r}")
+    return Row(**{name: _parse_cell(name, record[name]) for name in _NAMES if name in record})
+
+
+def _parse_cell(name: str, text: str) -> Any:
+    if name.endswith(("_bytes", "_us")):
+        return _parse_number(name, text)
+    if name == "note":
+        return text
+    text = text.strip()
+    if name in _CHOICES and text not in _CHOICES[name]:
+        raise ValueError(f"{name} is {text!r}, not one of {', '.join(_CHOICES[name])}")
+    if name == "shape" and not re.fullmatch(r"\d+(x\d+)*", text):
+        raise ValueError(f"shape is {text!r}, not sizes such as 32x64x56x56")
+    return text
+
+
+def _parse_number(name: str, text: str) -> float | None:
+    """Times are floats and the rest are integers, which spreadsheets and pandas write as 1E+08 or 100.0."""
+    if not text.strip():
+        return None
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{name} is {text!r}, not a number such as 1234.5 or an empty cell")
+    if name.endswith("_us"):
+        return number
+    if not number.is_integer():
+        raise ValueError(f"{name} is {text!r}, not a whole number")
+    return int(number)

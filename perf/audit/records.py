@@ -130,7 +130,7 @@ def _read_pass(record: dict[str, Any]) -> Pass:
 
 def read(path: Path) -> Audit:
     try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
+        stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:
             raise UsageError(f"{path} has format {stored['format']}, which needs a newer gpu_nn2d")
         stored["passes"] = list(map(_read_pass, stored["passes"]))

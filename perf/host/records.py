@@ -64,7 +64,7 @@ def read(path: Path) -> HostTimes:
         return [kind(**{each.name: row[each.name] for each in fields(kind)}) for row in stored]
 
     try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
+        stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:
             raise UsageError(f"{path} has format {stored['format']}, which needs a newer gpu_nn2d")
         return HostTimes(rows(Ratio, stored["ratios"]), rows(FirstUse, stored["first_use"]))

@@ -73,7 +73,7 @@ def _details(cases: Sequence[Comparison]) -> str:
             direction,
             name,
             f"{row.device_us:.1f}",
-            f"{row.device_p10_us:.1f} to {row.device_p90_us:.1f}",
+            " to ".join(figure(time, "{:.1f}") or "?" for time in (row.device_p10_us, row.device_p90_us)),
             None if name == "copy" else figure(case.speedup(name, direction=direction), "{:.2f}x"),
             figure(case.copy_share(name, direction), "{:.0%}"),
             figure(row.wall_us, "{:.1f}"),

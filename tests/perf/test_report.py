@@ -85,3 +85,17 @@ def test_each_batch_is_a_case_of_its_own_and_small_ones_stay_out_of_the_target(s
     cases = comparison.compare([*steps, *small], "model")
     assert [case.speedup("fused", column="wall_us") for case in cases] == [1.5, 1]
     assert "met: lowest 1.50x (1 timed)" in targets.verdicts([], cases)
+
+
+def test_any_measurement_may_be_empty(stored, tmp_path):
+    """Each column is missing from some rows, so that the others still reach every table and plot."""
+    path = stored / "synthetic.csv"
+    rows = results.read(path)
+    names = [name for name in vars(rows[0]) if name.endswith(("_us", "_bytes"))]
+    path.unlink()
+    for name in names:
+        holes = [replace(row, **{name: None}) if row.contender == "triton" else row for row in rows]
+        results.append(path, [replace(row, workload=f"{row.workload}_{name}") for row in holes])
+    assert "| made_up_win_device_us nchw bfloat16 " in comparison.summary(results.read(path))
+    page, _ = report(stored, tmp_path)
+    assert "| 100.0 | ? to 101.0 |" in page and "| 100.0 | 99.0 to ? |" in page
