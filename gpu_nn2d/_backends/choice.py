@@ -21,6 +21,9 @@ LOADERS: dict[str, Callable[[torch.device], Kernels | str]] = {
     "triton": triton_backend.load,
     "cupy": cupy_backend.load,
 }
+# "auto" needs a backend that can compile. One that is named may live on a read-only cache that was filled
+# beforehand.
+_CACHE_OBSTACLES = {"triton": triton_backend.cache_obstacle, "cupy": cupy_backend.cache_obstacle}
 _NAMES = ("auto", *LOADERS, "torch")
 
 
@@ -88,6 +91,8 @@ def _first_usable(device: torch.device) -> Backend:
     obstacles = []
     for name, load in LOADERS.items():
         kernels = load(device)
+        if not isinstance(kernels, str):
+            kernels = _CACHE_OBSTACLES[name]() or kernels
         if not isinstance(kernels, str):
             return Backend(name, kernels)
         obstacles.append(kernels)

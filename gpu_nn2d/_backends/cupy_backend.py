@@ -1,7 +1,10 @@
 """Loads the CuPy kernels, or says why they cannot run on a device."""
 
+import os
+
 import torch
 
+from . import disk_cache
 from .protocol import Kernels
 
 _MIN_CUPY = 14  # the first with `Stream.from_external`
@@ -15,8 +18,21 @@ def load(device: torch.device) -> Kernels | str:
         return obstacle
 
     from .. import _cupy_kernels
+    from .._cupy_kernels import source
 
+    try:
+        source.read("batch_norm.cu")
+    except OSError as error:
+        return f"CuPy cannot load the kernels, whose .cu and .cuh files it must be able to read ({error})"
     return _cupy_kernels
+
+
+def cache_obstacle() -> str | None:
+    """Return why CuPy could run only the kernels that it has compiled before."""
+    if os.environ.get("CUPY_CACHE_IN_MEMORY") == "1":
+        return None
+    folder = os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache"))
+    return disk_cache.obstacle("CuPy", folder, "CUPY_CACHE_DIR")
 
 
 def _obstacle(device: torch.device) -> str | None:
@@ -34,7 +50,8 @@ def _obstacle(device: torch.device) -> str | None:
     except Exception as error:  # A broken install raises more than ImportError.
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             return f"CuPy is not installed; run: {install}"
-        return f"CuPy does not import ({_summary(error)}); uninstall it, then run: {install}"
+        broken = f"CuPy does not import ({_summary(error)}); uninstall it, then run: {install}"
+        return cache_obstacle() or broken  # The import creates the cache.
     if int(cupy.__version__.split(".")[0]) < _MIN_CUPY:
         return f"CuPy {cupy.__version__} is older than {_MIN_CUPY}; run: {install}"
 
@@ -47,7 +64,7 @@ def _obstacle(device: torch.device) -> str | None:
             )
         _compile_something(device)
     except Exception as error:
-        return (
+        return cache_obstacle() or (
             f"CuPy cannot compile for {device} ({_summary(error)}); for NVRTC and its headers run: {install}"
         )
     return None

@@ -6,6 +6,7 @@ import shutil
 import torch
 
 from .._threads import warm_side_by_side
+from . import disk_cache
 from .protocol import Kernels
 
 MIN_CAPABILITY = (8, 0)
@@ -15,7 +16,7 @@ def load(device: torch.device) -> Kernels | str:
     """Return the kernels, or the reason why `device` cannot use them."""
     try:
         import triton
-    except ImportError as error:
+    except Exception as error:  # Without its own source files it raises more than ImportError.
         return f"Triton does not import ({error}); it comes with torch's CUDA wheels for Linux"
 
     if not (triton.knobs.runtime.interpret and device.type in ("cpu", "cuda")):
@@ -23,9 +24,18 @@ def load(device: torch.device) -> Kernels | str:
         if obstacle:
             return obstacle
 
-    from .. import triton_kernels
-
+    try:
+        from .. import triton_kernels
+    except Exception as error:
+        return f"Triton cannot load the kernels, whose .py files it must be able to read ({error})"
     return triton_kernels
+
+
+def cache_obstacle() -> str | None:
+    """Return why Triton could run only the kernels that it has compiled before."""
+    import triton
+
+    return disk_cache.obstacle("Triton", triton.knobs.cache.dir, "TRITON_CACHE_DIR")
 
 
 def _compiled_obstacle(device: torch.device) -> str | None:
@@ -44,7 +54,9 @@ def _compiled_obstacle(device: torch.device) -> str | None:
     try:
         _start_driver()
     except Exception as error:
-        return f"Triton cannot build its launcher, which needs a C compiler and Python's headers ({error})"
+        return cache_obstacle() or (
+            f"Triton cannot build its launcher, which needs a C compiler and Python's headers ({error})"
+        )
     return None
 
 

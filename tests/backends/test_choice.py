@@ -1,6 +1,8 @@
 """Which backend runs, and what the user is told when one cannot."""
 
+import compileall
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -20,6 +22,7 @@ from gpu_nn2d._ops import prepared
 from tests.support import targets
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+PACKAGE = Path(gpu_nn2d.__file__).parent
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +35,12 @@ def _forget_choices():
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     """A described machine on which both backends work, for a test to break."""
-    triton = SimpleNamespace(knobs=SimpleNamespace(runtime=SimpleNamespace(interpret=False)))
+    cache = SimpleNamespace(dir=str(tmp_path / "triton"))
+    triton = SimpleNamespace(knobs=SimpleNamespace(runtime=SimpleNamespace(interpret=False), cache=cache))
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cupy"))
+    monkeypatch.delenv("CUPY_CACHE_IN_MEMORY", raising=False)
     cupy = mock.Mock(__version__="14.2.0")
     cupy.cuda.runtime.runtimeGetVersion.return_value = 13020
     state = SimpleNamespace(
@@ -125,6 +131,23 @@ def test_with_neither_auto_warns_once_and_says_what_to_install(machine, monkeypa
     assert {(backend.name, backend.kernels) for backend in backends} == {("torch", None)}
     with pytest.raises(RuntimeError, match=f"cannot use the cupy backend: .*{reason}"):
         choice.resolve("cupy", CUDA)
+
+
+def test_a_cache_that_cannot_be_written_is_named(machine, tmp_path):
+    (tmp_path / "triton").touch()  # A file in the folder's place stops root too.
+    assert choice.resolve("auto", CUDA).name == "cupy"
+    assert choice.resolve("triton", CUDA).name == "triton"  # Its kernels may all be there.
+
+    choice.resolve.cache_clear()
+    shutil.rmtree(tmp_path / "cupy")
+    (tmp_path / "cupy").touch()
+    with pytest.warns(UserWarning, match="Triton cannot write.*TRITON_CACHE_DIR.*CUPY_CACHE_DIR"):
+        assert choice.resolve("auto", CUDA).name == "torch"
+
+    machine.start_driver.side_effect = machine.cupy.RawModule.side_effect = PermissionError
+    for name in choice.LOADERS:
+        with pytest.raises(RuntimeError, match=f"cannot write to its cache, {tmp_path / name}"):
+            choice.resolve(name, CUDA)
 
 
 def test_the_advice_follows_torchs_cuda_version(machine):
@@ -228,9 +251,8 @@ def test_a_gpu_gets_kernels_by_default():
     assert choice.resolve("auto", torch.empty(0, device=targets.DEVICE).device).kernels is not None
 
 
-def python(code, backend):
+def python(code, backend, root=PACKAGE.parent):
     environment = {**os.environ, "GPU_NN2D_BACKEND": backend}
-    root = Path(gpu_nn2d.__file__).parent.parent
     return subprocess.run(
         [sys.executable, "-c", code], env=environment, cwd=root, capture_output=True, text=True
     )
@@ -252,3 +274,23 @@ def test_a_bad_environment_variable_is_named_at_the_first_call():
     result = python(code, "fastest")
     assert result.stdout == "imported\n"
     assert "ValueError: GPU_NN2D_BACKEND must be one of" in result.stderr
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("has_cuda_files", [True, False])
+def test_an_app_without_source_files_falls_back(tmp_path, has_cuda_files):
+    pytest.importorskip("triton")
+    ignored = shutil.ignore_patterns("__pycache__", *([] if has_cuda_files else ["*.cu", "*.cuh"]))
+    package = shutil.copytree(PACKAGE, tmp_path / "gpu_nn2d", ignore=ignored)
+    compileall.compile_dir(package, quiet=1, legacy=True)
+    for source in package.rglob("*.py"):
+        source.unlink()
+    code = (
+        "import torch; from gpu_nn2d._backends import choice, cupy_backend, triton_backend;"
+        "triton_backend._compiled_obstacle = cupy_backend._obstacle = lambda device: None;"
+        "print(choice.resolve('auto', torch.device('cuda', 0)).name)"
+    )
+    result = python(code, "auto", tmp_path)
+    assert result.stdout.split() == ["cupy" if has_cuda_files else "torch"], result.stderr
+    if not has_cuda_files:
+        assert "whose .py files" in result.stderr and "whose .cu and .cuh files" in result.stderr
