@@ -5,12 +5,15 @@ every reference to it.
 """
 
 import importlib
+from types import MethodType
 from typing import Any, TypeVar
 
+import torch.nn.functional as F
 from torch import nn
 
 from . import _fx, modules
 from ._fusion.layer import FUSED, Fusable
+from ._originals import is_original
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -23,6 +26,15 @@ _ADAPTERS = {
     "torchvision.ops.misc": ("torchvision_layers", ("FrozenBatchNorm2d",)),
     "timm.layers.norm_act": ("timm_layers", ("BatchNormAct2d", "FrozenBatchNormAct2d", "SyncBatchNormAct")),
 }
+# What each stock `forward` calls in `torch.nn.functional`. The other layers call nothing there.
+_FUNCTIONS: dict[type[nn.Module], str] = {
+    nn.AdaptiveAvgPool2d: "adaptive_avg_pool2d",
+    nn.BatchNorm2d: "batch_norm",
+    nn.LocalResponseNorm: "local_response_norm",
+    nn.ReplicationPad2d: "pad",
+    nn.Softmax2d: "softmax",
+    nn.SyncBatchNorm: "batch_norm",
+}
 
 # Set on what `convert` changed. A layer built as ours may be called with `residual=`, so it must stay.
 # Pickled models hold this name.
@@ -32,12 +44,13 @@ _CONVERTED = "_gpu_nn2d_converted"
 def convert(model: _Model, *, keep_layout: bool = False) -> _Model:
     """Swap the stock layers of `model` for ours, in place, and return `model`.
 
-    Subclasses of the stock layers are left alone, since they may compute something else. With
-    `keep_layout`, the swapped Softmax2d, ReplicationPad2d and CrossMapLRN2d keep channels_last.
+    Subclasses of the stock layers are left alone, since they may compute something else. So are layers
+    whose code has been patched. With `keep_layout`, the swapped Softmax2d, ReplicationPad2d and
+    CrossMapLRN2d keep channels_last.
     """
     check_model(model)
     for module in model.modules():
-        if type(module) in _OURS:
+        if type(module) in _OURS and not replaced_code(module):
             _swap(module, _OURS[type(module)])
             if isinstance(module, Fusable):
                 _fx.mark_leaf(module)
@@ -53,7 +66,7 @@ def fuse(model: _Model, *, keep_layout: bool = False) -> _Model:
     """
     convert(model, keep_layout=keep_layout)
     for module in model.modules():
-        if has_adapter(module):
+        if has_adapter(module) and not replaced_code(module):
             home = importlib.import_module(f"._fusion.{_ADAPTERS[type(module).__module__][0]}", __package__)
             _swap(module, getattr(home, type(module).__qualname__))
         if isinstance(module, Fusable):
@@ -72,7 +85,7 @@ def revert(model: _Model) -> _Model:
             if isinstance(module, modules._KeepsLayout):
                 state.pop("keep_layout", None)
             state.pop(_fx.LEAF_MARK, None)
-            module.__class__ = type(module).__bases__[-1]  # Each of our classes names the stock one last.
+            _set_class(module, type(module).__bases__[-1])  # Each of our classes names the stock one last.
     return model
 
 
@@ -106,9 +119,29 @@ def has_adapter(module: nn.Module) -> bool:
     return kind.__module__ in _ADAPTERS and kind.__qualname__ in _ADAPTERS[kind.__module__][1]
 
 
+def replaced_code(module: nn.Module) -> str:
+    """Return the name of a patched function that this stock layer runs and ours would skip, or ""."""
+    kind = type(module)
+    if not is_original(kind.forward, "forward", kind.__module__.partition(".")[0]):
+        return f"{kind.__name__}.forward"
+    for stock, name in _FUNCTIONS.items():
+        if isinstance(module, stock) and not is_original(getattr(F, name), name):
+            return f"torch.nn.functional.{name}"
+    return ""
+
+
 def _swap(module: nn.Module, ours: type[nn.Module]) -> None:
-    module.__class__ = ours
+    _set_class(module, ours)
     vars(module)[_CONVERTED] = True
+
+
+def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Change the class, and with it any bound `forward` that the instance holds, as accelerate's hooks do."""
+    old_forward, state = module.__class__.forward, vars(module)
+    module.__class__ = kind
+    for name, value in state.items():
+        if type(value) is MethodType and value.__self__ is module and value.__func__ is old_forward:
+            state[name] = MethodType(kind.forward, module)
 
 
 def check_model(model: object) -> None:

@@ -1,21 +1,31 @@
 """Runs a model and leaves no trace on it."""
 
+import operator
 import random
 import sys
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ._backends.tracing import is_ordinary
+
+# These are read and written through the built-in class's own methods. A subclass may refuse to be written
+# to, as diffusers' configs do, or do more than store, as Hugging Face's outputs do.
+_CONTAINERS = (OrderedDict, dict, list, deque, set)
+
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Restore the modules' attributes, parameters and buffers on exit, and the global random generators.
 
-    Lists, dicts and sets are restored one level deep. Other objects that a module holds are not.
+    Lists, deques, dicts and sets are restored one level deep. Other objects that a module holds are not.
+    What has not changed is not written to.
     """
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
@@ -23,35 +33,60 @@ def preserved(model: nn.Module) -> Iterator[None]:
         devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         undo.enter_context(torch.random.fork_rng(devices, device_type="cuda"))
 
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        sharded = [module for module in model.modules() if fsdp and isinstance(module, fsdp.FSDPModule)]
         for parameter in model.parameters():
-            undo.callback(_restore_values, parameter, parameter.detach().clone())
+            if not parameter.is_meta:
+                undo.callback(_restore_parameter, parameter, parameter.data, parameter.detach().clone())
         copies: dict[int, Tensor] = {}
         for module in model.modules():
             state = vars(module)
             for container in (state, *state.values()):
-                if isinstance(container, (list, dict, set)) and container is not module._parameters:
-                    undo.callback(_refill, container, container.copy())
+                kind = next((kind for kind in _CONTAINERS if issubclass(type(container), kind)), None)
+                # `fully_shard` swaps the parameters, and keeps its own account of which are in place.
+                if kind is not None and not (sharded and container is module._parameters):
+                    undo.callback(_restore_container, container, kind, _contents(container, kind))
             # The model works on copies, since a pending backward pass may have saved the originals.
             for store in (state, module._buffers):
-                for name, value in store.items():
+                for name, value in list(store.items()):
                     if isinstance(value, Tensor):
-                        store[name] = copies.setdefault(id(value), value.detach().clone())
+                        if id(value) not in copies:
+                            copies[id(value)] = value.detach().clone()
+                        undo.callback(operator.setitem, store, name, value)
+                        store[name] = copies[id(value)]
         # `fully_shard` leaves the outermost module's parameters gathered, and must be told to undo that.
-        fsdp = sys.modules.get("torch.distributed.fsdp")
-        for module in model.modules():
-            if fsdp is not None and isinstance(module, fsdp.FSDPModule):
-                undo.callback(module.reshard)
+        for module in sharded:
+            undo.callback(module.reshard)
         yield
 
 
-def _restore_values(parameter: Tensor, values: Tensor) -> None:
-    with torch.inference_mode(parameter.is_inference()):
-        parameter.data.copy_(values)  # `.data` leaves the version counter alone
+def _restore_parameter(parameter: Tensor, data: Tensor, values: Tensor) -> None:
+    """`data` is the parameter's memory, with a version counter of its own. `values` is what that held."""
+    with torch.inference_mode(data.is_inference()):
+        if not (is_ordinary(data) and torch.equal(data, values)):
+            data.copy_(values)
+        if is_ordinary(data) and _place(parameter) != _place(data):  # as after `weight.data = ...`
+            parameter.data = data
 
 
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    if isinstance(container, list):
-        container.extend(contents)
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _contents(container: Any, kind: Any) -> list[Any]:
+    """Return the elements, or a dict's keys and values in turn."""
+    return list(
+        chain.from_iterable(kind.items(container)) if issubclass(kind, dict) else kind.__iter__(container)
+    )
+
+
+def _restore_container(container: Any, kind: Any, contents: list[Any]) -> None:
+    current = _contents(container, kind)
+    if len(current) == len(contents) and all(map(operator.is_, current, contents)):
+        return
+    kind.clear(container)
+    if issubclass(kind, dict):
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            kind.__setitem__(container, key, value)
     else:
-        container.update(contents)
+        (set.update if kind is set else kind.extend)(container, contents)

@@ -1,6 +1,9 @@
 """The layers as modules. Each is a subclass of the `torch.nn` class of the same name.
 
 TorchScript compiles only the `is_scripting()` branches, which hold torch ops.
+
+A tool that wraps a layer's bound `forward` may keep calling ours after `revert` has changed the layer's
+class. So each `forward` first checks that the layer is still ours.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -13,6 +16,7 @@ from ._backends.torch_ops import batch_norm as _torch_batch_norm
 from ._backends.torch_ops import lrn as _torch_lrn
 from ._fusion import layer as _fusion
 from ._fx import leaf_init as _leaf_init
+from ._opacus import KnownToOpacus as _KnownToOpacus
 from ._ops import lrn as _lrn
 from ._ops import pad as _pad
 from ._ops import pool as _pool
@@ -35,7 +39,7 @@ else:
     _Activation = str | None  # TorchScript cannot pass modules
 
 
-class BatchNorm2d(_fusion.FusableBatchNorm, nn.BatchNorm2d):
+class BatchNorm2d(_fusion.FusableBatchNorm, _KnownToOpacus, nn.BatchNorm2d):
     """`nn.BatchNorm2d` that can also add a residual and apply an activation, in the same pass.
 
     Both are arguments of the call and not of the constructor, because tools that replace a batch norm
@@ -51,6 +55,8 @@ class BatchNorm2d(_fusion.FusableBatchNorm, nn.BatchNorm2d):
         """Return `activation(bn(input) + residual)`; see `gpu_nn2d.functional.batch_norm`."""
         self._check_input_dim(input)
         if not torch.jit.is_scripting():
+            if not isinstance(self, BatchNorm2d):  # reverted
+                return type(self).forward(self, input)
             return _fusion.call(self, input, residual, activation)
         z = _torch_batch_norm.forward(input, *self._arguments())
         return _torch_batch_norm.add_and_activate(z, residual, activation, 0.01)  # type: ignore[arg-type]
@@ -62,7 +68,7 @@ class BatchNorm2d(_fusion.FusableBatchNorm, nn.BatchNorm2d):
             raise ValueError(f"expected 4D input (got {input.dim()}D input)")
 
 
-class SyncBatchNorm(_fusion.FusableSyncBatchNorm, nn.SyncBatchNorm):
+class SyncBatchNorm(_fusion.FusableSyncBatchNorm, _KnownToOpacus, nn.SyncBatchNorm):
     """`nn.SyncBatchNorm` with BatchNorm2d's `residual` and `activation`. It also takes CPU tensors.
 
     Its collectives differ from stock's, so all the processes of a group must use this class.
@@ -75,6 +81,8 @@ class SyncBatchNorm(_fusion.FusableSyncBatchNorm, nn.SyncBatchNorm):
         self, input: Tensor, residual: Tensor | None = None, activation: _Activation = None
     ) -> Tensor:
         """Return `activation(bn(input) + residual)`, with the statistics of the whole group's batch."""
+        if not isinstance(self, SyncBatchNorm):  # reverted
+            return type(self).forward(self, input)
         _check_tensor(input, "input")
         return _fusion.call(self, input, residual, activation)
 
@@ -112,6 +120,8 @@ class CrossMapLRN2d(_KeepsLayout, nn.CrossMapLRN2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, CrossMapLRN2d):  # reverted
+                return type(self).forward(self, input)
             return _lrn.cross_map_lrn2d(
                 input, self.size, self.alpha, self.beta, self.k, keep_layout=self.keep_layout
             )
@@ -123,6 +133,8 @@ class LocalResponseNorm(nn.LocalResponseNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, LocalResponseNorm):  # reverted
+                return type(self).forward(self, input)
             return _lrn.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
         return F.local_response_norm(input, self.size, float(self.alpha), float(self.beta), float(self.k))
 
@@ -135,6 +147,8 @@ class Softmax2d(_KeepsLayout, nn.Softmax2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, Softmax2d):  # reverted
+                return type(self).forward(self, input)
             return _softmax.softmax2d(input, keep_layout=self.keep_layout)
         if input.dim() not in (3, 4):
             raise ValueError(f"Softmax2d: expected input to be 3D or 4D, got {input.dim()}D instead")
@@ -149,6 +163,8 @@ class ReplicationPad2d(_KeepsLayout, nn.ReplicationPad2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, ReplicationPad2d):  # reverted
+                return type(self).forward(self, input)
             return _pad.replication_pad2d(input, self.padding, keep_layout=self.keep_layout)
         return F.pad(input, self.padding, "replicate")
 
@@ -158,5 +174,7 @@ class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, AdaptiveAvgPool2d):  # reverted
+                return type(self).forward(self, input)
             return _pool.adaptive_avg_pool2d(input, self.output_size)
         return F.adaptive_avg_pool2d(input, self.output_size)

@@ -125,7 +125,7 @@ def _load(path: Path) -> _Contents:
 
     last_line = lines[-1] if lines and not lines[-1].endswith(("\n", "\r")) else ""
     columns: list[str] = []
-    rows = []
+    rows: list[Row] = []
     reader, start = csv.reader(lines), 1  # A quoted cell may span lines, and `start` is a row's first.
     try:
         for cells in reader:

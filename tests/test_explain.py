@@ -1,16 +1,21 @@
 """`explain` reports what really ran, and leaves no trace."""
 
+import collections
 import copy
+import pickle
 import random
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import gpu_nn2d
 from gpu_nn2d._fusion import bytecode
-from tests.fusion.models import CHANNELS, SHAPE, Residual, batch, description, every_layer, twins
+from tests.fusion.blocks import block
+from tests.fusion.models import CHANNELS, SHAPE, Residual, batch, conv, description, every_layer, twins
 from tests.support import torchscript
 from tests.support.targets import activate
 
@@ -33,18 +38,108 @@ def test_rows_name_each_call_and_its_backend(target):
     assert rows[1].reason == ("the torch backend is selected" if target.name == "torch" else "")
 
 
-def test_the_table():
-    model = gpu_nn2d.fuse(nn.Sequential(nn.BatchNorm2d(2), nn.ReLU(), nn.BatchNorm2d(2), nn.Tanh()))
-    model.append(nn.Softmax2d())
+def test_the_table_and_its_summary():
+    layers = nn.BatchNorm2d(2), nn.ReLU(), nn.BatchNorm2d(2), nn.MaxPool2d(2), nn.BatchNorm2d(2), nn.Tanh()
+    model = gpu_nn2d.fuse(nn.Sequential(*layers, nn.GroupNorm(1, 2))).append(nn.Softmax2d())
     with gpu_nn2d.use_backend("auto"):
-        table = str(gpu_nn2d.explain(model, torch.randn(3, 2, 4, 4)))
-    assert table.splitlines() == [
+        rows = gpu_nn2d.explain(model, torch.randn(3, 2, 4, 4))
+    on_cpu = "the tensor is on cpu"
+    assert str(rows).splitlines() == [
         "layer  kind         shape    backend  fused  reason",
-        "0      BatchNorm2d  3x2x4x4  torch    relu   the tensor is on cpu",
-        "2      BatchNorm2d  3x2x4x4  torch    -      its result goes to Tanh; the tensor is on cpu",
-        "4      Softmax2d    3x2x4x4  stock    -      convert has not been called on it",
-        "layer calls: 3, on kernels: 0, fused: 1",
+        f"0      BatchNorm2d  3x2x4x4  torch    relu   {on_cpu}",
+        "2      BatchNorm2d  3x2x4x4  torch    -      "
+        f"nothing follows to fuse (its result goes to MaxPool2d); {on_cpu}",
+        f"4      BatchNorm2d  3x2x2x2  torch    -      missed tanh (its result goes to Tanh); {on_cpu}",
+        "6      GroupNorm    3x2x2x2  stock    -      gpu_nn2d cannot convert this kind of norm",
+        "7      Softmax2d    3x2x2x2  stock    -      convert has not been called on it",
+        "layer calls: 5, on kernels: 0, fused: 1",
+        "by input size: 0% on kernels; 36% fused, 36% with nothing to fuse, 9% missed, 18% stock",
+        "main reasons:",
+        f"   82%  torch ops: {on_cpu}",
+        "    9%  missed tanh (its result goes to Tanh)",
+        "    9%  stock GroupNorm: gpu_nn2d cannot convert this kind of norm",
+        "    9%  stock Softmax2d: convert has not been called on it",
     ]
+    assert [row.missed for row in rows] == [False, False, True, False, False]
+    assert rows[0]._fields == ("layer", "kind", "shape", "backend", "fused", "reason")
+    assert pickle.loads(pickle.dumps(rows)) == rows
+
+
+def test_the_summary_of_a_model_that_loses_nothing(kernel_target):
+    _, fused = twins(Residual(CHANNELS, 6))
+    rows = gpu_nn2d.explain(fused, batch())
+    assert str(rows).splitlines()[-1] == (
+        "by input size: 100% on kernels; 67% fused, 33% with nothing to fuse, 0% missed, 0% stock"
+    )
+
+
+def test_a_model_with_no_such_layer():
+    assert str(gpu_nn2d.explain(nn.ReLU(), batch())).endswith("layer calls: 0, on kernels: 0, fused: 0")
+
+
+def skips(self, x):
+    y = self.bn(x)
+    return self.conv(y) + y
+
+
+@pytest.mark.parametrize(
+    ("forward", "verdicts"),
+    [
+        (lambda self, x: self.conv(self.bn(x)).relu(), ["nothing follows to fuse"]),
+        (skips, ["nothing follows to fuse"]),
+        (lambda self, x: F.relu(torch.cat([self.bn(x), x])), ["nothing follows to fuse"]),
+        (lambda self, x: F.relu(self.bn(x) + self.bn2(x)), ["nothing follows to fuse", ""]),
+        (lambda self, x: F.mish(self.bn(x)), ["missed mish"]),
+        (lambda self, x: F.mish(self.bn(x) + x), ["missed mish"]),
+        (lambda self, x: F.relu(F.dropout(self.bn(x), 0.5) + x), ["missed add + relu"]),
+        (lambda self, x: F.relu(self.bn(x) * x.sigmoid() + x), ["missed add + relu"]),
+        (lambda self, x: torch.add(*[self.bn(x), self.bn2(x)]), ["nothing follows to fuse", "missed add"]),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_it_tells_nothing_to_fuse_from_missed(forward, verdicts, mode):
+    _, fused = twins(block(forward))
+    with activate("torch"), mode():
+        rows = gpu_nn2d.explain(fused, batch())
+    reasons = [row.reason.removesuffix("the torch backend is selected") for row in rows]
+    assert [reason.partition(" (")[0] for reason in reasons] == verdicts
+
+
+def test_mobilenet_v4_misses_nothing():
+    with torch.device("meta"):
+        model = gpu_nn2d.fuse(pytest.importorskip("timm").create_model("mobilenetv4_conv_medium"))
+        rows = gpu_nn2d.explain(model, torch.empty(2, 3, 64, 64))
+    assert not any(row.missed for row in rows)
+    assert sum("nothing follows" in row.reason for row in rows) > 30
+
+
+def test_norms_that_it_cannot_convert_are_listed():
+    detr = pytest.importorskip("transformers.models.detr.modeling_detr")
+    ops = pytest.importorskip("torchvision").ops
+    model = nn.Sequential(
+        detr.DetrFrozenBatchNorm2d(CHANNELS),
+        ops.Conv2dNormActivation(CHANNELS, CHANNELS, norm_layer=nn.InstanceNorm2d),
+        weight_norm(conv()),
+        nn.Flatten(2),
+        nn.BatchNorm1d(CHANNELS),
+        nn.LayerNorm(30),
+    )
+    rows = gpu_nn2d.explain(gpu_nn2d.fuse(model), torch.randn(SHAPE))
+    assert [row.kind for row in rows] == [
+        "DetrFrozenBatchNorm2d",
+        "InstanceNorm2d",
+        "BatchNorm1d",
+        "LayerNorm",
+    ]
+    assert {row[3:] for row in rows} == {("stock", (), "gpu_nn2d cannot convert this kind of norm")}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_transformer_that_packs_its_input_as_a_nested_tensor():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    rows = gpu_nn2d.explain(model, torch.randn(2, 5, 8), src_key_padding_mask=padding)
+    assert [(row.kind, row.shape) for row in rows] == [("LayerNorm", (64,))] * 2
 
 
 class Mine(nn.BatchNorm2d):
@@ -124,6 +219,70 @@ def test_the_model_and_the_generators_are_left_untouched(fails):
     assert (model[0].history, model[0].total, model[1]._forward_hooks) == ([], 0, {})
     assert list(map(id, model.buffers())) == list(map(id, buffers))
     torch.testing.assert_close(model.state_dict(), values, rtol=0, atol=0)
+
+
+def test_a_diffusers_model_keeps_its_config(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2)
+    config = dict(model.config)
+    rows = gpu_nn2d.explain(gpu_nn2d.fuse(model), torch.randn(1, 3, 8, 8))
+    assert {row.kind for row in rows} == {"GroupNorm"}
+    assert dict(model.config) == config
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def guarded(kind):
+    def refuse(*_):
+        raise TypeError("read-only")
+
+    writers = "clear", "update", "extend", "__setitem__", "__delitem__", "copy"
+    return type("Guarded", (kind,), dict.fromkeys(writers, refuse))
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_containers_of_any_class_are_restored(changes):
+    def forward(self, x):
+        if changes:
+            self.ordered.move_to_end("a"), self.table.pop("a"), self.counts.setdefault("b", 2)
+            self.sequence.reverse(), self.queue.append(3), self.names.add("b")
+        return x
+
+    def build():
+        return {
+            "ordered": type("Ordered", (collections.OrderedDict,), {"update": None, "clear": None})(a=1, b=2),
+            "table": guarded(dict)(a=1),
+            "counts": collections.Counter(a=5),
+            "sequence": guarded(list)([1, 2]),
+            "queue": collections.deque([1, 2], maxlen=2),
+            "names": guarded(set)("a"),
+        }
+
+    model = block(forward)
+    vars(model).update(build())
+    gpu_nn2d.explain(model, batch())
+    assert {name: vars(model)[name] for name in build()} == build()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_swapped_tensors_come_back_and_others_are_not_written_to():
+    def forward(self, x):
+        self.conv.weight.data = self.conv.weight.data.half()[:1]
+        self.bn.weight = nn.Parameter(self.bn.weight * 2)
+        return self.scripted(x)
+
+    model = block(forward)
+    model.scripted = torchscript.script(nn.BatchNorm2d(CHANNELS))
+    model.expanded = nn.Parameter(torch.ones(1).expand(3))  # `copy_` would raise
+    model.offloaded = nn.Parameter(torch.ones(1, device="meta"))
+
+    def places():
+        return {name: (id(t), t.data_ptr(), t.shape) for name, t in model.state_dict(keep_vars=True).items()}
+
+    before = places()
+    gpu_nn2d.explain(model, torch.randn(SHAPE))
+    assert places() == before
+    assert model.scripted.num_batches_tracked == 0
 
 
 def test_it_may_run_between_forward_and_backward(target):

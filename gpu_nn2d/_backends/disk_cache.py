@@ -1,4 +1,4 @@
-"""Checks the folder in which a compiler keeps its kernels. Both compilers raise if they cannot write there."""
+"""Checks the folder in which a compiler keeps its kernels. Both raise if they cannot write there."""
 
 import os
 import tempfile

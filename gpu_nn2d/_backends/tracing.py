@@ -7,6 +7,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from .._schedule import ALIGNMENT, Signature
+from . import selective_checkpoint
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -32,6 +33,11 @@ def is_transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_traced() -> bool:
+    """Whether the torch ops of a call are recorded or rewritten, and not just run."""
+    return is_compiling() or is_transformed() or _is_tracing() or _has_tracing_mode()
+
+
 def eager_signature(tensor: Tensor) -> Signature | None:
     """Return the signature of an ordinary tensor in a call that nothing traces or transforms, or else None.
 
@@ -45,7 +51,7 @@ def eager_signature(tensor: Tensor) -> Signature | None:
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _is_tracing()
-        or (_len_torch_dispatch_stack() and _has_tracing_mode())
+        or (_len_torch_dispatch_stack() and (_has_tracing_mode() or selective_checkpoint.needs_torch_ops()))
     ):
         return None
     try:

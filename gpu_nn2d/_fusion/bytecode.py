@@ -18,6 +18,7 @@ class Instruction(NamedTuple):
     kind: str
     argument: Any = None
     target: int | None = None  # the index that it may jump to
+    handler: int | None = None  # tells `try` blocks apart. Python 3.10 has opcodes for their edges instead
 
 
 class Bytecode(NamedTuple):
@@ -68,7 +69,9 @@ def translate(code: CodeType) -> Bytecode:
     listing = dis.Bytecode(code)
     originals = list(listing)
     ends = [original.offset for original in originals[1:]] + [len(code.co_code)]
-    handlers = [entry.target for entry in getattr(listing, "exception_entries", ())]
+    blocks = getattr(listing, "exception_entries", ())
+    handlers = [block.target for block in blocks]
+    handler_of = {offset: block.target for block in blocks for offset in range(block.start, block.end, 2)}
 
     instructions: list[Instruction] = []
     index_of, calls = {}, {}
@@ -76,6 +79,7 @@ def translate(code: CodeType) -> Bytecode:
     for original, end in zip(originals, ends, strict=True):
         index_of[original.offset] = len(instructions)
         target = original.argval if original.opcode in dis.hasjrel + dis.hasjabs else None
+        handler = handler_of.get(original.offset)
         if original.opname.startswith("SETUP_") and target is not None:
             handlers.append(target)
         if original.opname == "KW_NAMES":
@@ -87,10 +91,10 @@ def translate(code: CodeType) -> Bytecode:
         if original.opname in ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD"):
             # `f_lasti` may point into the cache entries that follow the opcode.
             calls.update(dict.fromkeys(range(original.offset, end), len(instructions)))
-            instructions.append(Instruction("call", (original.arg, keywords)))
+            instructions.append(Instruction("call", (original.arg, keywords), None, handler))
             keywords = ()
         else:
-            instructions.extend(Instruction(*parts, target) for parts in _translate_one(original))
+            instructions.extend(Instruction(*parts, target, handler) for parts in _translate_one(original))
 
     resolved = [i if i.target is None else i._replace(target=index_of[i.target]) for i in instructions]
     return Bytecode(resolved, calls, [index_of[offset] for offset in handlers])

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._backends.tracing import is_ordinary
 from .._ops.layout import layout_of
+from .stand_in import StandIn
 
 Activation = str | nn.Module | None
-# Takes the input, the residual, the activation, and why no more was fused.
-Run = Callable[[Tensor, Tensor | None, Activation, str], Tensor]
+# Runs the batch norm. It takes the residual, the activation, and why no more was fused.
+Run = Callable[[Tensor | None, Activation, str], Tensor]
 
 _leaky_relu_of = functools.lru_cache(maxsize=64)(nn.LeakyReLU)
 _GELUS: dict[str, Activation] = {"none": "gelu", "tanh": nn.GELU("tanh")}
@@ -46,24 +46,27 @@ ACTIVATIONS: dict[Any, Callable[..., Activation]] = {
 ADDS = (torch.add, Tensor.add, Tensor.__add__, Tensor.add_, operator.add)
 METHODS = {name: getattr(Tensor, name) for name in ("relu", "relu_", "add", "add_")}
 _DROPOUTS = (F.dropout, F.dropout2d)
+_IN_PLACE = frozenset({torch.relu_, Tensor.relu_, Tensor.add_, operator.iadd})
 
 
-class Deferred:
+class Deferred(StandIn):
     """A batch norm that runs when its add, or else its activation, arrives.
 
-    The look-ahead has shown that nothing else receives this object. Should something do so all the same,
-    torch functions get the unfused result, and other uses fail, since this is no tensor.
+    The look-ahead has shown that nothing else receives this object. Should something do so all the same, as
+    a debugger can, the batch norm runs unfused there and then.
     """
 
-    __slots__ = ("_input", "_reason", "_residual", "_run", "_unfused", "_waits_for_activation")
+    __slots__ = ("_input", "_reason", "_residual", "_result", "_run", "_waits_for_activation")
 
-    def __init__(self, run: Run, input: Tensor, waits_for_activation: bool, reason: str) -> None:
-        self._run = run
-        self._input: Tensor | None = input
+    def __init__(
+        self, run: Run, input: Tensor, waits_for_activation: bool, reason: str, residual: Tensor | None = None
+    ) -> None:
+        self._run: Run | None = run  # None once it has run, or has been handed on
+        self._input: Any = input
         self._waits_for_activation = waits_for_activation
         self._reason = reason
-        self._residual: Tensor | None = None
-        self._unfused: Tensor | None = None
+        self._residual = residual
+        self._result: Tensor | None = None
 
     @classmethod
     def __torch_function__(
@@ -71,25 +74,21 @@ class Deferred:
     ) -> Any:
         kwargs = kwargs or {}
         first = args[0] if args else None
-        if type(first) is Deferred and first._input is not None:
+        if type(first) is Deferred and first._run is not None:
             if function in ACTIVATIONS:
                 activation = ACTIVATIONS[function](*args[1:], **kwargs)
                 if activation is not None:
-                    return first._finish(activation, "")
+                    in_place = kwargs.get("inplace") or function in _IN_PLACE
+                    return first._finish(first._residual, activation, "", in_place)
             elif function in _DROPOUTS and not (kwargs["training"] and kwargs["p"]):
                 return first
         if function in ADDS and len(args) == 2 and not kwargs:
             if type(first) is Deferred:
                 return first._add(args[1], function, reflected=False)
-            if function is not Tensor.add_:
+            if function is not Tensor.add_ and type(args[1]) is Deferred:
                 return args[1]._add(first, function, reflected=True)
 
-        reason = f"no kernel for this call of {getattr(function, '__name__', function)}"
-        for leaf in tree_leaves((args, kwargs)):
-            if type(leaf) is Deferred:
-                leaf._give_up(reason)
-        args, kwargs = tree_map_only(Deferred, lambda leaf: leaf._unfused, (args, kwargs))
-        return function(*args, **kwargs)
+        return super().__torch_function__(function, types, args, kwargs)
 
     def __add__(self, other: Any) -> Any:
         return self._add(other, operator.add, reflected=False)
@@ -102,46 +101,66 @@ class Deferred:
 
     def __getattr__(self, name: str) -> Any:
         if name not in METHODS:
-            raise AttributeError(f"a deferred batch norm has no {name!r}; gpu_nn2d.revert turns fusion off")
+            return super().__getattr__(name)
         return lambda *args, **kwargs: self.__torch_function__(METHODS[name], (), (self, *args), kwargs)
 
+    def __repr__(self) -> str:
+        """Debuggers and tracebacks print every variable, also a dead one, so that must not raise."""
+        is_lost = self._run is None and self._result is None
+        return "<a batch norm's result, which gpu_nn2d has fused away>" if is_lost else repr(self._tensor())
+
     def _add(self, other: Any, function: Callable[[Any, Any], Any], reflected: bool) -> Any:
-        x = self._input
-        if x is None or self._residual is not None or not _fits(x, other, reflected):
-            z = self._give_up("what is added differs from the result in type, shape, dtype or layout")
+        run, x = self._run, self._input
+        if run is None or self._residual is not None or not _fits(x, other, reflected):
+            z = self._tensor("what is added differs from the result in type, shape, dtype or layout")
             return function(other, z) if reflected else function(z, other)
-        self._residual = other
-        return self if self._waits_for_activation else self._finish(None, self._reason)
+        in_place = function in _IN_PLACE and not reflected
+        if not self._waits_for_activation:
+            return self._finish(other, None, self._reason, in_place)
+        if in_place:
+            self._residual = other
+            return self
+        self._run = self._input = None
+        return Deferred(run, x, True, self._reason, other)
 
-    def _finish(self, activation: Activation, reason: str) -> Tensor:
-        x, residual = self._input, self._residual
-        if x is None:
-            raise RuntimeError("a fused batch norm's result was used twice; gpu_nn2d.revert turns fusion off")
-        self._input = self._residual = None  # A dead variable may hold this object for long.
-        return self._run(x, residual, activation, reason)
+    def _finish(self, residual: Tensor | None, activation: Activation, reason: str, in_place: Any) -> Tensor:
+        """Run the batch norm. With `in_place`, this object stands for the result from now on."""
+        y = self._run(residual, activation, reason)  # type: ignore[misc]
+        self._run = self._input = self._residual = None  # A dead variable may hold this object for long.
+        if in_place:
+            self._result = y
+        return y
 
-    def _give_up(self, reason: str) -> Tensor:
-        if self._unfused is None:
-            self._unfused = self._finish(None, reason)
-        return self._unfused
+    def _tensor(self, reason: str = "its result was inspected") -> Tensor:
+        if self._run is not None:
+            return self._finish(self._residual, None, reason, in_place=True)
+        if self._result is None:
+            raise RuntimeError(
+                "this batch norm's result was fused into the op after it, and never stored. To see it, stop "
+                "in a debugger before the batch norm runs, set a hook on the layer, or call gpu_nn2d.revert"
+            )
+        return self._result
 
 
-class Unshared:
+class Unshared(StandIn):
     """A batch norm's finished result, whose one and only use will be `result += shortcut`.
 
     Nothing else can see the tensor, so the sum need not be written into it. If the shortcut ends in a
     batch norm too, that one can therefore take the tensor as its residual.
     """
 
-    __slots__ = ("_tensor",)
+    __slots__ = ("_result",)
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+    def __init__(self, result: Tensor) -> None:
+        self._result = result
 
     def __iadd__(self, other: Any) -> Any:
         if type(other) is Deferred:
-            return other._add(self._tensor, operator.iadd, reflected=True)
-        return operator.iadd(self._tensor, other)
+            return other._add(self._result, operator.iadd, reflected=True)
+        return operator.iadd(self._result, other)
+
+    def _tensor(self, reason: str = "") -> Tensor:
+        return self._result
 
 
 def _fits(x: Tensor, residual: Any, reflected: bool) -> bool:

@@ -1,16 +1,19 @@
 """What the frozen batch norms of torchvision and timm share."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._backends.choice import covering, setting, torch_backend
-from .._backends.tracing import is_eager
+from .._backends.tracing import eager_signature, is_eager
 from .._norm_arguments import Affine, Epilogue, Running
 from .._ops import batch_norm
 from .._ops.batch_norm_checks import EVAL_ALLOWS_ZERO_EPS
-from .layer import Fusable, report
+from .._schedule import Signature
+from . import saving
+from .layer import Event, Fusable, Pending, report
 
 
 class Frozen(Fusable):
@@ -24,19 +27,37 @@ class Frozen(Fusable):
             scale = layer.weight * (layer.running_var + layer.eps).rsqrt()
             z = input * scale[:, None, None] + (layer.bias - layer.running_mean * scale)[:, None, None]
             return batch_norm.finish(z, epilogue)
-        affine, running = Affine(layer.weight, layer.bias), Running(layer.running_mean, layer.running_var)
-        return batch_norm.run(input, affine, running, epilogue, training=False, eps=layer.eps)
+
+        # Stock saves only `scale`, so the model may overwrite the input, and DDP's next forward pass
+        # overwrites the buffers. What the kernels save must therefore be copies.
+        weight, bias = layer.weight, layer.bias
+        if input.requires_grad and torch.is_grad_enabled():
+            weight = weight.clone()
+            if epilogue.activation not in (None, "relu"):
+                input, bias = input.clone(), bias.clone()
+        described, running = eager_signature(input), Running(layer.running_mean, layer.running_var)
+        assert described is not None  # See `admit`.
+        norm = batch_norm.check(input, described, Affine(weight, bias), running, False, layer.eps)
+        return saving.complete_like_stock(norm, epilogue)
+
+    def _defer(self, input: Tensor, described: Signature) -> Pending:
+        covering(input, setting.name)  # A named backend may refuse. `admit` has checked the rest.
+        return functools.partial(self._normalize, input)
 
 
 def admit(layer: Any, x: Tensor) -> Tensor | None:
     """Return `x` as a batch norm must get it to match the frozen layer, or None if it cannot."""
     if not is_eager(x):
         return None
-    mean, var = layer.running_mean, layer.running_var
+    mean, var, weight, bias = layer.running_mean, layer.running_var, layer.weight, layer.bias
     if x.dim() != 4 or x.shape[1:2] != mean.shape or torch.promote_types(x.dtype, mean.dtype) != mean.dtype:
         reason = "the input's shape or dtype does not suit a batch norm"
-    elif not (mean.dtype is var.dtype is layer.weight.dtype is layer.bias.dtype):
+    elif not (mean.dtype is var.dtype is weight.dtype is bias.dtype):
         reason = "its buffers differ in dtype"
+    elif not (mean.shape == var.shape == weight.shape == bias.shape):
+        reason = "its buffers differ in shape"
+    elif not (x.device == mean.device == var.device == weight.device == bias.device):
+        reason = "its buffers are not on the input's device"
     elif mean.requires_grad or var.requires_grad:
         reason = "its statistics require a gradient"
     elif layer.eps < 0 or (layer.eps == 0 and not EVAL_ALLOWS_ZERO_EPS):
@@ -44,5 +65,5 @@ def admit(layer: Any, x: Tensor) -> Tensor | None:
     else:
         # Unlike a batch norm, these layers give float32 for half input.
         return x if x.dtype is mean.dtype else x.to(mean.dtype)
-    report(layer, x, None, None, reason)
+    report(Event(layer, x, None, None, None, reason))
     return None

@@ -4,38 +4,61 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
-from torch.utils._device import DeviceContext
 
 from .. import _activation
 from .._backends.torch_ops.batch_norm import Arguments
-from .._backends.tracing import is_eager
+from .._backends.tracing import eager_signature
 from .._norm_arguments import Affine, Epilogue, Running
 from .._ops import batch_norm, sync_batch_norm
-from .._ops.peers import peers_of
-from . import bytecode
+from .._ops.peers import Peers, peers_of
+from .._originals import has_foreign_forward
+from .._schedule import Signature
+from . import saving
 from .deferred import Activation, Deferred, Unshared
 from .lookahead import decide
+from .obstacles import TRACED, obstacle
 
 # Set on each layer by `fuse`. Pickled models hold this name, and nothing else about fusion.
 FUSED = "_gpu_nn2d_fused"
 
 _BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
-# For `explain`. Each is told of every batch norm that ran: layer, input, residual, activation, reason.
-observers: list[Callable[[nn.Module, Tensor, Tensor | None, Activation, str], None]] = []
+# Takes an epilogue, and runs the batch norm with it.
+Pending = Callable[[Epilogue[Tensor]], Tensor]
+
+
+class Event(NamedTuple):
+    """A batch norm that has run."""
+
+    layer: nn.Module
+    input: Tensor
+    output: Tensor | None  # None if the layer is about to run its stock code
+    residual: Tensor | None
+    activation: str | None
+    reason: str  # why no activation was fused
+
+
+observers: list[Callable[[Event], None]] = []  # for `explain`
 
 
 class Fusable(nn.Module):
-    """A layer that defines `_normalize`, and whose `forward` ends in `return call(self, input)`."""
+    """A layer that defines these two methods, and whose `forward` ends in `return call(self, input)`."""
 
     def _normalize(self, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
         """Return the batch norm of `input`, with `epilogue` applied."""
         raise NotImplementedError
+
+    def _defer(self, input: Tensor, described: Signature) -> Pending | None:
+        """Raise what the batch norm would raise for these arguments. Return None if only running it tells."""
+        raise NotImplementedError
+
+
+def _pending(norm: batch_norm.Norm | None) -> Pending | None:
+    return functools.partial(saving.complete_like_stock, norm) if norm and norm.kind.is_regular else None
 
 
 def _tensors_of(layer: Any) -> tuple[Any, ...]:
@@ -83,14 +106,23 @@ class FusableBatchNorm(Fusable):
         running = Running(mean, var, counter, momentum)
         return batch_norm.run(input, Affine(weight, bias), running, epilogue, training=training, eps=eps)
 
+    def _defer(self, input: Tensor, described: Signature) -> Pending | None:
+        mean, var, counter, weight, bias, training, momentum, eps = self._arguments()
+        running = Running(mean, var, counter, momentum)
+        return _pending(batch_norm.check(input, described, Affine(weight, bias), running, training, eps))
+
 
 class FusableSyncBatchNorm(FusableBatchNorm):
     """For subclasses of torch's SyncBatchNorm."""
 
-    def _normalize(self: Any, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
+    def _peers(self: Any, input: Tensor) -> Peers | None:
+        """Check `input` as stock does, and return the processes that share its statistics."""
         self._check_input_dim(input)
         self._check_non_zero_input_channels(input)
-        peers = peers_of(self.process_group) if self.training else None
+        return peers_of(self.process_group) if self.training else None
+
+    def _normalize(self, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
+        peers = self._peers(input)
         if peers is None:
             return FusableBatchNorm._normalize(self, input, epilogue)
         run: Callable[..., Tensor] = sync_batch_norm.run
@@ -100,6 +132,14 @@ class FusableSyncBatchNorm(FusableBatchNorm):
         return run(
             input, Affine(weight, bias), Running(mean, var, counter, momentum), epilogue, eps=eps, peers=peers
         )
+
+    def _defer(self, input: Tensor, described: Signature) -> Pending | None:
+        peers = self._peers(input)
+        if peers is None:
+            return FusableBatchNorm._defer(self, input, described)
+        mean, var, counter, weight, bias, _, momentum, eps = self._arguments()
+        running = Running(mean, var, counter, momentum)
+        return _pending(sync_batch_norm.check(input, described, Affine(weight, bias), running, eps, peers))
 
 
 def stock_forward(stock: type[nn.Module]) -> Any:
@@ -115,44 +155,48 @@ def call(layer: Fusable, x: Tensor, residual: Tensor | None = None, activation: 
     if torch.compiler.is_compiling():
         return layer._normalize(x, Epilogue(residual, *_activation.parse(activation)))
     if residual is not None or activation is not None:
-        reason = ""
-    elif FUSED not in layer.__dict__:
-        reason = "fuse has not been called on it"
-    else:
-        reason = _obstacle(x)
-        if not reason:
-            adds, activates, awaits_shortcut, reason = decide(layer, sys._getframe(1))
-            if activates or adds:
-                return Deferred(functools.partial(_run, layer), x, activates, reason)
-            if awaits_shortcut:
-                return Unshared(_run(layer, x, None, None, reason))
-    return _run(layer, x, residual, activation, reason)
+        return _run(layer, x, None, residual, activation, "")
+    state = layer.__dict__
+    if FUSED not in state:
+        return _run(layer, x, None, None, None, "fuse has not been called on it")
+    if "forward" in state and has_foreign_forward(layer):
+        return _run(layer, x, None, None, None, "its forward has been replaced on the instance")
+    described = eager_signature(x)
+    if described is None:
+        return _run(layer, x, None, None, None, TRACED)
+    if reason := obstacle():
+        return _run(layer, x, None, None, None, reason)
+
+    adds, activates, awaits_shortcut, reason = decide(layer, sys._getframe(1))
+    if activates and saving.must_repeat_unactivated(layer):
+        activates, reason = False, "it took no activation in the checkpoint's first pass"
+    if activates or adds:
+        pending = layer._defer(x, described)
+        if pending is not None:
+            return Deferred(functools.partial(_run, layer, x, pending), x, activates, reason)
+        reason = "no kernel takes its arguments"
+    y = _run(layer, x, None, None, None, reason)
+    return Unshared(y) if awaits_shortcut else y
 
 
-def _run(layer: Fusable, x: Tensor, residual: Tensor | None, activation: Activation, reason: str) -> Tensor:
-    y = layer._normalize(x, Epilogue(residual, *_activation.parse(activation)))
+def _run(
+    layer: Fusable,
+    x: Tensor,
+    pending: Pending | None,
+    residual: Tensor | None,
+    activation: Activation,
+    reason: str,
+) -> Tensor:
+    name, slope = _activation.parse(activation)
+    if name is None:
+        saving.note_unactivated(layer)
+    epilogue = Epilogue(residual, name, slope)
+    y = layer._normalize(x, epilogue) if pending is None else pending(epilogue)
     if observers:
-        report(layer, x, residual, activation, reason)
+        report(Event(layer, x, y, residual, name, reason))
     return y
 
 
-def report(layer: Fusable, x: Tensor, residual: Tensor | None, activation: Activation, reason: str) -> None:
+def report(event: Event) -> None:
     for observer in observers:
-        observer(layer, x, residual, activation, reason)
-
-
-def _obstacle(x: Tensor) -> str:
-    """Return why no batch norm of `x` may be deferred now, or ""."""
-    if not bytecode.IS_SUPPORTED:
-        return "fusion does not know the bytecode of this Python"
-    # Between graph breaks, `torch.compile` would trace the frames that handle the stand-in.
-    if not is_eager(x) or torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False):
-        return "the call is traced or transformed, or its input is a tensor subclass"
-    if _has_any_global_hook():
-        return "a hook is set on all modules"
-    if not torch._C._is_torch_function_enabled():
-        return "__torch_function__ is disabled"
-    for depth in range(torch._C._len_torch_function_stack()):  # `torch.device` pushes a harmless mode
-        if type(torch._C._get_function_stack_at(depth)) is not DeviceContext:
-            return "a TorchFunctionMode is active"
-    return ""
+        observer(event)

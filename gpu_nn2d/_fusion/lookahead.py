@@ -4,6 +4,7 @@ The steps have no effects. They end at the first instruction that might run othe
 to anything but an add or an activation.
 """
 
+import operator
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ _MOST_SITES = 8  # that are remembered for one layer, as for a head that runs on
 
 _USED_AGAIN = "its result is used again"
 _OTHER_CODE = "other code runs before any add or activation"
+_OTHER_HANDLER = "a try or with block starts or ends before any add or activation"
+FAILED = "the look-ahead failed"
 
 
 class _Stop(Exception):
@@ -58,8 +61,11 @@ def decide(layer: nn.Module, frame: FrameType) -> Decision:
     """Return what will happen to the result of `layer`, which `frame` is about to return."""
     earlier = _remembered.get(id(layer), ())
     for facts, decision in earlier:
-        if facts.hold(frame):
-            return decision
+        try:
+            if facts.hold(frame):
+                return decision
+        except Exception:  # Something that was read has changed beyond recognition.
+            continue
     ahead = _LookAhead(frame)
     if ahead.facts.is_complete:
         _remembered.add(id(layer), [(ahead.facts, ahead.decision), *earlier][:_MOST_SITES])
@@ -77,6 +83,9 @@ class _LookAhead:
                 frame = self._return_from(frame)
         except _Stop as stop:
             self.reason = stop.args[0]
+        except Exception as error:  # Nothing has run yet, so the model can always go on unfused.
+            self.adds = self.activates = self.awaits_shortcut = self.facts.is_complete = False
+            self.reason = f"{FAILED} with {type(error).__name__}"
         self.decision = Decision(self.adds, self.activates, self.awaits_shortcut, self.reason)
 
     def _return_from(self, frame: FrameType) -> FrameType:
@@ -96,7 +105,7 @@ class _LookAhead:
         if site is None:
             if caller.f_code in _HOOK_RUNNERS:
                 raise _Stop("a hook is set on it, or on a module that returns its result")
-            if caller.f_globals.get("__name__") == "gpu_nn2d._explain":
+            if caller.f_globals.get("__name__") == "gpu_nn2d._explain.run":
                 raise _Stop("its result leaves the model")
             raise _Stop(f"its result goes to code that cannot be followed, in {caller.f_code.co_name}")
 
@@ -113,8 +122,10 @@ class _LookAhead:
         holders: list[str] = []  # variables that were given the result
         loops: dict[int, Any] = {}
         jumps = 0
+        # The batch norm will run at the add or the activation. Whoever would catch its errors must be there.
+        own_handler = instructions[index - 1].handler
         while jumps < _MAX_JUMPS:
-            kind, argument, target = instructions[index]
+            kind, argument, target, handler = instructions[index]
             index += 1
             if kind == "local" or kind == "cell":
                 value = scope.variable(argument)
@@ -135,10 +146,12 @@ class _LookAhead:
                     continue
                 if role is not ACTIVATES and role is not ADDS_TWO:
                     stack.append(UNKNOWN)
-                    if not self._has_added:
+                    if kind == "call" and not self._has_added:
                         names = {name for name in holders if scope.assigned[name] is _RESULT}
                         self.awaits_shortcut = _only_use_is_iadd(program, index, names, stack)
                     raise _Stop(f"{role} runs before its result is used")
+                if handler != own_handler:
+                    raise _Stop(_OTHER_HANDLER)
                 shared = any(map(_holds_result, stack)) if stack else False
                 for name in holders:
                     shared = shared or (scope.assigned[name] is _RESULT and program.is_live(name, index))
@@ -147,6 +160,8 @@ class _LookAhead:
                     return
                 value = _RESULT
             elif kind == "leave":
+                if own_handler is not None:
+                    raise _Stop(_OTHER_HANDLER)
                 if stack and stack[-1] is _RESULT:
                     return
                 break
@@ -200,7 +215,8 @@ def _runs(callee: Any, code: CodeType, through_module: bool) -> bool:
     """Whether a call of `callee` runs `code`: at once or, with `through_module`, by `Module.__call__`."""
     if through_module:
         kind = type(callee)
-        callee = callee.__dict__.get("forward", kind.forward) if kind.__call__ is MODULE_CALL else None
+        forward = getattr(kind, "forward", None)
+        callee = callee.__dict__.get("forward", forward) if kind.__call__ is MODULE_CALL else None
     return type(callee) in (MethodType, FunctionType) and callee.__code__ is code
 
 
@@ -223,7 +239,7 @@ def _method(name: str) -> _Method:
 def _operation(kind: str, argument: Any, stack: list[Any], scope: Scope) -> tuple[str, list[Any], bool]:
     """Take a call or an add off the stack. Return its role, its operands, and whether it is in place."""
     if kind == "add":
-        role, operands, in_place = ADDS_TWO, _take(stack, 2), argument
+        role, operands, in_place = scope.facts.read(role_of, operator.add), _take(stack, 2), argument
         keywords = ()
     else:
         count, keywords = argument
@@ -271,7 +287,7 @@ def _only_use_is_iadd(program: Program, index: int, holders: set[str], values: l
     if any(type(value) is _Method for value in values) or any(map(program.is_live_on_error, holders)):
         return False
     stack = [value is _RESULT for value in values]
-    for after, (kind, argument, _) in enumerate(program.instructions[index:], index + 1):
+    for after, (kind, argument, *_) in enumerate(program.instructions[index:], index + 1):
         if kind in ("local", "cell", "builtin_or_global", "constant"):
             stack.append(kind == "local" and argument in holders)
         elif kind == "store" and stack and not stack.pop():

@@ -4,7 +4,6 @@ Each function returns UNKNOWN where the real operation might run some: a propert
 a custom container.
 """
 
-import functools
 import operator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -14,7 +13,8 @@ from torch import nn
 from .facts import SCALARS, UNKNOWN, Facts, global_of, is_followed, variables_of
 from .program import Expression, Loop
 
-_MISSING: Any = object()
+_PLAIN_GETATTRIBUTE = object.__getattribute__
+_MODULE_GETATTR = nn.Module.__getattr__
 
 _COLLECTIONS = frozenset({tuple, list, dict, set, frozenset})
 _COMPARISONS = {
@@ -122,7 +122,7 @@ class Scope:
 
 def attribute(owner: Any, name: str, default: Any = UNKNOWN) -> Any:
     """Return `getattr(owner, name, default)`."""
-    place = _place_of(type(owner), name)  # type: ignore[arg-type]
+    place = _place_of(type(owner), name)
     if place == "module":
         state = owner.__dict__
         if name in state:
@@ -138,25 +138,23 @@ def attribute(owner: Any, name: str, default: Any = UNKNOWN) -> Any:
     return getattr(owner, name, default) if place == "plain" and owner is not UNKNOWN else UNKNOWN
 
 
-@functools.lru_cache(maxsize=4096)
-def _place_of(kind: type, name: str) -> str | None:
-    """Return how instances of `kind` find `name`, or None if that may run code."""
+def _place_of(kind: Any, name: str) -> str | None:
+    """Return how instances of `kind` find `name`, or None if that may run code.
+
+    The answer is not cached. A class can change, and one made for a single module, as by `weight_norm`,
+    refers to that module.
+    """
     if kind is ModuleType:
         return "namespace"
-
-    def inherited(name: str) -> Any:
-        return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
-
-    if inherited("__getattribute__") is not object.__getattribute__:
+    if kind.__getattribute__ is not _PLAIN_GETATTRIBUTE:
         return None
-    found, fallback = inherited(name), inherited("__getattr__")
-    if found is not _MISSING:
-        return (
-            "plain" if type(found) in (FunctionType, staticmethod) or not hasattr(found, "__get__") else None
-        )
-    if fallback is _MISSING:
-        return "plain"
-    return "module" if fallback is vars(nn.Module)["__getattr__"] else None
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            found = base.__dict__[name]
+            is_plain = type(found) in (FunctionType, staticmethod) or not hasattr(type(found), "__get__")
+            return "plain" if is_plain else None
+    fallback = getattr(kind, "__getattr__", None)
+    return "module" if fallback is _MODULE_GETATTR else "plain" if fallback is None else None
 
 
 def item(container: Any, key: Any) -> Any:

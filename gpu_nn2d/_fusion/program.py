@@ -12,7 +12,7 @@ Expression = tuple[Any, ...] | None
 
 _LOADS = ("local", "cell", "builtin_or_global", "constant")
 _OPERAND_COUNTS = {"attribute": 1, "item": 2, "add": 2, "compare": 2}
-_READS_ANY_VARIABLE = frozenset({"locals", "vars", "eval", "exec", "f_locals"})
+_READS_ANY_VARIABLE = frozenset({"locals", "vars", "eval", "exec", "f_locals", "breakpoint", "set_trace"})
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -52,7 +52,7 @@ class Program:
         def take(count: int) -> list[Expression]:
             return [stack.pop() if stack else None for _ in range(count)][::-1]
 
-        for index, (kind, argument, _) in enumerate(self.instructions):
+        for index, (kind, argument, *_) in enumerate(self.instructions):
             if index in joins:
                 stack.clear()
             if kind in _LOADS:
@@ -74,13 +74,13 @@ class Program:
 
     def _note_loop(self, head: int, iterable: Expression) -> None:
         """Record a loop whose position can be told from its variables: its body assigns none of them."""
-        kind, _, end = self.instructions[head]
+        kind, _, end, _ = self.instructions[head]
         if kind != "next" or iterable is None:
             return
         body = self.instructions[head + 1 : end]
         count = body.pop(0).argument if body[0].kind == "unpack" else 1
-        variables = tuple(argument for kind, argument, _ in body[:count] if kind == "store")
-        assigned = {argument for kind, argument, _ in body[count:] if kind in ("store", "touch")}
+        variables = tuple(argument for kind, argument, *_ in body[:count] if kind == "store")
+        assigned = {argument for kind, argument, *_ in body[count:] if kind in ("store", "touch")}
         if len(variables) == count and _is_steady(iterable, assigned.union(variables)):  # noqa: SIM102
             if assigned.isdisjoint(variables):
                 self.loops[head] = Loop(iterable, variables)
@@ -109,7 +109,7 @@ def _may_read(instructions: list[Instruction], handlers: list[int], variable: st
         if index in seen or index == len(instructions):
             continue
         seen.add(index)
-        kind, argument, target = instructions[index]
+        kind, argument, target, _ = instructions[index]
         if kind in ("local", "touch", "store") and argument == variable:
             if kind == "store":
                 continue

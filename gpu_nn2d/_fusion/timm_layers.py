@@ -24,7 +24,9 @@ class BatchNormAct2d(FusableBatchNorm, norm_act.BatchNormAct2d):
     _stock_forward = stock_forward(norm_act.BatchNormAct2d)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
+        if not torch.jit.is_scripting():
+            if not isinstance(self, Fusable):  # reverted
+                return type(self).forward(self, x)
             # Stock's breaks the graph of `torch.compile` when `momentum` is None.
             if (torch.compiler.is_dynamo_compiling() or is_eager(x)) and x.dim() == 4:
                 return self.act(self.drop(_norm(self, x)))
@@ -36,6 +38,8 @@ class SyncBatchNormAct(FusableSyncBatchNorm, norm_act.SyncBatchNormAct):
     act: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(self, Fusable):  # reverted
+            return type(self).forward(self, x)
         if isinstance(x, torch.fx.Proxy) or not (hasattr(self, "drop") and hasattr(self, "act")):
             return super().forward(x)
         return self.act(self.drop(_norm(self, x)))
@@ -50,6 +54,8 @@ class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, Frozen):  # reverted
+                return type(self).forward(self, x)
             admitted = admit(self, x)
             if admitted is not None:
                 return self.act(self.drop(_norm(self, admitted)))

@@ -13,6 +13,8 @@ class FrozenBatchNorm2d(Frozen, ops.FrozenBatchNorm2d):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
+            if not isinstance(self, Frozen):  # reverted
+                return type(self).forward(self, x)
             admitted = admit(self, x)
             if admitted is not None:
                 return call(self, admitted)

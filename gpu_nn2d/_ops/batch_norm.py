@@ -1,29 +1,56 @@
 """Batch norm, fused with an add and an activation."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from .. import _activation
-from .._backends.choice import covering, setting
+from .._backends import selective_checkpoint
+from .._backends.choice import KERNEL_DTYPES, covering, setting
 from .._backends.log import record
 from .._backends.protocol import Backend
 from .._backends.torch_ops import batch_norm as torch_ops
-from .._backends.tracing import ORDINARY_TYPES, eager_signature
-from .._norm_arguments import Affine, Epilogue, Running, Saved
+from .._backends.tracing import ORDINARY_TYPES, eager_signature, is_traced
+from .._norm_arguments import Affine, Epilogue, Running
 from .._schedule import ALIGNMENT, Signature
 from .arguments import check_tensor
-from .autograd import backward_runner, direct_apply
+from .batch_norm_autograd import apply_batch_norm, running_fields
 from .batch_norm_checks import check_batch_size, check_residual, check_scalars, check_vectors
-from .batch_norm_schedules import Call, Context, plan_backward, prepare
-from .layout import layout_of, to_layout
+from .batch_norm_schedules import Call, prepare
+from .layout import layout_of
 from .peers import Peers
 from .prepared import Cache
 
-# Only calls that run wholly on kernels. All others are checked each time.
-calls: Cache[Call] = Cache()
+_MOST_EPILOGUES = 32  # for one kind of norm; a LeakyReLU's slope may change at every step
+
+
+@dataclass(slots=True)
+class Kind:
+    """What all norms with the same key share, whatever their epilogue."""
+
+    backend: Backend
+    is_regular: bool  # False: kernels would not take the arguments, and torch may yet refuse them
+    plan: "Callable[[Norm, Epilogue[Tensor]], Call] | None"  # None: separate torch ops
+    calls: dict[Hashable, Call]  # by epilogue
+
+
+@dataclass(slots=True)
+class Norm:
+    """A batch norm whose arguments have been checked. `complete` gives it an epilogue, and runs it."""
+
+    kind: Kind
+    x: Tensor
+    affine: Affine[Tensor]
+    running: Running[Tensor]
+    training: bool
+    eps: float
+    peers: Peers | None = None
+
+
+# Only those that run on kernels. All others are checked each time.
+kinds: Cache[Kind] = Cache()
 
 
 def batch_norm(
@@ -62,28 +89,80 @@ def run(
 ) -> Tensor:
     """`batch_norm` that also raises the counter, and takes `momentum=None` for a cumulative average."""
     described = eager_signature(x)
-    if described is None:
-        check_tensor(x, "input")
-        return finish(torch_ops.forward(x, *_flat(affine, running, training, eps)), epilogue)
+    if described is not None:
+        return complete(check(x, described, affine, running, training, eps), epilogue)
 
-    key = key_of(x, described, affine, running, epilogue, training, eps)
-    call = calls.get(key)
-    if call is None:
+    check_tensor(x, "input")
+    if is_traced():
+        return finish(torch_ops.forward(x, *_flat(affine, running, training, eps)), epilogue)
+    if running.momentum is None and running.counter is not None and selective_checkpoint.is_active():
+        # A policy may save any op, so the statistics have to change in one op, as stock's do.
+        running = Running(running.mean, running.var, running.counter, 1 / (float(running.counter) + 1))
+    return finish(torch_ops.forward_eager(x, *_flat(affine, running, training, eps)), epilogue)
+
+
+def check(
+    x: Tensor,
+    described: Signature,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
+    training: bool,
+    eps: float,
+) -> Norm:
+    """Raise on a bad argument, and choose the backend. `described` is the eager signature of `x`."""
+    key = key_of(x, described, affine, running, training, eps)
+    kind = kinds.get(key)
+    if kind is None:
         reason = _check(x, affine, running, training, eps)
-        fusable = epilogue.residual is None or check_residual(x, epilogue.residual)
         backend = Backend("torch", None, reason) if reason else covering(x, setting.name)
         if backend.kernels is None:
-            record("batch_norm", backend)
-            z = torch_ops.forward_eager(x, *_flat(affine, running, training, eps), may_centre=not reason)
-            if x.dim() == 4:  # torch's CUDA code would keep the strides of a transposed input.
-                z = z.contiguous(memory_format=layout_of(x))
-            return finish(z, epilogue)
+            kind = Kind(backend, not reason and x.dtype in KERNEL_DTYPES, None, {})
+        else:
+            kind = kinds.add(key, Kind(backend, True, plan_kernels, {}))
+    return Norm(kind, x, affine, running, training, eps)
+
+
+def complete(
+    norm: Norm, epilogue: Epilogue[Tensor], apply: Callable[..., Tensor] = apply_batch_norm
+) -> Tensor:
+    """Run a checked norm. If a gradient is needed, that is through `apply`, an `autograd.Function`'s."""
+    kind, x, affine, residual = norm.kind, norm.x, norm.affine, epilogue.residual
+    key = _tensor_key(residual), epilogue.activation, epilogue.slope, torch.is_grad_enabled()
+    call = kind.calls.get(key)
+    if call is None:
+        fusable = residual is None or check_residual(x, residual)
+        if kind.plan is None:
+            return finish(_on_torch(norm), epilogue)
         if not fusable:
-            return finish(run(x, affine, running, Epilogue(), training=training, eps=eps), epilogue)
-        call = calls.add(
-            key, prepare(backend, x, affine, running, epilogue, training=bool(training), eps=float(eps))
-        )
-    return apply(call, x, affine, running, epilogue)
+            return finish(complete(norm, Epilogue(), apply), epilogue)
+        if len(kind.calls) >= _MOST_EPILOGUES:
+            kind.calls.clear()
+        call = kind.calls[key] = kind.plan(norm, epilogue)
+    record("batch_norm", kind.backend)
+    if call.differentiable:  # Autograd looks for tensors only among the direct arguments.
+        return apply(x, residual, affine.weight, affine.bias, norm.running, norm.peers, call)
+    return call.forward(x, residual, affine.weight, affine.bias, *running_fields(norm.running), norm.peers)
+
+
+def plan_kernels(norm: Norm, epilogue: Epilogue[Tensor]) -> Call:
+    return prepare(
+        norm.kind.backend,
+        norm.x,
+        norm.affine,
+        norm.running,
+        epilogue,
+        training=bool(norm.training),
+        eps=float(norm.eps),
+        processes=norm.peers.size if norm.peers else 1,
+    )
+
+
+def _on_torch(norm: Norm) -> Tensor:
+    record("batch_norm", norm.kind.backend)
+    x = norm.x
+    z = torch_ops.forward_eager(x, *_flat(norm.affine, norm.running, norm.training, norm.eps))
+    # torch's CUDA code would keep the strides of a transposed input.
+    return z.contiguous(memory_format=layout_of(x)) if x.dim() == 4 else z
 
 
 def key_of(
@@ -91,12 +170,11 @@ def key_of(
     described: Signature,
     affine: Affine[Tensor],
     running: Running[Tensor],
-    epilogue: Epilogue[Tensor],
     training: bool,
     eps: float,
     processes: int = 1,
 ) -> Hashable:
-    """Return all that the checks and `prepare` depend on. The momentum's value is given to each run."""
+    """Return all that a `Kind` depends on. The momentum's value is given to each run."""
     momentum = running.momentum
     if type(eps) is not float or type(momentum) is not float:
         check_scalars(training, momentum, eps)
@@ -109,13 +187,9 @@ def key_of(
         _tensor_key(running.var),
         _tensor_key(running.counter),
         momentum is None,
-        _tensor_key(epilogue.residual),
-        epilogue.activation,
-        epilogue.slope,
         bool(training),
         float(eps),
         processes,
-        torch.is_grad_enabled(),
         setting.name,
     )
 
@@ -156,78 +230,3 @@ def _flat(
 def finish(z: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
     """Apply the epilogue as torch ops."""
     return torch_ops.add_and_activate(z, epilogue.residual, epilogue.activation, epilogue.slope)
-
-
-def apply(
-    call: Call,
-    x: Tensor,
-    affine: Affine[Tensor],
-    running: Running[Tensor],
-    epilogue: Epilogue[Tensor],
-    peers: Peers | None = None,
-) -> Tensor:
-    """Run a prepared call, under autograd only if a gradient is needed."""
-    record("batch_norm", call.context.backend)
-    if call.differentiable:  # Autograd looks for tensors only among the direct arguments.
-        return _apply(x, epilogue.residual, affine.weight, affine.bias, running, peers, call)
-    return call.forward(x, epilogue.residual, affine.weight, affine.bias, *_fields(running), peers)
-
-
-def _fields(running: Running[Tensor]) -> tuple[Any, ...]:
-    momentum = running.momentum
-    return running.mean, running.var, running.counter, None if momentum is None else float(momentum)
-
-
-class BatchNormFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running: Running[Tensor],
-        peers: Peers | None,
-        call: Call,
-    ) -> Tensor:
-        y, *saved = call.forward(x, residual, weight, bias, *_fields(running), peers)
-        ctx.save_for_backward(*saved)
-        ctx.context, ctx.peers = call.context, peers
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        context, saved = ctx.context, ctx.saved_tensors
-        run = backward_runner("batch_norm_backward", plan_backward, context, grad_output, saved)
-        if run is None:
-            return *_torch_backward(context, grad_output, saved, ctx.peers), None, None, None
-        return *run(grad_output, *saved, ctx.peers), None, None, None
-
-
-_apply = direct_apply(BatchNormFunction)
-
-
-def _torch_backward(
-    context: Context, grad_output: Tensor, saved: tuple[Any, ...], peers: Peers | None
-) -> list[Tensor | None]:
-    x, residual, gate, stats, weight, bias = saved
-    grad_input, *others = torch_ops.backward(
-        grad_output,
-        Saved(stats, x, None if gate is None else _passed(gate, grad_output.shape, context.layout)),
-        Affine(weight, bias),
-        Epilogue(residual, context.activation, context.slope),
-        training=context.training,
-        eps=context.eps,
-        total=peers.total if peers else None,
-    )
-    grads = to_layout(grad_input, context.layout), *others
-    return [grad if wanted else None for grad, wanted in zip(grads, context.wanted, strict=True)]
-
-
-def _passed(gate: Tensor, shape: torch.Size, layout: torch.memory_format) -> Tensor:
-    """Return where ReLU let its input through, from its output or its bit mask."""
-    if gate.dtype != torch.uint8:
-        return ~(gate <= 0)
-    bits = gate[:, None] >> torch.arange(8, dtype=torch.uint8, device=gate.device)
-    strides = torch.empty(shape, device="meta", memory_format=layout).stride()
-    return (bits & 1).bool().as_strided(shape, strides)

@@ -9,14 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from .._backends.choice import KERNEL_DTYPES, resolve, setting
-from .._backends.log import record
 from .._backends.protocol import Backend
 from .._backends.torch_ops import sync_batch_norm as torch_ops
 from .._backends.tracing import eager_signature
 from .._norm_arguments import Affine, Epilogue, Running
-from .batch_norm import BatchNormFunction, apply, calls, finish, key_of
+from .._schedule import Signature
+from .batch_norm import Kind, Norm, complete, finish, key_of, kinds, plan_kernels
+from .batch_norm_autograd import BatchNormFunction
 from .batch_norm_checks import check_residual, check_scalars, check_vectors
-from .batch_norm_schedules import Call, Context, context_of, prepare
+from .batch_norm_schedules import Call, Context, context_of
 from .peers import Peers
 
 
@@ -31,36 +32,51 @@ def run(
 ) -> Tensor:
     """`batch_norm.run` in training, for input of two or more dimensions."""
     described = eager_signature(x)
-    key = described and key_of(x, described, affine, running, epilogue, True, eps, peers.size)
-    call = calls.get(key)
-    if call is not None:
-        return apply(call, x, affine, running, epilogue, peers)
+    norm = check(x, described, affine, running, eps, peers)
+    if norm is not None:
+        return complete(norm, epilogue) if described else complete(norm, epilogue, BatchNormFunction.apply)
 
-    if x.dtype not in KERNEL_DTYPES:
-        raise RuntimeError(f"SyncBatchNorm: input must be floating point, not {x.dtype}")
-    check_scalars(True, running.momentum, eps)
-    reason = check_vectors(x, affine, running, training=True)
-    fusable = epilogue.residual is None or check_residual(x, epilogue.residual)
+    if epilogue.residual is not None:
+        check_residual(x, epilogue.residual)
     if not x.numel():
         return finish(_join_without_data(x, affine, running, epilogue.residual, eps, peers), epilogue)
-    if x.dim() != 4 or not fusable:
-        image = x if x.dim() == 4 else x.reshape(*x.shape[:2], 1, -1)
-        z = run(image, affine, running, Epilogue(), eps=eps, peers=peers)
-        return finish(z if x.dim() == 4 else z.reshape(x.shape), epilogue)
+    z = run(x.reshape(*x.shape[:2], 1, -1), affine, running, Epilogue(), eps=eps, peers=peers)
+    return finish(z.reshape(x.shape), epilogue)
 
-    if key is None:
-        reason = "the input is a tensor subclass, or the call is traced"
-    backend = Backend("torch", None, reason) if reason else resolve(setting.name, x.device)
-    if backend.kernels is not None:
-        call = prepare(
-            backend, x, affine, running, epilogue, training=True, eps=float(eps), processes=peers.size
-        )
-        return apply(calls.add(key, call), x, affine, running, epilogue, peers)
 
-    record("batch_norm", backend)
-    context = context_of(backend, x, affine, epilogue, training=True, eps=float(eps), shared=True)
-    call = Call(context, differentiable=True, forward=functools.partial(_torch_forward, context))
-    return BatchNormFunction.apply(x, epilogue.residual, affine.weight, affine.bias, running, peers, call)
+def check(
+    x: Tensor,
+    described: Signature | None,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
+    eps: float,
+    peers: Peers,
+) -> Norm | None:
+    """`batch_norm.check`. It returns None for an input that is empty or not 4D, which only `run` takes."""
+    key = described and key_of(x, described, affine, running, True, eps, peers.size)
+    kind = kinds.get(key)
+    if kind is None:
+        if x.dtype not in KERNEL_DTYPES:
+            raise RuntimeError(f"SyncBatchNorm: input must be floating point, not {x.dtype}")
+        check_scalars(True, running.momentum, eps)
+        reason = check_vectors(x, affine, running, training=True)
+        if x.dim() != 4 or not x.numel():
+            return None
+        if key is None:
+            reason = "the input is a tensor subclass, or the call is traced"
+        backend = Backend("torch", None, reason) if reason else resolve(setting.name, x.device)
+        if backend.kernels is None:
+            kind = Kind(backend, not reason, _plan_torch_ops, {})
+        else:
+            kind = kinds.add(key, Kind(backend, True, plan_kernels, {}))
+    return Norm(kind, x, affine, running, True, eps, peers)
+
+
+def _plan_torch_ops(norm: Norm, epilogue: Epilogue[Tensor]) -> Call:
+    context = context_of(
+        norm.kind.backend, norm.x, norm.affine, epilogue, training=True, eps=float(norm.eps), shared=True
+    )
+    return Call(context, differentiable=True, forward=functools.partial(_torch_forward, context))
 
 
 def _torch_forward(

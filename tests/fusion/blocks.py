@@ -324,6 +324,25 @@ def used_by_a_handler_of_the_shortcut(self, x):
         return out
 
 
+@fuses("relu")
+def inside_a_try_block(self, x):
+    try:
+        out = self.bn(x)
+        out = self.relu(out)
+    except ValueError:
+        out = x
+    return out
+
+
+@fuses("")
+def before_a_try_block(self, x):
+    out = self.bn(x)
+    try:
+        return self.relu(out)
+    except ValueError:
+        return x
+
+
 @fuses("")
 def captured_by_a_closure(self, x):
     out = self.bn(x)

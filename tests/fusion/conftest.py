@@ -12,6 +12,7 @@ def remembered(monkeypatch):
         earlier = lookahead._remembered.get(id(module), ())
         decision = lookahead.decide(module, frame)
         assert decision == lookahead._LookAhead(frame).decision
+        assert not decision.reason.startswith(lookahead.FAILED)
         found.append(any(decision is each for _, each in earlier))
         return decision
 

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import gpu_nn2d
 from tests.fusion.blocks import CASES, block
-from tests.fusion.models import CHANNELS, assert_same_step, batch, fusions, step, twins
+from tests.fusion.models import CHANNELS, assert_same_step, batch, fusions, twins
 from tests.support.targets import activate
 
 
@@ -170,13 +169,3 @@ def test_no_tensor_outlives_its_variable():
     with activate("torch"), torch.no_grad():
         assert fusions(fused, batch()) == ["relu"]
         assert fused(batch()) is True
-
-
-def test_overwriting_a_residual_that_backward_needs_raises(kernel_target):
-    def forward(self, x):
-        shortcut = x * 2
-        out = F.silu(self.bn(x) + shortcut)
-        return out + shortcut.mul_(2)
-
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        step(gpu_nn2d.fuse(block(forward).to(kernel_target.device)), batch(dtype=torch.float32))

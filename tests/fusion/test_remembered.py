@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import gpu_nn2d
 from tests.fusion.models import CHANNELS, assert_same_step, batch, fusions, network, twins
@@ -157,3 +158,31 @@ def test_nothing_that_is_remembered_keeps_a_model_alive(target, cyclic):
     if cyclic:
         gc.collect()
     assert [each() for each in objects if each() is not None] == []
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.act, self.weight = nn.BatchNorm2d(CHANNELS), nn.ReLU(), nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return self.act(self.bn(x)) * self.weight
+
+
+def test_nor_a_module_that_has_a_class_of_its_own():
+    """A parametrisation makes a class that refers to its one module."""
+    model = gpu_nn2d.fuse(nn.Sequential(weight_norm(Scaled())))
+    assert fusions(model, batch(dtype=torch.float32, device="cpu")) == ["relu"]
+    objects = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
+    del model
+    gc.collect()
+    assert [each() for each in objects if each() is not None] == []
+
+
+def test_an_attribute_that_becomes_a_property_counts_at_the_next_call(monkeypatch):
+    stock, fused = twins(Scaled())
+    assert_same_step(stock, fused, batch())
+    monkeypatch.setattr(
+        Scaled, "act", property(lambda self: lambda x: x * isinstance(x, torch.Tensor)), False
+    )
+    assert_same_step(stock, fused, batch())

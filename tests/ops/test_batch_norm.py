@@ -8,6 +8,7 @@ from torch import nn
 
 import gpu_nn2d
 from gpu_nn2d import functional, reference
+from tests.support import torchscript
 from tests.support.checks import ACTIVATIONS, BatchNormCase
 from tests.support.tensors import DTYPES, LAYOUTS, array, assert_matches, name_of, random, saved_by
 
@@ -142,11 +143,9 @@ def test_nan_or_inf_spoils_only_its_channel(target, activation, poison, layout):
 
 
 @pytest.mark.parametrize("layout", DENSE)
-def test_accurate_far_from_zero(target, layout):
-    if target.name == "torch" and target.device.type == "cuda":
-        pytest.skip("the torch backend on a GPU is cuDNN, with its accuracy")
-    ours, _ = pair(target, channels=3, momentum=1.0)
-    x = random((6, 3, 9, 9), device=target.device, layout=layout, mean=1000, std=0.1)
+def test_accurate_far_from_zero(kernel_target, layout):
+    ours, _ = pair(kernel_target, channels=3, momentum=1.0)
+    x = random((6, 3, 9, 9), device=kernel_target.device, layout=layout, mean=1000, std=0.1)
     x[:, 1] = 100.1
     y = ours(x)
     expected = reference.batch_norm(
@@ -156,6 +155,17 @@ def test_accurate_far_from_zero(target, layout):
     np.testing.assert_allclose(array(y), expected.output, atol=1e-3)
     np.testing.assert_allclose(array(ours.running_var), expected.running_var, rtol=1e-4)
     assert (y[:, 1] == ours.bias[1]).all()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_torch_backend_gives_stocks_bits_far_from_zero(training):
+    stock = nn.BatchNorm2d(3).train(training)
+    stock.running_mean.fill_(1000)
+    ours, x = gpu_nn2d.convert(copy.deepcopy(stock)), random((6, 3, 9, 9), mean=1000, std=0.1)
+    with gpu_nn2d.use_backend("torch"):
+        torch.testing.assert_close(
+            (ours(x), ours.state_dict()), (stock(x), stock.state_dict()), rtol=0, atol=0
+        )
 
 
 @pytest.mark.parametrize("layout", DENSE)
@@ -372,3 +382,24 @@ def test_a_bad_call_names_its_cause_and_changes_nothing(target, name, after_good
         call(ours, x)
     assert not target.launches
     assert_same_state(ours, stock)
+
+
+def test_one_layer_may_run_twice_on_few_values_before_backward(target):
+    """With two values per channel, some channel always lies far from zero for its spread."""
+    a, b = (random((2, 64, 1, 1), torch.float32, target.device) * 1e-3 + 1 for _ in range(2))
+    layer = gpu_nn2d.BatchNorm2d(64).to(target.device)
+    (layer(a) * layer(b)).sum().backward()
+    assert layer.weight.grad.isfinite().all()
+    assert layer.num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("scripted", [False, True])
+def test_a_cumulative_average_may_change_before_an_earlier_calls_backward(target, scripted):
+    x = random((2, 3, 4, 4), torch.float64, target.device).requires_grad_()
+    layer = gpu_nn2d.BatchNorm2d(3, momentum=None).to(x)
+    layer = torchscript.script(layer) if scripted else layer
+    versions = layer.running_mean._version, layer.running_var._version
+    loss = layer.eval()(x).sum()
+    (loss + layer.train()(x).sum()).backward()
+    assert (layer.running_mean._version, layer.running_var._version) == versions
+    torch.testing.assert_close(layer.running_mean, x.detach().mean((0, 2, 3)))

@@ -11,11 +11,9 @@ from ..._norm_arguments import Affine, Epilogue, Saved
 from . import activation as activations
 from .precision import widen
 
-# torch's CPU kernel computes `x * scale + shift`, whose error grows with |mean| / std. At this ratio it
-# is about 1e-5 of a standard deviation.
-_WELL_CENTRED = 100.0
-# The offset need only be rough, and a full pass would double the layer's time.
-_SAMPLES_PER_ROW = 4
+# Inside it, in-place ops leave version counters alone. Stock's kernels update the running statistics in that
+# way, so an earlier call that has saved them can still run its backward pass.
+unversioned = torch._C._AutoDispatchBelowADInplaceOrView
 
 # What `forward` takes after x. TorchScript compiles it, and knows no groups.
 Arguments = tuple[
@@ -71,7 +69,8 @@ def _count(
     if momentum is None and (torch.jit.is_tracing() or x.numel() > 0):  # `jit.trace` cannot branch
         for running, batch in [(running_mean, mean), (running_var, var)]:
             if running is not None and batch is not None:
-                running.add_((widen(batch) - running) / counter)
+                target = running.data if torch.jit.is_scripting() else running  # as `unversioned` does
+                target.add_((widen(batch) - running) / counter)
 
 
 def forward_eager(
@@ -84,41 +83,22 @@ def forward_eager(
     training: bool,
     momentum: float | None,
     eps: float,
-    may_centre: bool,
 ) -> Tensor:
-    """`forward`, but with `may_centre` a float32 CPU image that lies far from zero is centred first.
+    """`forward` for a call that no tracer records."""
+    mean, var, factor = _targets(running_mean, running_var, counter, momentum)
 
-    Other data gives stock's result bit for bit. On a GPU the test would cost a host synchronisation.
-    """
-    offset, shifted_mean = None, running_mean
-    if may_centre and x.is_cpu and x.dtype == torch.float32 and x.numel():
-        offset = _large_offset(x.detach(), None if training else running_mean, running_var)
-    if offset is not None:
-        x, shifted_mean = x - offset[:, None, None], None if running_mean is None else running_mean - offset
-    mean, var, factor = _targets(shifted_mean, running_var, counter, momentum)
-
-    def finish() -> None:
-        _count(x, shifted_mean, running_var, counter, momentum, mean, var)
-        if training and offset is not None and running_mean is not None and shifted_mean is not None:
-            running_mean.copy_(shifted_mean + offset)
+    def count() -> None:
+        with unversioned():
+            _count(x, running_mean, running_var, counter, momentum, mean, var)
 
     try:
         y = F.batch_norm(x, mean, var, _weight_or_ones(weight, bias), bias, training, factor, eps)
     except _StopRecomputationError:
         # Checkpointing ends its second pass at the last saved tensor. Stock has updated all buffers by then.
-        finish()
+        count()
         raise
-    finish()
+    count()
     return y
-
-
-def _large_offset(x: Tensor, mean: Tensor | None, var: Tensor | None) -> Tensor | None:
-    """Return the means of the channels that lie far from zero (0 for the others), or None if none does."""
-    if mean is None or var is None:
-        step = max(1, x.shape[3] // _SAMPLES_PER_ROW)
-        var, mean = torch.var_mean(x[..., ::step], (0, 2, 3), correction=0)
-    far = mean.square() > _WELL_CENTRED**2 * var
-    return torch.where(far, mean, 0) if far.any() else None
 
 
 def add_and_activate(z: Tensor, residual: Tensor | None, activation: str | None, slope: float) -> Tensor:

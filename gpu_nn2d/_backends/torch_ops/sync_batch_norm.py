@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._norm_arguments import Affine, Running
+from .batch_norm import unversioned
 from .precision import widen
 
 _AXES = (0, 2, 3)
@@ -33,13 +34,14 @@ def forward(
     stats = torch.stack([mean, torch.rsqrt(m2 / count + eps), count]).to(x.dtype)
 
     rate: Tensor | float = float(running.momentum or 0.0)
-    if running.counter is not None:
-        running.counter.add_(1)
-        rate = 1 / running.counter.double() if running.momentum is None else rate
-    for average, batch in ((running.mean, mean), (running.var, m2 / (count - 1))):
-        if average is not None:
-            blended = ((1 - rate) * average.double() + rate * batch).to(widen(average).dtype)
-            average.copy_(torch.where(count > 1, blended, average))
+    with unversioned():
+        if running.counter is not None:
+            running.counter.add_(1)
+            rate = 1 / running.counter.double() if running.momentum is None else rate
+        for average, batch in ((running.mean, mean), (running.var, m2 / (count - 1))):
+            if average is not None:
+                blended = ((1 - rate) * average.double() + rate * batch).to(widen(average).dtype)
+                average.copy_(torch.where(count > 1, blended, average))
 
     scale = stats[1] if affine.weight is None else stats[1] * affine.weight
     z = (x - stats[0, :, None, None]) * scale[:, None, None]

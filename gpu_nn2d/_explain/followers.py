@@ -1,0 +1,86 @@
+"""Finds the add and the activation that ran after a batch norm as ops of their own.
+
+The look-ahead stops at the first code that it cannot read, so it cannot tell whether anything was there to
+fuse. Watching the ATen ops can. In `relu(drop_path(bn(x)) + skip)` the result passes through a `mul` into an
+`add` and a `relu`: both were missed. In `conv(bn(x))` nothing was.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+# ATen's names without their underscores. ReLU6 arrives as `hardtanh`.
+_ACTIVATIONS = {
+    **{name: name for name in ("relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu", "hardtanh")},
+    **{name: name for name in ("mish", "elu", "celu", "selu", "prelu", "softplus")},
+    **{name: name for name in ("sigmoid", "hardsigmoid", "tanh")},
+    "prelu_kernel": "prelu",
+}
+# Gates, layer scale, dropout and casts: elementwise, so the add or the activation after them still follows.
+_PASSES = frozenset({"mul", "div", "dropout", "native_dropout", "feature_dropout", "to", "to_copy", "clone"})
+# These need the result in memory, so an add that comes later, such as a skip connection, is not the norm's.
+_CONSUMERS = frozenset({"convolution", "conv2d", "conv_transpose2d", "mm", "addmm", "bmm", "linear", "cat"})
+
+
+@dataclass
+class Trail:
+    """What has happened to the result of one call."""
+
+    order: int
+    has_added: bool
+    missed: list[str] = field(default_factory=list)
+    is_open: bool = True
+
+
+class Followers(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._trails = WeakIdKeyDictionary()
+        self._count = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import its compiler, which `explain` has switched off anyway
+
+    def follow(self, result: Tensor, has_added: bool) -> Trail:
+        self._count += 1
+        trail = self._trails[result] = Trail(self._count, has_added)
+        return trail
+
+    def taken_as_residual(self, tensor: Tensor) -> None:
+        """Another batch norm has fused the add, which the torch backend still shows as an op."""
+        trail = self._trails.get(tensor)
+        if trail is not None:
+            trail.missed.clear()
+            trail.is_open = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.__name__.partition(".")[0].strip("_")
+        operands = args[0] if name == "cat" else args
+        trails = [self._trails.get(each) for each in operands if isinstance(each, Tensor)]
+        trails = [trail for trail in trails if trail is not None and trail.is_open]
+        if trails and isinstance(result, Tensor):
+            self._advance(name, trails, result)
+        return result
+
+    def _advance(self, name: str, trails: list[Trail], result: Tensor) -> None:
+        last = max(trails, key=lambda trail: trail.order)  # Of two batch norms, one can take the add.
+        if name in _PASSES:
+            self._trails[result] = last
+        elif name == "add" or name in _ACTIVATIONS or name in _CONSUMERS:
+            for trail in trails:
+                trail.is_open = False
+            if name in _ACTIVATIONS:
+                last.missed.append(_ACTIVATIONS[name])
+            elif name == "add" and not last.has_added:
+                last.missed.append(name)
+                last.has_added = last.is_open = True
+                self._trails[result] = last

@@ -1,0 +1,122 @@
+"""Runs the model, and collects a row for each call of a layer."""
+
+import sys
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._backends import log
+from .._convert import check_model
+from .._fusion.layer import Event, Fusable, observers
+from .._originals import has_foreign_forward
+from .._snapshot import preserved
+from . import layers
+from .followers import Followers, Trail
+from .report import MISSED, NOTHING_FOLLOWS, Explanation, Row
+
+_NO_KERNEL = "no kernel takes this input, or the call is transformed"
+
+
+def explain(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Explanation:
+    """Call `model` without gradients. Return a row for each call of a norm or a layer that gpu_nn2d offers.
+
+    A row has the fields `layer`, `kind`, `shape`, `backend`, `fused` and `reason`. Printed, the rows end in
+    a summary. The model's parameters, buffers and attributes, and the random generators, are left as they
+    were.
+    """
+    check_model(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("explain cannot look inside a TorchScript module; pass the original model")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} is not initialised yet; run the model once before explain")
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())  # DDP and FSDP would wait for a backward pass
+        if "torch._dynamo" in sys.modules:  # or else nothing is compiled
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(preserved(model))
+        calls = stack.enter_context(log.recording(all_threads=False))
+        recorder = _Recorder(model, calls, stack.enter_context(Followers()))
+        observers.append(recorder.batch_norm_ran)
+        stack.callback(observers.remove, recorder.batch_norm_ran)
+        for layer in layers.listed(model):
+            # A hook would stop a batch norm's fusion, so those report by themselves where they can.
+            if not isinstance(layer, Fusable) or has_foreign_forward(layer):
+                stack.enter_context(layer.register_forward_pre_hook(recorder.layer_starts))
+                stack.enter_context(layer.register_forward_hook(recorder.layer_ran, with_kwargs=True))
+        # DataParallel would run replicas, which have no names, on other threads.
+        (model.module if isinstance(model, nn.DataParallel) else model)(*inputs, **keyword_inputs)
+    return Explanation(recorder.rows())
+
+
+class _Recorder:
+    def __init__(self, model: nn.Module, calls: list[log.Call], followers: Followers) -> None:
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self._calls = calls
+        self._followers = followers
+        self._thread = threading.get_ident()
+        self._rows: list[Row] = []
+        # By row: what has followed a batch norm that took no activation, and the look-ahead's reason.
+        self._unactivated: dict[int, tuple[Trail | None, str]] = {}
+        self._reported: set[int] = set()  # the layers that have sent an event since they last started
+
+    def rows(self) -> list[Row]:
+        rows = self._rows.copy()
+        for index, (trail, reason) in self._unactivated.items():
+            if trail is None:
+                verdict = MISSED
+            else:
+                verdict = f"{MISSED} {' + '.join(trail.missed)}" if trail.missed else NOTHING_FOLLOWS
+            parts = f"{verdict} ({reason})" if reason else verdict, rows[index].reason
+            rows[index] = rows[index]._replace(reason="; ".join(filter(None, parts)))
+        return rows
+
+    def batch_norm_ran(self, event: Event) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        call, has_added = self._take_call(), event.residual is not None
+        if event.residual is not None:
+            self._followers.taken_as_residual(event.residual)
+        if id(event.layer) not in self._names:
+            return
+        self._reported.add(id(event.layer))
+        if event.activation is None:
+            trail = None if event.output is None else self._followers.follow(event.output, has_added)
+            self._unactivated[len(self._rows)] = trail, event.reason
+        fused = tuple(filter(None, ["add" if has_added else None, event.activation]))
+        backend, reason = (call.backend, call.reason) if call else ("torch", _NO_KERNEL)
+        self._add(event.layer, event.input, backend, fused, reason)
+
+    def layer_starts(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        if threading.get_ident() == self._thread:
+            self._take_call()  # A function of ours may have run since the last layer.
+            self._reported.discard(id(layer))
+
+    def layer_ran(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
+        if threading.get_ident() != self._thread or id(layer) in self._reported:
+            return
+        call = self._take_call()
+        if not isinstance(layer, layers.OURS):
+            backend, reason = "stock", layers.why_stock(layer)
+        elif call is not None:
+            backend, reason = call.backend, call.reason
+        elif has_foreign_forward(layer):
+            backend, reason = "stock", "its forward has been replaced on the instance, and does not call ours"
+        else:
+            backend, reason = "torch", _NO_KERNEL
+        x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+        if x is not None and id(layer) in self._names:
+            self._add(layer, x, backend, (), reason)
+
+    def _take_call(self) -> log.Call | None:
+        call = self._calls[-1] if self._calls else None
+        self._calls.clear()
+        return call
+
+    def _add(self, layer: nn.Module, x: Tensor, backend: str, fused: tuple[str, ...], reason: str) -> None:
+        shape = (x.numel(),) if x.is_nested else tuple(x.shape)  # as inside `nn.TransformerEncoder`
+        self._rows.append(Row(self._names[id(layer)], type(layer).__name__, shape, backend, fused, reason))
