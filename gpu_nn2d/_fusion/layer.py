@@ -168,7 +168,7 @@ def call(layer: Fusable, x: Tensor, residual: Tensor | None = None, activation: 
         return _run(layer, x, None, None, None, reason)
 
     adds, activates, awaits_shortcut, reason = decide(layer, sys._getframe(1))
-    if activates and saving.must_repeat_unactivated(layer):
+    if activates and saving.saved_tensor_hooks() and saving.must_repeat_unactivated(layer):
         activates, reason = False, "it took no activation in the checkpoint's first pass"
     if activates or adds:
         pending = layer._defer(x, described)
@@ -188,7 +188,7 @@ def _run(
     reason: str,
 ) -> Tensor:
     name, slope = _activation.parse(activation)
-    if name is None:
+    if name is None and saving.saved_tensor_hooks():
         saving.note_unactivated(layer)
     epilogue = Epilogue(residual, name, slope)
     y = layer._normalize(x, epilogue) if pending is None else pending(epilogue)

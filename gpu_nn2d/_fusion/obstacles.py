@@ -11,6 +11,7 @@ from .._backends import selective_checkpoint
 from . import bytecode
 
 TRACED = "the call is traced or transformed, or its input is a tensor subclass"
+_DEBUGGED = "a debugger is attached"
 
 _MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
 
@@ -31,16 +32,10 @@ def obstacle() -> str:
             return "a TorchFunctionMode is active"
     if torch._C._len_torch_dispatch_stack() and selective_checkpoint.is_active():
         return "selective checkpointing needs the same ops in both of its passes"
-    if _is_debugged():
-        return "a debugger is attached"
-    return ""
-
-
-def _is_debugged() -> bool:
-    """Whether pdb, or the debugger of VS Code or PyCharm, may stop here. Coverage and profilers trace too."""
+    # pdb, and the debuggers of VS Code and PyCharm. Coverage tools and profilers trace too, but never stop.
     tracer = sys.gettrace()
-    if tracer is not None and (
-        isinstance(getattr(tracer, "__self__", None), bdb.Bdb) or "pydevd" in sys.modules
-    ):
-        return True
-    return _MONITORING is not None and _MONITORING.get_tool(_MONITORING.DEBUGGER_ID) is not None
+    if tracer and (isinstance(getattr(tracer, "__self__", None), bdb.Bdb) or "pydevd" in sys.modules):
+        return _DEBUGGED
+    if _MONITORING and _MONITORING.get_tool(_MONITORING.DEBUGGER_ID):
+        return _DEBUGGED
+    return ""

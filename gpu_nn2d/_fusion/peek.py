@@ -121,40 +121,31 @@ class Scope:
 
 
 def attribute(owner: Any, name: str, default: Any = UNKNOWN) -> Any:
-    """Return `getattr(owner, name, default)`."""
-    place = _place_of(type(owner), name)
-    if place == "module":
-        state = owner.__dict__
-        if name in state:
-            return state[name]
-        if name in state["_modules"]:  # A name is in one of the three at most.
-            return state["_modules"][name]
-        for store in ("_parameters", "_buffers"):
-            if name in state[store]:
-                return state[store][name]
-        return default
-    if place == "namespace":
-        return owner.__dict__.get(name, UNKNOWN)
-    return getattr(owner, name, default) if place == "plain" and owner is not UNKNOWN else UNKNOWN
+    """Return `getattr(owner, name, default)`.
 
-
-def _place_of(kind: Any, name: str) -> str | None:
-    """Return how instances of `kind` find `name`, or None if that may run code.
-
-    The answer is not cached. A class can change, and one made for a single module, as by `weight_norm`,
-    refers to that module.
+    Nothing about the class is cached. A class can change, and one made for a single module, as by
+    `weight_norm`, would keep that module alive.
     """
+    kind: Any = type(owner)
     if kind is ModuleType:
-        return "namespace"
-    if kind.__getattribute__ is not _PLAIN_GETATTRIBUTE:
-        return None
+        return owner.__dict__.get(name, UNKNOWN)
+    if owner is UNKNOWN or kind.__getattribute__ is not _PLAIN_GETATTRIBUTE:
+        return UNKNOWN
     for base in kind.__mro__:
         if name in base.__dict__:
-            found = base.__dict__[name]
-            is_plain = type(found) in (FunctionType, staticmethod) or not hasattr(type(found), "__get__")
-            return "plain" if is_plain else None
+            found = type(base.__dict__[name])
+            is_plain = found in (FunctionType, staticmethod) or not hasattr(found, "__get__")
+            return getattr(owner, name, default) if is_plain else UNKNOWN
     fallback = getattr(kind, "__getattr__", None)
-    return "module" if fallback is _MODULE_GETATTR else "plain" if fallback is None else None
+    if fallback is not _MODULE_GETATTR:
+        return getattr(owner, name, default) if fallback is None else UNKNOWN
+    state = owner.__dict__
+    if name in state:
+        return state[name]
+    for store in ("_modules", "_parameters", "_buffers"):  # A name is in one of the three at most.
+        if name in state[store]:
+            return state[store][name]
+    return default
 
 
 def item(container: Any, key: Any) -> Any:

@@ -16,6 +16,7 @@ The fused backward pass reads the last one only for ReLU, where it is the output
 would take `y` for its input, so a layer that was unfused in the first pass stays unfused in the second.
 """
 
+import functools
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -34,10 +35,13 @@ from .._ops.peers import Peers
 # which lives until its backward pass has run.
 _unactivated: WeakKeyDictionary[nn.Module, WeakSet[Any]] = WeakKeyDictionary()
 
+# Returns the saved-tensor hooks in force, or None. Callers test it first, since there seldom are any.
+saved_tensor_hooks = functools.partial(_top_saved_tensors_default_hooks, False)
 
-def checkpoint_hook() -> Any:
+
+def _checkpoint_hook() -> Any:
     """Return the pack hook of the checkpointed pass that is running, or None."""
-    hooks = _top_saved_tensors_default_hooks(False)
+    hooks = saved_tensor_hooks()
     return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
 
 
@@ -47,14 +51,14 @@ def _is_first_pass(hook: Any) -> bool:
 
 def note_unactivated(layer: nn.Module) -> None:
     """Note that `layer` runs without an activation."""
-    hook = checkpoint_hook()
+    hook = _checkpoint_hook()
     if hook is not None and _is_first_pass(hook):
         _unactivated.setdefault(layer, WeakSet()).add(hook)
 
 
 def must_repeat_unactivated(layer: nn.Module) -> bool:
     """Whether this may be the second pass of a region in which `layer` took no activation."""
-    hook = checkpoint_hook()
+    hook = _checkpoint_hook()
     return hook is not None and not _is_first_pass(hook) and bool(_unactivated.get(layer))
 
 
@@ -73,7 +77,7 @@ def complete_like_stock(norm: Norm, epilogue: Epilogue[Tensor]) -> Tensor:
     if activation is None:
         return complete(norm, epilogue)
 
-    if checkpoint_hook() is not None:
+    if saved_tensor_hooks() and _checkpoint_hook():
         unfused_saves_input = norm.training or trains_weight or trains_bias
         if activation == "relu" or (residual is None and unfused_saves_input):
             return complete(norm, epilogue, _apply_checkpointed)

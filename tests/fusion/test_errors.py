@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gpu_nn2d
-from gpu_nn2d._fusion import layer, lookahead, peek
+from gpu_nn2d._fusion import callees, layer, lookahead
 from gpu_nn2d._ops import batch_norm
 from tests.fusion.blocks import block
 from tests.fusion.models import CHANNELS, Residual, assert_same_step, batch, frozen, fusions, twins
@@ -114,6 +114,6 @@ def test_a_fault_in_the_look_ahead_leaves_the_site_unfused(monkeypatch):
     monkeypatch.setattr(layer, "decide", lookahead.decide)  # conftest.py would report the fault
     stock, fused = twins(Residual())
     assert_same_step(stock, fused, batch())
-    monkeypatch.setattr(peek, "_place_of", fail)  # which checks of remembered decisions call too
+    monkeypatch.setattr(callees, "_role_of_module", fail)  # which checks of remembered decisions call too
     assert_same_step(stock, fused, batch())
     assert "the look-ahead failed with ZeroDivisionError" in gpu_nn2d.explain(fused, batch())[0].reason
