@@ -38,7 +38,7 @@ audit: $(VENV)/.dev
 test-oldest: $(VENV)-oldest/.ready
 	$(VENV)-oldest/bin/python -m pytest -n auto --dist worksteal -q $(OLDEST_FILTER) \
 		tests/ops tests/triton_kernels tests/test_modules.py tests/test_convert.py \
-		tests/test_explain.py tests/fusion/test_patches.py tests/fusion/test_saving.py
+		tests/test_explain.py tests/fusion/test_patches.py tests/fusion/test_saved_tensors.py
 	$(VENV)-oldest/bin/python $(LAUNCH_TESTS)
 
 # The fusion tests on the torch backend, under other Pythons. It needs micromamba.

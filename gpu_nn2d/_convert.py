@@ -8,6 +8,7 @@ import importlib
 from types import MethodType
 from typing import Any, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -124,6 +125,11 @@ def replaced_code(module: nn.Module) -> str:
     kind = type(module)
     if not is_original(kind.forward, "forward", kind.__module__.partition(".")[0]):
         return f"{kind.__name__}.forward"
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if not is_original(type(module)._check_input_dim, "_check_input_dim"):
+            return f"{kind.__name__}._check_input_dim"
+        if not is_original(torch.batch_norm, "batch_norm"):
+            return "torch.batch_norm"
     for stock, name in _FUNCTIONS.items():
         if isinstance(module, stock) and not is_original(getattr(F, name), name):
             return f"torch.nn.functional.{name}"

@@ -22,7 +22,7 @@ _CONTAINERS = (OrderedDict, dict, list, deque, set)
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
-    """Restore the modules' attributes, parameters and buffers on exit, and the global random generators.
+    """Restore the modules' attributes, parameters, gradients and buffers on exit, and the random generators.
 
     Lists, deques, dicts and sets are restored one level deep. Other objects that a module holds are not.
     What has not changed is not written to.
@@ -36,8 +36,11 @@ def preserved(model: nn.Module) -> Iterator[None]:
         fsdp = sys.modules.get("torch.distributed.fsdp")
         sharded = [module for module in model.modules() if fsdp and isinstance(module, fsdp.FSDPModule)]
         for parameter in model.parameters():
-            if not parameter.is_meta:
-                undo.callback(_restore_parameter, parameter, parameter.data, parameter.detach().clone())
+            undo.callback(_restore_attribute, parameter, "requires_grad", parameter.requires_grad)
+            undo.callback(_restore_attribute, parameter, "grad", parameter.grad)
+            for tensor in (parameter.grad, parameter):
+                if tensor is not None and not tensor.is_meta:
+                    undo.callback(_restore_values, tensor, tensor.data, tensor.detach().clone())
         copies: dict[int, Tensor] = {}
         for module in model.modules():
             state = vars(module)
@@ -52,6 +55,8 @@ def preserved(model: nn.Module) -> Iterator[None]:
                     if isinstance(value, Tensor):
                         if id(value) not in copies:
                             copies[id(value)] = value.detach().clone()
+                            if is_ordinary(value):  # which may carry attributes, such as a scale
+                                vars(copies[id(value)]).update(vars(value))
                         undo.callback(operator.setitem, store, name, value)
                         store[name] = copies[id(value)]
         # `fully_shard` leaves the outermost module's parameters gathered, and must be told to undo that.
@@ -60,13 +65,24 @@ def preserved(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _restore_parameter(parameter: Tensor, data: Tensor, values: Tensor) -> None:
-    """`data` is the parameter's memory, with a version counter of its own. `values` is what that held."""
+def _restore_attribute(owner: object, name: str, value: object) -> None:
+    if getattr(owner, name) is not value:
+        setattr(owner, name, value)
+
+
+def _restore_values(tensor: Tensor, data: Tensor, values: Tensor) -> None:
+    """`data` is the tensor's memory, with a version counter of its own. `values` is what that held."""
+    is_plain = is_ordinary(data) and not data.is_quantized
     with torch.inference_mode(data.is_inference()):
-        if not (is_ordinary(data) and torch.equal(data, values)):
+        if not (is_plain and torch.equal(_bytes(data), _bytes(values))):
             data.copy_(values)
-        if is_ordinary(data) and _place(parameter) != _place(data):  # as after `weight.data = ...`
-            parameter.data = data
+        if is_plain and _place(tensor) != _place(data):  # as after `weight.data = ...`
+            tensor.data = data
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """As bytes, NaN equals itself, and every dtype can be compared."""
+    return tensor.resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:

@@ -55,7 +55,7 @@ class BatchNorm2d(_fusion.FusableBatchNorm, _KnownToOpacus, nn.BatchNorm2d):
         """Return `activation(bn(input) + residual)`; see `gpu_nn2d.functional.batch_norm`."""
         self._check_input_dim(input)
         if not torch.jit.is_scripting():
-            if not isinstance(self, BatchNorm2d):  # reverted
+            if not isinstance(self, BatchNorm2d):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
             return _fusion.call(self, input, residual, activation)
         z = _torch_batch_norm.forward(input, *self._arguments())
@@ -81,7 +81,7 @@ class SyncBatchNorm(_fusion.FusableSyncBatchNorm, _KnownToOpacus, nn.SyncBatchNo
         self, input: Tensor, residual: Tensor | None = None, activation: _Activation = None
     ) -> Tensor:
         """Return `activation(bn(input) + residual)`, with the statistics of the whole group's batch."""
-        if not isinstance(self, SyncBatchNorm):  # reverted
+        if not isinstance(self, SyncBatchNorm):  # called by a wrapper, after `revert`
             return type(self).forward(self, input)
         _check_tensor(input, "input")
         return _fusion.call(self, input, residual, activation)
@@ -120,7 +120,7 @@ class CrossMapLRN2d(_KeepsLayout, nn.CrossMapLRN2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, CrossMapLRN2d):  # reverted
+            if not isinstance(self, CrossMapLRN2d):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
             return _lrn.cross_map_lrn2d(
                 input, self.size, self.alpha, self.beta, self.k, keep_layout=self.keep_layout
@@ -133,7 +133,7 @@ class LocalResponseNorm(nn.LocalResponseNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, LocalResponseNorm):  # reverted
+            if not isinstance(self, LocalResponseNorm):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
             return _lrn.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
         return F.local_response_norm(input, self.size, float(self.alpha), float(self.beta), float(self.k))
@@ -147,7 +147,7 @@ class Softmax2d(_KeepsLayout, nn.Softmax2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, Softmax2d):  # reverted
+            if not isinstance(self, Softmax2d):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
             return _softmax.softmax2d(input, keep_layout=self.keep_layout)
         if input.dim() not in (3, 4):
@@ -163,7 +163,7 @@ class ReplicationPad2d(_KeepsLayout, nn.ReplicationPad2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, ReplicationPad2d):  # reverted
+            if not isinstance(self, ReplicationPad2d):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
             return _pad.replication_pad2d(input, self.padding, keep_layout=self.keep_layout)
         return F.pad(input, self.padding, "replicate")
@@ -174,7 +174,7 @@ class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, AdaptiveAvgPool2d):  # reverted
+            if not isinstance(self, AdaptiveAvgPool2d):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
             return _pool.adaptive_avg_pool2d(input, self.output_size)
         return F.adaptive_avg_pool2d(input, self.output_size)

@@ -95,7 +95,7 @@ def read_folder(folder: Path) -> list[Row]:
 def append(path: Path, rows: Iterable[Row]) -> None:
     """Add rows in one write, under the columns that the file already has.
 
-    A file that cannot be read is left as it is. Part of a row at its end stays at the end.
+    A file that cannot be read is left as it is. If it ends in part of a row, the new rows go before that.
     """
     contents = _load(path)
     added = io.StringIO()
@@ -106,12 +106,12 @@ def append(path: Path, rows: Iterable[Row]) -> None:
     if not contents.columns:
         writer.writeheader()
     writer.writerows({"format": FORMAT, **asdict(row)} for row in rows)
-    kept_last = contents.last_line.encode() if contents.is_cut_short else b""
+    partial_row = contents.last_line.encode() if contents.is_cut_short else b""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     with path.open("r+b") as file:
-        file.seek(-len(kept_last), io.SEEK_END)
-        file.write(added.getvalue().encode() + kept_last)
+        file.seek(-len(partial_row), io.SEEK_END)
+        file.write(added.getvalue().encode() + partial_row)
 
 
 def _load(path: Path) -> _Contents:
@@ -153,6 +153,9 @@ def _parse_header(path: Path, cells: list[str]) -> list[str]:
             f"{path} is not a results file: it has no 'format' column. Its first row must name the columns, "
             f"separated by commas, but starts with {cells[0][:40]!r}"
         )
+    for field in fields(Row):
+        if field.name not in columns and field.default is MISSING:
+            raise UsageError(f"{path} has no column {field.name!r}")
     return columns
 
 
@@ -164,9 +167,6 @@ def _parse_row(path: Path, columns: list[str], cells: list[str]) -> Row:
         raise ValueError(f"it ends before the column {columns[len(cells)]!r}")
     if any(cells[len(columns) :]):
         raise ValueError(f"it has {len(cells)} cells under {len(columns)} columns")
-    for field in fields(Row):
-        if field.name not in record and field.default is MISSING:
-            raise UsageError(f"{path} has no column {field.name!r}")
     return Row(**{name: _parse_cell(name, record[name]) for name in _NAMES if name in record})
 
 

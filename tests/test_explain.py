@@ -4,6 +4,8 @@ import collections
 import copy
 import pickle
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +17,17 @@ from torch.nn.utils.parametrizations import weight_norm
 import gpu_nn2d
 from gpu_nn2d._fusion import bytecode
 from tests.fusion.blocks import block
-from tests.fusion.models import CHANNELS, SHAPE, Residual, batch, conv, description, every_layer, twins
+from tests.fusion.models import (
+    CHANNELS,
+    SHAPE,
+    Residual,
+    batch,
+    conv,
+    description,
+    every_layer,
+    foreign_layers,
+    twins,
+)
 from tests.support import torchscript
 from tests.support.targets import activate
 
@@ -79,7 +91,12 @@ def test_a_model_with_no_such_layer():
 
 def skips(self, x):
     y = self.bn(x)
-    return self.conv(y) + y
+    return F.max_pool2d(y, 1) + y
+
+
+def gated(self, x):
+    y = self.bn(x)
+    return F.relu(y * y.mean((2, 3), keepdim=True).sigmoid() + x)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +109,8 @@ def skips(self, x):
         (lambda self, x: F.mish(self.bn(x)), ["missed mish"]),
         (lambda self, x: F.mish(self.bn(x) + x), ["missed mish"]),
         (lambda self, x: F.relu(F.dropout(self.bn(x), 0.5) + x), ["missed add + relu"]),
-        (lambda self, x: F.relu(self.bn(x) * x.sigmoid() + x), ["missed add + relu"]),
+        (gated, ["missed add + relu"]),
+        (lambda self, x: self.bn(x) + 1, ["nothing follows to fuse"]),
         (lambda self, x: torch.add(*[self.bn(x), self.bn2(x)]), ["nothing follows to fuse", "missed add"]),
     ],
 )
@@ -273,7 +291,7 @@ def test_swapped_tensors_come_back_and_others_are_not_written_to():
 
     model = block(forward)
     model.scripted = torchscript.script(nn.BatchNorm2d(CHANNELS))
-    model.expanded = nn.Parameter(torch.ones(1).expand(3))  # `copy_` would raise
+    model.expanded = nn.Parameter(torch.full((1,), torch.nan).expand(3))  # `copy_` would raise
     model.offloaded = nn.Parameter(torch.ones(1, device="meta"))
 
     def places():
@@ -283,6 +301,41 @@ def test_swapped_tensors_come_back_and_others_are_not_written_to():
     gpu_nn2d.explain(model, torch.randn(SHAPE))
     assert places() == before
     assert model.scripted.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_model_that_trains_itself_in_forward(has_gradients):
+    def forward(self, x):
+        with torch.enable_grad():
+            (self.bn(x).square().sum() * self.bn.running_mean.scale).backward()
+        self.bn.requires_grad_(False)
+
+    model = block(forward)
+    model.bn.running_mean.scale = 2
+    gradient = model.bn.weight.grad = torch.ones(CHANNELS) if has_gradients else None
+    gpu_nn2d.explain(model, torch.randn(SHAPE))
+    assert model.bn.weight.requires_grad and model.bn.weight.grad is gradient and model.bn.bias.grad is None
+    assert gradient is None or gradient.tolist() == [1] * CHANNELS
+
+
+def test_other_libraries_layers_have_rows_when_their_own_code_runs():
+    _, fused = twins(foreign_layers())
+    rows = gpu_nn2d.explain(fused, batch().as_subclass(Tagged))
+    assert [(row.layer, row.backend) for row in rows] == [("0", "stock"), ("2", "stock"), ("3", "stock")]
+    assert all("tensor subclass" in row.reason for row in rows)
+
+
+def test_a_model_that_starts_the_compiler_by_itself():
+    code = (
+        "import torch, gpu_nn2d\n"
+        "class Model(torch.nn.Sequential):\n"
+        "    def forward(self, x):\n"
+        "        return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (self[0](x),))\n"
+        "print(len(gpu_nn2d.explain(gpu_nn2d.fuse(Model(torch.nn.BatchNorm2d(2))), torch.ones(2, 2, 2, 2))))"
+    )
+    root = gpu_nn2d.__path__[0] + "/.."
+    result = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
+    assert result.stdout == "1\n", result.stderr
 
 
 def test_it_may_run_between_forward_and_backward(target):

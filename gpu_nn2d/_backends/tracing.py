@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from .._schedule import ALIGNMENT, Signature
-from . import selective_checkpoint
+from .checkpointing import needs_torch_ops, saved_tensor_hooks
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -51,7 +51,8 @@ def eager_signature(tensor: Tensor) -> Signature | None:
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _is_tracing()
-        or (_len_torch_dispatch_stack() and (_has_tracing_mode() or selective_checkpoint.needs_torch_ops()))
+        or (_len_torch_dispatch_stack() and (_has_tracing_mode() or needs_torch_ops()))
+        or (saved_tensor_hooks() and needs_torch_ops())
     ):
         return None
     try:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 # ATen's names without their underscores. ReLU6 arrives as `hardtanh`.
@@ -20,19 +21,22 @@ _ACTIVATIONS = {
     "prelu_kernel": "prelu",
 }
 # Gates, layer scale, dropout and casts: elementwise, so the add or the activation after them still follows.
-_PASSES = frozenset({"mul", "div", "dropout", "native_dropout", "feature_dropout", "to", "to_copy", "clone"})
-# These need the result in memory, so an add that comes later, such as a skip connection, is not the norm's.
-_CONSUMERS = frozenset({"convolution", "conv2d", "conv_transpose2d", "mm", "addmm", "bmm", "linear", "cat"})
+_PASSES = frozenset(
+    {"mul", "div", "add_number", "dropout", "native_dropout", "feature_dropout", "to", "to_copy", "clone"}
+)
+# A gate reads the result through one of these. Any other op needs the result in memory, so an add that comes
+# later, such as a skip connection, could not have been fused.
+_READS = frozenset({"mean", "sum", "amax", "adaptive_avg_pool2d", "detach", "view", "empty_like"})
 
 
 @dataclass
 class Trail:
     """What has happened to the result of one call."""
 
-    order: int
-    has_added: bool
+    order: int  # of the call
+    has_added: bool  # whether its one add, fused or missed, has been seen
     missed: list[str] = field(default_factory=list)
-    is_open: bool = True
+    is_open: bool = True  # False once no later op could have been fused
 
 
 class Followers(TorchDispatchMode):
@@ -45,12 +49,22 @@ class Followers(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import its compiler, which `explain` has switched off anyway
+        return False  # or torch would import its compiler, which takes seconds
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # `torch.cond` and `flex_attention` compile even in an eager model
 
     def follow(self, result: Tensor, has_added: bool) -> Trail:
+        """Start to watch a batch norm's result."""
         self._count += 1
         trail = self._trails[result] = Trail(self._count, has_added)
         return trail
+
+    def consumed(self, tensor: Tensor) -> None:
+        """A kernel of ours, which is no ATen op, has read `tensor`."""
+        if tensor in self._trails:
+            self._trails[tensor].is_open = False
 
     def taken_as_residual(self, tensor: Tensor) -> None:
         """Another batch norm has fused the add, which the torch backend still shows as an op."""
@@ -63,19 +77,20 @@ class Followers(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = func.__name__.partition(".")[0].strip("_")
-        operands = args[0] if name == "cat" else args
-        trails = [self._trails.get(each) for each in operands if isinstance(each, Tensor)]
-        trails = [trail for trail in trails if trail is not None and trail.is_open]
-        if trails and isinstance(result, Tensor):
-            self._advance(name, trails, result)
+        operands = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+        trails = [trail for trail in map(self._trails.get, operands) if trail is not None and trail.is_open]
+        if trails:
+            name = func.__name__.partition(".")[0].strip("_")
+            self._advance(
+                "add_number" if name == "add" and len(operands) == 1 else name, trails, tree_leaves(result)
+            )
         return result
 
-    def _advance(self, name: str, trails: list[Trail], result: Tensor) -> None:
+    def _advance(self, name: str, trails: list[Trail], results: list[Any]) -> None:
         last = max(trails, key=lambda trail: trail.order)  # Of two batch norms, one can take the add.
         if name in _PASSES:
-            self._trails[result] = last
-        elif name == "add" or name in _ACTIVATIONS or name in _CONSUMERS:
+            self._trails[results[0]] = last
+        elif name not in _READS:
             for trail in trails:
                 trail.is_open = False
             if name in _ACTIVATIONS:
@@ -83,4 +98,4 @@ class Followers(TorchDispatchMode):
             elif name == "add" and not last.has_added:
                 last.missed.append(name)
                 last.has_added = last.is_open = True
-                self._trails[result] = last
+                self._trails[results[0]] = last

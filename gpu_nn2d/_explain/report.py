@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# A batch norm that took no activation has a reason that starts with one of these, and ends at the first "; ".
+# A batch norm that fused no activation has a verdict in its reason: from one of these to the first "; ".
 NOTHING_FOLLOWS = "nothing follows to fuse"
 MISSED = "missed"
 
@@ -18,7 +18,7 @@ class Row(NamedTuple):
     layer: str  # its name in `named_modules`
     kind: str  # its class's name
     shape: tuple[int, ...]  # of its input
-    backend: str  # "triton", "cupy", "torch", or "stock" for a layer that is not ours
+    backend: str  # "triton", "cupy", "torch", or "stock" if the layer's own code ran
     fused: tuple[str, ...]  # such as ("add", "relu")
     reason: str  # why no kernel ran or no activation was fused
 

@@ -60,17 +60,14 @@ class _Recorder:
         self._followers = followers
         self._thread = threading.get_ident()
         self._rows: list[Row] = []
-        # By row: what has followed a batch norm that took no activation, and the look-ahead's reason.
-        self._unactivated: dict[int, tuple[Trail | None, str]] = {}
+        # By row: what has followed a batch norm that fused no activation, and the look-ahead's reason.
+        self._unactivated: dict[int, tuple[Trail, str]] = {}
         self._reported: set[int] = set()  # the layers that have sent an event since they last started
 
     def rows(self) -> list[Row]:
         rows = self._rows.copy()
         for index, (trail, reason) in self._unactivated.items():
-            if trail is None:
-                verdict = MISSED
-            else:
-                verdict = f"{MISSED} {' + '.join(trail.missed)}" if trail.missed else NOTHING_FOLLOWS
+            verdict = f"{MISSED} {' + '.join(trail.missed)}" if trail.missed else NOTHING_FOLLOWS
             parts = f"{verdict} ({reason})" if reason else verdict, rows[index].reason
             rows[index] = rows[index]._replace(reason="; ".join(filter(None, parts)))
         return rows
@@ -84,9 +81,11 @@ class _Recorder:
         if id(event.layer) not in self._names:
             return
         self._reported.add(id(event.layer))
+        if event.output is None:
+            self._add(event.layer, event.input, "stock", (), event.reason)
+            return
         if event.activation is None:
-            trail = None if event.output is None else self._followers.follow(event.output, has_added)
-            self._unactivated[len(self._rows)] = trail, event.reason
+            self._unactivated[len(self._rows)] = self._followers.follow(event.output, has_added), event.reason
         fused = tuple(filter(None, ["add" if has_added else None, event.activation]))
         backend, reason = (call.backend, call.reason) if call else ("torch", _NO_KERNEL)
         self._add(event.layer, event.input, backend, fused, reason)
@@ -118,5 +117,7 @@ class _Recorder:
         return call
 
     def _add(self, layer: nn.Module, x: Tensor, backend: str, fused: tuple[str, ...], reason: str) -> None:
+        if not isinstance(layer, nn.AdaptiveAvgPool2d):  # which may belong to a gate
+            self._followers.consumed(x)
         shape = (x.numel(),) if x.is_nested else tuple(x.shape)  # as inside `nn.TransformerEncoder`
         self._rows.append(Row(self._names[id(layer)], type(layer).__name__, shape, backend, fused, reason))

@@ -12,8 +12,9 @@ from .._norm_arguments import Affine, Epilogue, Running
 from .._ops import batch_norm
 from .._ops.batch_norm_checks import EVAL_ALLOWS_ZERO_EPS
 from .._schedule import Signature
-from . import saving
-from .layer import Event, Fusable, Pending, report
+from . import saved_tensors
+from .layer import Fusable, Pending, report_stock
+from .obstacles import TRACED
 
 
 class Frozen(Fusable):
@@ -38,7 +39,7 @@ class Frozen(Fusable):
         described, running = eager_signature(input), Running(layer.running_mean, layer.running_var)
         assert described is not None  # See `admit`.
         norm = batch_norm.check(input, described, Affine(weight, bias), running, False, layer.eps)
-        return saving.complete_like_stock(norm, epilogue)
+        return saved_tensors.complete_like_stock(norm, epilogue)
 
     def _defer(self, input: Tensor, described: Signature) -> Pending:
         covering(input, setting.name)  # A named backend may refuse. `admit` has checked the rest.
@@ -48,6 +49,7 @@ class Frozen(Fusable):
 def admit(layer: Any, x: Tensor) -> Tensor | None:
     """Return `x` as a batch norm must get it to match the frozen layer, or None if it cannot."""
     if not is_eager(x):
+        report_stock(layer, x, TRACED)
         return None
     mean, var, weight, bias = layer.running_mean, layer.running_var, layer.weight, layer.bias
     if x.dim() != 4 or x.shape[1:2] != mean.shape or torch.promote_types(x.dtype, mean.dtype) != mean.dtype:
@@ -65,5 +67,5 @@ def admit(layer: Any, x: Tensor) -> Tensor | None:
     else:
         # Unlike a batch norm, these layers give float32 for half input.
         return x if x.dtype is mean.dtype else x.to(mean.dtype)
-    report(Event(layer, x, None, None, None, reason))
+    report_stock(layer, x, reason)
     return None

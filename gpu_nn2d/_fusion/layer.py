@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _activation
+from .._backends.checkpointing import saved_tensor_hooks
 from .._backends.torch_ops.batch_norm import Arguments
 from .._backends.tracing import eager_signature
 from .._norm_arguments import Affine, Epilogue, Running
@@ -17,7 +18,7 @@ from .._ops import batch_norm, sync_batch_norm
 from .._ops.peers import Peers, peers_of
 from .._originals import has_foreign_forward
 from .._schedule import Signature
-from . import saving
+from . import saved_tensors
 from .deferred import Activation, Deferred, Unshared
 from .lookahead import decide
 from .obstacles import TRACED, obstacle
@@ -58,7 +59,7 @@ class Fusable(nn.Module):
 
 
 def _pending(norm: batch_norm.Norm | None) -> Pending | None:
-    return functools.partial(saving.complete_like_stock, norm) if norm and norm.kind.is_regular else None
+    return functools.partial(saved_tensors.complete_like_stock, norm) if norm and norm.kind.may_wait else None
 
 
 def _tensors_of(layer: Any) -> tuple[Any, ...]:
@@ -168,7 +169,7 @@ def call(layer: Fusable, x: Tensor, residual: Tensor | None = None, activation: 
         return _run(layer, x, None, None, None, reason)
 
     adds, activates, awaits_shortcut, reason = decide(layer, sys._getframe(1))
-    if activates and saving.saved_tensor_hooks() and saving.must_repeat_unactivated(layer):
+    if activates and saved_tensor_hooks() and saved_tensors.must_repeat_no_activation(layer):
         activates, reason = False, "it took no activation in the checkpoint's first pass"
     if activates or adds:
         pending = layer._defer(x, described)
@@ -188,13 +189,19 @@ def _run(
     reason: str,
 ) -> Tensor:
     name, slope = _activation.parse(activation)
-    if name is None and saving.saved_tensor_hooks():
-        saving.note_unactivated(layer)
+    if name is None and saved_tensor_hooks():
+        saved_tensors.note_no_activation(layer)
     epilogue = Epilogue(residual, name, slope)
     y = layer._normalize(x, epilogue) if pending is None else pending(epilogue)
     if observers:
         report(Event(layer, x, y, residual, name, reason))
     return y
+
+
+def report_stock(layer: nn.Module, x: Tensor, reason: str) -> None:
+    """Tell `explain` that an adapter of another library's layer is about to run that library's code."""
+    if observers:
+        report(Event(layer, x, None, None, None, reason))
 
 
 def report(event: Event) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._device import DeviceContext
 
-from .._backends import selective_checkpoint
+from .._backends import checkpointing
 from . import bytecode
 
 TRACED = "the call is traced or transformed, or its input is a tensor subclass"
@@ -30,7 +30,7 @@ def obstacle() -> str:
     for depth in range(torch._C._len_torch_function_stack()):  # `torch.device` pushes a harmless mode
         if type(torch._C._get_function_stack_at(depth)) is not DeviceContext:
             return "a TorchFunctionMode is active"
-    if torch._C._len_torch_dispatch_stack() and selective_checkpoint.is_active():
+    if torch._C._len_torch_dispatch_stack() and checkpointing.is_selective():
         return "selective checkpointing needs the same ops in both of its passes"
     # pdb, and the debuggers of VS Code and PyCharm. Coverage tools and profilers trace too, but never stop.
     tracer = sys.gettrace()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._backends.tracing import is_eager
 from .frozen import Frozen, admit
-from .layer import Fusable, FusableBatchNorm, FusableSyncBatchNorm, call, stock_forward
+from .layer import Fusable, FusableBatchNorm, FusableSyncBatchNorm, call, report_stock, stock_forward
 
 
 def _norm(layer: Fusable, x: Tensor) -> Tensor:
@@ -25,11 +25,12 @@ class BatchNormAct2d(FusableBatchNorm, norm_act.BatchNormAct2d):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, Fusable):  # reverted
+            if not isinstance(self, Fusable):  # called by a wrapper, after `revert`
                 return type(self).forward(self, x)
             # Stock's breaks the graph of `torch.compile` when `momentum` is None.
             if (torch.compiler.is_dynamo_compiling() or is_eager(x)) and x.dim() == 4:
                 return self.act(self.drop(_norm(self, x)))
+            report_stock(self, x, "the call is traced, or its input is a tensor subclass or not 4D")
         return self._stock_forward(x)
 
 
@@ -38,9 +39,10 @@ class SyncBatchNormAct(FusableSyncBatchNorm, norm_act.SyncBatchNormAct):
     act: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
-        if not isinstance(self, Fusable):  # reverted
+        if not isinstance(self, Fusable):  # called by a wrapper, after `revert`
             return type(self).forward(self, x)
         if isinstance(x, torch.fx.Proxy) or not (hasattr(self, "drop") and hasattr(self, "act")):
+            report_stock(self, x, "the call is traced, or the layer lacks its activation")
             return super().forward(x)
         return self.act(self.drop(_norm(self, x)))
 
@@ -54,7 +56,7 @@ class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, Frozen):  # reverted
+            if not isinstance(self, Frozen):  # called by a wrapper, after `revert`
                 return type(self).forward(self, x)
             admitted = admit(self, x)
             if admitted is not None:

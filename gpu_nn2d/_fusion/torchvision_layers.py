@@ -13,7 +13,7 @@ class FrozenBatchNorm2d(Frozen, ops.FrozenBatchNorm2d):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, Frozen):  # reverted
+            if not isinstance(self, Frozen):  # called by a wrapper, after `revert`
                 return type(self).forward(self, x)
             admitted = admit(self, x)
             if admitted is not None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _activation
-from .._backends import selective_checkpoint
+from .._backends import checkpointing
 from .._backends.choice import KERNEL_DTYPES, covering, setting
 from .._backends.log import record
 from .._backends.protocol import Backend
@@ -31,7 +31,9 @@ class Kind:
     """What all norms with the same key share, whatever their epilogue."""
 
     backend: Backend
-    is_regular: bool  # False: kernels would not take the arguments, and torch may yet refuse them
+    may_wait: (
+        bool  # for its epilogue. False: the arguments are odd, and only running tells if torch takes them
+    )
     plan: "Callable[[Norm, Epilogue[Tensor]], Call] | None"  # None: separate torch ops
     calls: dict[Hashable, Call]  # by epilogue
 
@@ -95,10 +97,7 @@ def run(
     check_tensor(x, "input")
     if is_traced():
         return finish(torch_ops.forward(x, *_flat(affine, running, training, eps)), epilogue)
-    if running.momentum is None and running.counter is not None and selective_checkpoint.is_active():
-        # A policy may save any op, so the statistics have to change in one op, as stock's do.
-        running = Running(running.mean, running.var, running.counter, 1 / (float(running.counter) + 1))
-    return finish(torch_ops.forward_eager(x, *_flat(affine, running, training, eps)), epilogue)
+    return finish(_forward_eager(x, affine, running, training, eps), epilogue)
 
 
 def check(
@@ -160,9 +159,18 @@ def plan_kernels(norm: Norm, epilogue: Epilogue[Tensor]) -> Call:
 def _on_torch(norm: Norm) -> Tensor:
     record("batch_norm", norm.kind.backend)
     x = norm.x
-    z = torch_ops.forward_eager(x, *_flat(norm.affine, norm.running, norm.training, norm.eps))
+    z = _forward_eager(x, norm.affine, norm.running, norm.training, norm.eps)
     # torch's CUDA code would keep the strides of a transposed input.
     return z.contiguous(memory_format=layout_of(x)) if x.dim() == 4 else z
+
+
+def _forward_eager(
+    x: Tensor, affine: Affine[Tensor], running: Running[Tensor], training: bool, eps: float
+) -> Tensor:
+    if running.momentum is None and running.counter is not None and checkpointing.is_selective():
+        # A policy may save any op, so the statistics have to change in one op, as stock's do.
+        running = Running(running.mean, running.var, running.counter, 1 / (float(running.counter) + 1))
+    return torch_ops.forward_eager(x, *_flat(affine, running, training, eps))
 
 
 def key_of(

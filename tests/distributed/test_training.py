@@ -13,6 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import gpu_nn2d
 from examples.train_distributed import Block
@@ -76,6 +78,28 @@ def test_equals_training_on_one_process(world, wrapper, backend):
         assert fused == [("silu",), ("add", "relu")]
         for name, tensor in expected.state_dict().items():
             assert_matches(torch.tensor(state[name]), array(tensor), scale=10)
+
+
+def checkpointed_gradients(model, ranks, watched=None):
+    torch.manual_seed(0)
+    parts = torch.randn(sum(SIZES), 3, 4, 4, dtype=torch.float64).split(SIZES)
+    with FlopCounterMode(display=False) if watched == "forward" else nullcontext():
+        y = checkpoint(model, torch.cat([parts[rank] for rank in ranks]), use_reentrant=False)
+    with FlopCounterMode(display=False) if watched == "backward" else nullcontext():
+        y.sin().sum().backward()
+    return array(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+
+
+def checkpoint_together(rank, groups, watched, backend):
+    with targets.activate(backend):  # The second process is never watched, and so always fuses.
+        return checkpointed_gradients(OURS(gpu_nn2d.fuse(network())), [rank], None if rank == 1 else watched)
+
+
+@pytest.mark.parametrize("backend", targets.NAMES)
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_may_be_fused_in_one_pass_only(world, watched, backend):
+    total = sum(world.run(checkpoint_together, watched, backend))
+    assert_matches(torch.tensor(total), checkpointed_gradients(network(), range(3)), scale=10)
 
 
 @pytest.mark.parametrize(

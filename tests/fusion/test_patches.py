@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import gpu_nn2d
+from gpu_nn2d._fusion.stand_in import StandIn
 from tests.fusion.blocks import block
 from tests.fusion.models import (
     CHANNELS,
@@ -53,7 +54,7 @@ def shifted(function):
 
     @functools.wraps(function)
     def patch(*args, **kwargs):
-        assert all(isinstance(each, (Tensor, nn.Module, int, float, str)) for each in args)
+        assert not any(isinstance(each, StandIn) for each in args)
         return function(*args, **kwargs) - 0.5
 
     return patch
@@ -141,6 +142,7 @@ def test_a_patch_from_before_the_import_is_not_taken_for_torchs():
     [
         (nn.BatchNorm2d, "forward", "BatchNorm2d"),
         (F, "batch_norm", "BatchNorm2d"),
+        (torch, "batch_norm", "BatchNorm2d"),
         (F, "softmax", "Softmax2d"),
     ],
 )
@@ -152,6 +154,11 @@ def test_a_layer_whose_own_code_is_patched_stays_stock(owner, name, kind, monkey
         rows = gpu_nn2d.explain(fused, batch())
     assert {row.kind for row in rows if row.backend == "stock"} == {kind}
     assert all(f"{name} has been replaced" in row.reason for row in rows if row.kind == kind)
+
+
+def test_so_does_one_whose_check_of_the_rank_is_patched(monkeypatch):
+    monkeypatch.setattr(nn.BatchNorm2d, "_check_input_dim", lambda self, x: None)
+    assert_same_step(*twins(nn.BatchNorm2d(CHANNELS)), batch((3, CHANNELS, 5)))
 
 
 def wrap(layer):

@@ -79,6 +79,7 @@ def test_a_file_that_another_program_saved_opens_whole_and_grows(stored, name):
         (lambda text: text.replace("none", "caf\xe9").encode("cp1252"), "not UTF-8"),
         (lambda text: text.replace(",", ";").encode(), "separated by commas"),
         (lambda text: text.replace('comma"', "comma").rstrip().encode(), "line 7, is damaged"),
+        (lambda text: text[:20].encode(), "no column 'commit'"),
         (lambda text: b"notes with no line end", "not a results file"),
     ],
 )

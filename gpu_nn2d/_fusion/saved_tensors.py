@@ -16,14 +16,12 @@ The fused backward pass reads the last one only for ReLU, where it is the output
 would take `y` for its input, so a layer that was unfused in the first pass stays unfused in the second.
 """
 
-import functools
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch._C._autograd import _top_saved_tensors_default_hooks
 
+from .._backends.checkpointing import current_pass, saved_tensor_hooks
 from .._norm_arguments import Affine, Epilogue, Running
 from .._ops.autograd import direct_apply
 from .._ops.batch_norm import Norm, complete, finish
@@ -31,35 +29,20 @@ from .._ops.batch_norm_autograd import gradients, running_fields
 from .._ops.batch_norm_schedules import Call
 from .._ops.peers import Peers
 
-# For each layer, the regions in whose first pass it took no activation. A region is known by its pack hook,
-# which lives until its backward pass has run.
-_unactivated: WeakKeyDictionary[nn.Module, WeakSet[Any]] = WeakKeyDictionary()
 
-# Returns the saved-tensor hooks in force, or None. Callers test it first, since there seldom are any.
-saved_tensor_hooks = functools.partial(_top_saved_tensors_default_hooks, False)
-
-
-def _checkpoint_hook() -> Any:
-    """Return the pack hook of the checkpointed pass that is running, or None."""
-    hooks = saved_tensor_hooks()
-    return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+def note_no_activation(layer: nn.Module) -> None:
+    """Note that `layer` runs without fusing an activation."""
+    running = current_pass()
+    if running and running.is_first and running.choices:
+        running.choices.without_activation.add(id(layer))
 
 
-def _is_first_pass(hook: Any) -> bool:
-    return hook.__qualname__.startswith("_checkpoint_hook.")
-
-
-def note_unactivated(layer: nn.Module) -> None:
-    """Note that `layer` runs without an activation."""
-    hook = _checkpoint_hook()
-    if hook is not None and _is_first_pass(hook):
-        _unactivated.setdefault(layer, WeakSet()).add(hook)
-
-
-def must_repeat_unactivated(layer: nn.Module) -> bool:
-    """Whether this may be the second pass of a region in which `layer` took no activation."""
-    hook = _checkpoint_hook()
-    return hook is not None and not _is_first_pass(hook) and bool(_unactivated.get(layer))
+def must_repeat_no_activation(layer: nn.Module) -> bool:
+    """Whether this is the second pass of a region in whose first `layer` fused no activation."""
+    running = current_pass()
+    if running is None or running.is_first:
+        return False
+    return running.choices is None or id(layer) in running.choices.without_activation
 
 
 def complete_like_stock(norm: Norm, epilogue: Epilogue[Tensor]) -> Tensor:
@@ -77,9 +60,11 @@ def complete_like_stock(norm: Norm, epilogue: Epilogue[Tensor]) -> Tensor:
     if activation is None:
         return complete(norm, epilogue)
 
-    if saved_tensor_hooks() and _checkpoint_hook():
-        unfused_saves_input = norm.training or trains_weight or trains_bias
-        if activation == "relu" or (residual is None and unfused_saves_input):
+    if saved_tensor_hooks() and current_pass():
+        # To recompute an activation the kernels need the residual and x. The lists above have no place for
+        # the first, and for x only if our norm would save it with no epilogue too.
+        always_saves_x = norm.training or trains_weight or trains_bias
+        if activation == "relu" or (residual is None and always_saves_x):
             return complete(norm, epilogue, _apply_checkpointed)
         return finish(complete(norm, Epilogue(residual)), Epilogue(None, activation, epilogue.slope))
 

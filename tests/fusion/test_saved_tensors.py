@@ -26,6 +26,7 @@ from tests.fusion.models import (
     step,
     twins,
 )
+from tests.support.targets import KERNEL_NAMES, activate
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.LeakyReLU, nn.ReLU])
@@ -146,6 +147,16 @@ def test_a_checkpoint_is_fused_in_both_passes_once_the_watcher_has_gone(target, 
     assert events == ["silu", "relu", "relu", "relu", None, "relu"] * 2
 
 
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize("backend", KERNEL_NAMES)
+def test_a_checkpoints_output_serves_as_the_mask_of_a_large_layer_too(backend, layout):
+    x = batch((6, CHANNELS, 24, 24), layout=layout)
+    pair = twins(block(lambda self, x: F.relu(self.bn(x) + x)))
+    with activate(backend, small_device=True) as target:
+        torch.testing.assert_close(*(checkpointed_step(model, x) for model in pair))
+        assert len(target.launches) > len(target.calls) == 3
+
+
 def test_checkpoints_nest_and_differentiate_twice(target):
     def penalty(model, x):
         inner = functools.partial(checkpoint, model[3:], use_reentrant=False)
@@ -172,6 +183,9 @@ def selective(policy, allow_mutation=False):
 SAVES_BY_DEFAULT = {
     "all but norms": selective(saves_all_but("batch_norm", "add")),
     "all but in-place ops": selective(saves_all_but(), allow_mutation=True),
+    "large outputs": selective(
+        lambda context, op, *args, **kwargs: any(torch.is_tensor(x) and x.numel() > 100 for x in args), True
+    ),
     "all": selective(lambda *_, **__: CheckpointPolicy.MUST_SAVE, allow_mutation=True),
 }
 
@@ -196,3 +210,22 @@ def test_a_policy_that_saves_named_ops_keeps_the_kernels(kernel_target, when):
     assert [call.backend for call in kernel_target.calls if call.op == "batch_norm"] == [
         kernel_target.name
     ] * 12
+
+
+def test_a_plain_checkpoint_inside_such_a_policy_repeats_its_torch_ops(kernel_target):
+    def run(model):
+        inner = functools.partial(checkpoint, model, use_reentrant=False)
+        options = selective(
+            [torch.ops.aten.native_batch_norm.default, torch.ops.aten.cudnn_batch_norm.default]
+        )
+        return step(
+            model, x, lambda x: checkpoint(lambda x: inner(x).sin(), x, use_reentrant=False, **options)
+        )
+
+    x = batch()
+    torch.testing.assert_close(*map(run, twins(network()[:3])))
+
+
+def test_a_cumulative_average_does_not_depend_on_the_arithmetic_that_a_policy_saves(target):
+    x, options = batch(), selective([torch.ops.aten.sub.Tensor, torch.ops.aten.div.Tensor])
+    torch.testing.assert_close(*(checkpointed_step(model, x, **options) for model in twins(network(None))))
