@@ -3,19 +3,22 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# These need a process of their own, under a stand-in for CUDA's driver.
-LAUNCH_TESTS := -m perf.emulator.stub_driver -m pytest -n auto --dist worksteal -q tests/launches
-# Compiling takes most of the tests' time, so two slow repetitions need EVERY_VARIANT=1: comparing the direct
-# and ordinary launch of every Triton variant, and running tests/ops on the oldest Triton. Without it, a
-# sample that reaches every kernel is compared, and the oldest Triton executes each variant once.
+# The launch tests need a process of their own, under a stand-in for CUDA's driver.
+PYTEST_ON_STUB := -m perf.emulator.stub_driver -m pytest -n auto --dist worksteal -q
+OLDEST_LAUNCH_TESTS := tests/launches
+# Compiling takes most of the tests' time, so the slow repetitions need EVERY_VARIANT=1. Without it, direct
+# and ordinary launches are compared for a sample that reaches every kernel, and the oldest Triton executes
+# each variant once and checks its launcher.
 ifndef EVERY_VARIANT
-LAUNCH_TESTS += --deselect tests/launches/test_direct.py::test_every_variant
+PYTEST_ON_STUB += --deselect tests/launches/test_direct.py::test_every_variant
 OLDEST_FILTER := -k "triton_kernels or not triton"
+OLDEST_LAUNCH_TESTS := tests/launches/test_direct.py tests/launches/test_driver.py
 endif
 # The look-ahead reads bytecode, which changes with every Python.
 OTHER_PYTHONS ?= 3.10 3.12 3.14
 # Without bytecode, each of the tests' many processes would spend five seconds more importing torch.
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/uv pip install --quiet
 
 .PHONY: demo test lint audit test-oldest test-pythons gpu-check
 
@@ -24,7 +27,7 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --dist worksteal -q
-	$(BIN)/python $(LAUNCH_TESTS)
+	$(BIN)/python $(PYTEST_ON_STUB) tests/launches
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,15 +42,13 @@ test-oldest: $(VENV)-oldest/.ready
 	$(VENV)-oldest/bin/python -m pytest -n auto --dist worksteal -q $(OLDEST_FILTER) \
 		tests/ops tests/triton_kernels tests/test_modules.py tests/test_convert.py \
 		tests/test_explain.py tests/fusion/test_patches.py tests/fusion/test_saved_tensors.py
-	$(VENV)-oldest/bin/python $(LAUNCH_TESTS)
+	$(VENV)-oldest/bin/python $(PYTEST_ON_STUB) $(OLDEST_LAUNCH_TESTS)
 
 # The fusion tests on the torch backend, under other Pythons. It needs micromamba.
 test-pythons: $(OTHER_PYTHONS:%=test-python-%)
 
-# These environments hold no bytecode, so Python may keep that of the few modules that it imports.
 test-python-%: $(VENV)-%/.python
-	PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(abspath $(<D))/bytecode $(<D)/bin/python -m pytest -q \
-		-p no:cacheprovider -k "not (triton or cupy or test_convergence or test_measurements)" \
+	$(<D)/bin/python -m pytest -q -k "not (triton or cupy or test_convergence or test_measurements)" \
 		tests/fusion tests/test_explain.py
 
 # For a machine that already has torch, Triton, CuPy and pytest-xdist. It installs nothing.
@@ -74,9 +75,9 @@ $(VENV)-oldest/.ready: pyproject.toml | $(BIN)/uv
 $(VENV)-%/.python: constraints.txt | $(VENV)/.dev
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=$*
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --constraint constraints.txt --no-deps torch timm \
+	$(INSTALL) --python $(@D)/bin/python --constraint constraints.txt --no-deps torch timm \
 		"$$($(BIN)/uv pip freeze --quiet --python $(VENV) | grep ^torchvision==)"
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python \
+	$(INSTALL) --python $(@D)/bin/python \
 		filelock fsspec jinja2 networkx numpy pillow pytest pyyaml sympy typing-extensions
 	ln -s $(abspath $(VENV))/lib/python*/site-packages/nvidia $(@D)/lib/python$*/site-packages/
 	touch $@

@@ -17,9 +17,13 @@ torch.backends.cudnn.allow_tf32 = False
 
 
 def _urgency(item):
-    """On a GPU, time may run out. First comes what only a GPU can show, then each variant, then each op."""
-    folders = "triton_kernels", "cupy_kernels", "ops"
-    return not item.get_closest_marker("gpu"), *(item.path.parent.name != folder for folder in folders)
+    """On a GPU, time may run out. First comes what only a GPU can show, then each variant, then each op.
+
+    The slow ResNet tests follow. At the very end they would keep one worker busy and the others idle.
+    """
+    places = "triton_kernels", "cupy_kernels", "ops", "test_resnet"
+    names = item.path.parent.name, item.path.stem
+    return not item.get_closest_marker("gpu"), *(place not in names for place in places)
 
 
 def pytest_collection_modifyitems(items):
