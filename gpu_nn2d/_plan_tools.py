@@ -1,65 +1,104 @@
 """The arithmetic that both backends' launch plans use."""
 
 import math
+from typing import NamedTuple
 
-SECTOR_BYTES = 32  # the least that memory delivers
-BYTES_IN_FLIGHT = 14_000  # on each SM, to keep memory busy: an H100 moves 12.5 KB an SM during one load
-
-
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
+SECTOR_BYTES = 32  # the smallest piece that DRAM and L2 deliver
+LINE_BYTES = 128  # a cache line
 
 
-def round_up(size: int, block: int) -> int:
-    return cdiv(size, block) * block
+def cdiv(size: int, divisor: int) -> int:
+    """Divide, rounding up."""
+    return -(-size // divisor)
 
 
-def power_of_two(size: int) -> int:
-    """The smallest one that is at least `size`."""
+def round_up(size: int, multiple: int) -> int:
+    return cdiv(size, multiple) * multiple
+
+
+def next_power_of_two(size: int) -> int:
+    """Return the smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()
 
 
 def floor_power_of_two(size: int) -> int:
-    """The largest one that is at most `size`, or 1."""
+    """Return the largest power of two that is at most `size`, or 1."""
     return 1 << max(size, 1).bit_length() - 1
 
 
-# One round trip to memory, as a share of the time that a full wave's loads take to arrive. On an H100 that
-# is 1.65 MB worth of bandwidth against some 4 MB in flight.
-_LATENCY = 0.4
-_TAIL = 0.09  # What a last, part-filled wave may cost, where any cut keeps to that.
-_MOST_WAVES = 8  # Beyond this, a last wave costs little however empty it is.
+class MagicNumber(NamedTuple):
+    multiplier: int
+    shift: int
 
 
-def steps_per_program(
-    steps: int, groups: int, *, processors: int, resident: range, min_steps: int = 1, setup_steps: float = 1
-) -> int:
-    """Cut each of `groups` loops of `steps` turns into programs, and return the turns that one takes.
+def magic_number(divisor: int, bits: int) -> MagicNumber:
+    """Return the constants that turn a division into a multiplication (Granlund and Montgomery).
 
-    `resident` is how many programs an SM may hold at once, which only the compiler knows exactly. The
-    cheapest cut is usually one wave: 8 groups of 1,000 steps on 132 SMs that hold 4 become 504 programs of
-    16 steps. Programs get at least `min_steps`, to spread their set-up, unless that would leave more than
-    half of the SMs without one.
+    For every `n < 2**bits`, `n // divisor == (n * multiplier) >> (bits + shift)`. On a GPU that takes 3
+    instructions, and a division by a run-time value about 25. The multiplier has `bits + 1` bits. Triton's
+    kernels use `bits=31`, so that it fits a register. CuPy's use `bits=32`, and add the top bit's term apart.
     """
-    places = processors * resident.start
-    most_splits = max(steps // min_steps, cdiv(cdiv(processors, 2), groups))
-    shortest = cdiv(steps, most_splits)
-    if 2 * groups * cdiv(steps, shortest) < processors:  # Rounding up has lost some splits.
+    shift = (divisor - 1).bit_length()
+    return MagicNumber(multiplier=2 ** (bits + shift) // divisor + 1, shift=shift)
+
+
+# One round trip to DRAM, as a share of the time that a full wave's loads take to arrive. On an H100 the round
+# trip is worth 1.65 MB of bandwidth, and a wave has some 4 MB in flight.
+_LATENCY = 0.4
+_MAX_TAIL_COST = 0.09  # Prefer splits whose last, part-filled wave adds no more than this share of the time.
+_MAX_WAVES = 8  # Beyond this, a last wave costs little however empty it is.
+
+
+class _IterationTime(NamedTuple):
+    """The modelled time of one loop iteration of every program in a grid."""
+
+    actual: float
+    without_tail: float  # if the last, part-filled wave ran as efficiently as a full one
+
+
+def iterations_per_program(
+    iterations: int,
+    loops: int,
+    *,
+    sm_count: int,
+    resident: range,
+    min_iterations: int = 1,
+    setup_iterations: float = 1,
+) -> int:
+    """Split independent loops over programs so as to fill the GPU, and return the length of each piece.
+
+    There are `loops` loops of `iterations` iterations. `resident` is how many programs an SM may hold at
+    once: a range, since it depends on the registers that the compiler takes. The fastest split is usually one
+    wave. For example, 132 SMs that hold 4 programs have room for 528, so 8 loops of 1,000 iterations become
+    504 programs of 16.
+
+    A program's set-up costs as much as `setup_iterations`. To spread that cost each program gets at least
+    `min_iterations`, unless more than half of the SMs would then have no program.
+    """
+    wave_programs = sm_count * resident.start
+    max_splits = max(iterations // min_iterations, cdiv(cdiv(sm_count, 2), loops))
+    shortest = cdiv(iterations, max_splits)
+    if 2 * loops * cdiv(iterations, shortest) < sm_count:  # Rounding the length up has lost some splits.
         shortest = max(shortest - 1, 1)
 
-    def turn_time(programs: int, held: int) -> tuple[float, float]:
-        """Return the time of one turn of all waves, and what it would be if the last wave kept the pace."""
-        full_waves, rest = divmod(programs, processors * held)
-        last_wave = math.hypot(_LATENCY, rest / places) if rest else 0
+    def iteration_time(programs: int, per_sm: int) -> _IterationTime:
+        """A wave is bound by latency when nearly empty and by bandwidth when full. `hypot` blends the two."""
+        full_waves, rest = divmod(programs, sm_count * per_sm)
+        last_wave = math.hypot(_LATENCY, rest / wave_programs) if rest else 0
         if not full_waves:
-            return last_wave, last_wave
-        full_wave = math.hypot(_LATENCY, processors * held / places)
-        return full_waves * full_wave + last_wave, programs / (processors * held) * full_wave
+            return _IterationTime(actual=last_wave, without_tail=last_wave)
+        full_wave = math.hypot(_LATENCY, sm_count * per_sm / wave_programs)
+        return _IterationTime(
+            actual=full_waves * full_wave + last_wave, without_tail=programs / (sm_count * per_sm) * full_wave
+        )
 
-    def cost(span: int) -> tuple[bool, float]:
-        times = [turn_time(groups * cdiv(steps, span), held) for held in resident]
-        has_tail = any(time > (1 + _TAIL) * paced for time, paced in times)
-        return has_tail, max(time for time, _ in times) * (span + setup_steps)
+    def cost(length: int) -> tuple[bool, float]:
+        """Rank splits with a costly last wave last, and the rest by their time at the worst occupancy."""
+        times = [iteration_time(loops * cdiv(iterations, length), per_sm) for per_sm in resident]
+        has_tail = any(time.actual > (1 + _MAX_TAIL_COST) * time.without_tail for time in times)
+        return has_tail, max(time.actual for time in times) * (length + setup_iterations)
 
-    splits = {max(1, waves * places // groups) for waves in range(1, _MOST_WAVES + 1)} | {1, 2, 3}
-    return min(sorted({max(shortest, cdiv(steps, count)) for count in splits}, reverse=True), key=cost)
+    # The candidates just fill a whole number of waves, or cut each loop into very few pieces.
+    splits = {max(1, waves * wave_programs // loops) for waves in range(1, _MAX_WAVES + 1)} | {1, 2, 3}
+    lengths = {max(shortest, cdiv(iterations, count)) for count in splits}
+    return min(sorted(lengths, reverse=True), key=cost)  # A tie goes to the longer programs.

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._plan_tools import round_up
+from . import _gpu
+from ._plan_tools import LINE_BYTES, round_up
 
 ALIGNMENT = 16  # bytes, of the widest access
-_LINE_BYTES = 128
 
 Shape = tuple[int, ...]
 # All that a schedule may depend on in a tensor: shape, strides, dtype, device, and whether it starts on a
@@ -143,6 +143,10 @@ class Schedule:
         return cls(device)
 
     @property
+    def gpu(self) -> _gpu.Gpu:
+        return _gpu.describe(self.device)
+
+    @property
     def launches(self) -> list[KernelStep]:
         return [step for step in self.steps if isinstance(step, KernelStep)]
 
@@ -180,7 +184,7 @@ class Schedule:
 
     def scratch(self, dtype: torch.dtype, *shapes: Shape) -> list[Buffer]:
         """Return a contiguous buffer of each shape, all from one allocation. Each starts a cache line."""
-        sizes = [round_up(math.prod(shape), _LINE_BYTES // dtype.itemsize) for shape in shapes]
+        sizes = [round_up(math.prod(shape), LINE_BYTES // dtype.itemsize) for shape in shapes]
         whole = self.empty((sum(sizes),), dtype)
         return [
             whole.view(shape, dense_strides(shape, torch.contiguous_format), offset=sum(sizes[:index]))

@@ -2,15 +2,15 @@
 
 import random
 
-from gpu_nn2d._plan_tools import cdiv, steps_per_program
+from gpu_nn2d._plan_tools import cdiv, iterations_per_program
 
 
 def test_a_long_loop_becomes_one_wave():
-    assert steps_per_program(1000, 8, processors=132, resident=range(4, 9)) == 16
+    assert iterations_per_program(1000, 8, sm_count=132, resident=range(4, 9)) == 16
 
 
 def test_a_few_programs_more_than_a_wave_are_cut_further():
-    span = steps_per_program(400, 540, processors=132, resident=range(4, 5))
+    span = iterations_per_program(400, 540, sm_count=132, resident=range(4, 5))
     assert 540 * cdiv(400, span) > 4 * 528
 
 
@@ -18,11 +18,11 @@ def test_min_steps_holds_until_half_of_the_gpu_would_idle():
     generator = random.Random(0)
     for _ in range(2000):
         steps, groups = (int(2 ** generator.uniform(0, 12)) for _ in range(2))
-        processors, min_steps = generator.choice([40, 58, 108, 132]), generator.randint(1, 16)
-        span = steps_per_program(
-            steps, groups, processors=processors, resident=range(4, 9), min_steps=min_steps
+        sm_count, min_iterations = generator.choice([40, 58, 108, 132]), generator.randint(1, 16)
+        span = iterations_per_program(
+            steps, groups, sm_count=sm_count, resident=range(4, 9), min_iterations=min_iterations
         )
         assert 1 <= span <= steps
-        assert groups * cdiv(steps, span) >= min(processors / 2, groups * steps)
-        if groups * (steps // min_steps) >= processors:
-            assert span >= min_steps
+        assert groups * cdiv(steps, span) >= min(sm_count / 2, groups * steps)
+        if groups * (steps // min_iterations) >= sm_count:
+            assert span >= min_iterations

@@ -6,10 +6,10 @@ where "pixels" runs over all images: `tiles` addresses them, and `planning` desc
 """
 
 from .batch_norm import batch_norm_backward, batch_norm_forward
-from .launching import bind, settle_cache_keys
 from .lrn import lrn_backward, lrn_forward
 from .pad import pad_backward, pad_forward
 from .pool import pool_backward, pool_forward
+from .runtime import bind, settle_cache_keys
 from .softmax import softmax_backward, softmax_forward
 
 __all__ = [

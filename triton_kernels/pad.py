@@ -6,11 +6,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._plan_tools import cdiv, power_of_two
+from .._gpu import Gpu
+from .._plan_tools import cdiv, next_power_of_two
 from .._schedule import Buffer, Schedule
-from . import device, tiles
-from .device import Device, Launch
-from .planning import VECTOR, Image, Shape, Tile, divisors, opaque
+from . import tiles
+from .planning import VECTOR, Image, Launch, Shape, Tile, divisors, opaque
 from .resampling import plan_resampling
 from .tiles import Value
 
@@ -170,7 +170,7 @@ def _plan_forward(
     top: int,
     left: int,
     itemsize: int,
-    gpu: Device,
+    gpu: Gpu,
 ) -> Launch:
     x, y = Image.of(shape, strides), Image.of(padded, padded_strides)
     (height, width), (padded_height, padded_width) = shape[2:], padded[2:]
@@ -191,7 +191,7 @@ def _most_copies(size: int, before: int, padded_size: int) -> int:
     return padded_size if size == 1 else min(max(before, padded_size - size - before, 0) + 1, padded_size)
 
 
-def _plan_backward(grad_output: Buffer, grad_input: Buffer, top: int, left: int, gpu: Device) -> Launch:
+def _plan_backward(grad_output: Buffer, grad_input: Buffer, top: int, left: int, gpu: Gpu) -> Launch:
     (height, width), (padded_height, padded_width) = grad_input.shape[2:], grad_output.shape[2:]
     has_sides = left != 0 or width != padded_width
     longest = _most_copies(width, left, padded_width)
@@ -199,8 +199,10 @@ def _plan_backward(grad_output: Buffer, grad_input: Buffer, top: int, left: int,
     def geometry(tile: Tile) -> tuple[object, ...]:
         sides = Sides(rows=0, copies=0)
         if has_sides:
-            rows = power_of_two(cdiv(tile.pixels - 1, width) + 1)
-            sides = Sides(rows, min(power_of_two(longest), _MOST_COPIES, max(tile.pixels // (2 * rows), 1)))
+            rows = next_power_of_two(cdiv(tile.pixels - 1, width) + 1)
+            sides = Sides(
+                rows, min(next_power_of_two(longest), _MOST_COPIES, max(tile.pixels // (2 * rows), 1))
+            )
         tallest, turns_per_row = _most_copies(height, top, padded_height), cdiv(longest, sides.copies or 1)
         return (
             sides,
@@ -229,7 +231,7 @@ def _plan_backward(grad_output: Buffer, grad_input: Buffer, top: int, left: int,
 
 
 def pad_forward(schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int) -> None:
-    gpu = device.describe(schedule.device)
+    gpu = schedule.gpu
     schedule.launch(_plan_forward(x.shape, x.strides, y.shape, y.strides, top, left, x.itemsize, gpu), x, y)
 
 
@@ -238,5 +240,5 @@ def pad_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer, to
     if padded == shape and top == left == 0:
         pad_forward(schedule, grad_output, grad_input, 0, 0)
         return
-    plan = _plan_backward(grad_output, grad_input, top, left, device.describe(schedule.device))
+    plan = _plan_backward(grad_output, grad_input, top, left, schedule.gpu)
     schedule.launch(plan, grad_output, grad_input)

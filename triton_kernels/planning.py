@@ -1,11 +1,12 @@
 """What all launch plans share: how a tensor is described to a kernel, and how tiles are chosen."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._plan_tools import cdiv, power_of_two, round_up, steps_per_program
-from .device import ALL_REGISTERS, FEW_REGISTERS, Device
+from .._gpu import Gpu
+from .._plan_tools import cdiv, iterations_per_program, next_power_of_two, round_up
 
 # Elements per access that kernels are told they may use: 16 bytes of a half type, and a byte of bit mask.
 VECTOR = 8
@@ -21,6 +22,44 @@ _NARROW_LIMIT = 2**31 - 2**20
 NEITHER, PIXELS, CHANNELS = range(3)
 
 Shape = tuple[int, ...]
+
+
+_REGISTERS_PER_PROCESSOR = 65536
+# Limits per thread. The first keeps 512 threads on a processor, enough to hide memory's latency. The second
+# is the hardware's, under which nothing spills. Most kernels stay below the first unasked.
+FEW_REGISTERS, ALL_REGISTERS = 128, 255
+
+MAX_PROGRAMS = 2**31 - 1  # in one launch
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    warps: int
+    arguments: tuple[Any, ...]  # the kernel's last arguments, which depend on the plan alone
+    registers: int = ALL_REGISTERS
+
+    def by_name(self, **named: Any) -> list[Any]:
+        """Return the kernel's first arguments in order, with None for each one that is not named."""
+        names = self.kernel.arg_names[: len(self.kernel.arg_names) - len(self.arguments)]
+        if unknown := named.keys() - names:
+            raise TypeError(f"{self.kernel.__name__} has no parameter {min(unknown)}")
+        return [named.get(name) for name in names]
+
+
+@functools.cache
+def options(warps: int, registers: int) -> dict[str, int]:
+    """Return the compiler's options.
+
+    Left to choose its own register limit, ptxas sometimes spills to fit one more program on a processor.
+    """
+    limit = min(registers, _REGISTERS_PER_PROCESSOR // (32 * warps))
+    return {
+        "num_warps": warps,
+        "maxnreg": limit,
+        "enable_fp_fusion": True,  # It is not the default after Triton 3.9.
+        "sanitize_overflow": False,  # Triton would build these checks and then, outside debugging, drop them.
+    }
 
 
 class Access(NamedTuple):
@@ -181,24 +220,24 @@ def make_tile(channels: int, pixels: int, accesses: Iterable[Access], wide: bool
 
 def channel_block(channels: int) -> int:
     """Return a tile's width over adjacent channels: a 128-byte line of halves, unless that wastes lanes."""
-    return power_of_two(channels) if channels <= 32 else best_block(channels, (64, 32), enough=0.8)
+    return next_power_of_two(channels) if channels <= 32 else best_block(channels, (64, 32), enough=0.8)
 
 
-def span(steps: int, programs: int, device: Device, resident: int, at_least: int = 1) -> int:
+def span(steps: int, programs: int, gpu: Gpu, resident: int, at_least: int = 1) -> int:
     """Return how many of its `steps` a program takes, so that `programs` times the splits fill the GPU.
 
     An SM should hold `resident` programs, and may hold three times as many. Give each program `at_least`
     so many steps, to spread its set-up cost, unless that leaves half of the SMs without one.
     """
-    many = _MANY_WAVES * resident * device.processors
+    many = _MANY_WAVES * resident * gpu.sm_count
     if programs * (steps // at_least) >= many:  # Then short programs balance best.
         return cdiv(steps, min(cdiv(many, programs), steps // at_least))
-    return steps_per_program(
+    return iterations_per_program(
         steps,
         programs,
-        processors=device.processors,
+        sm_count=gpu.sm_count,
         resident=range(resident, 3 * resident + 1),
-        min_steps=at_least,
+        min_iterations=at_least,
     )
 
 

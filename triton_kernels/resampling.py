@@ -6,14 +6,15 @@ Finding those pixels takes divisions, so a program does it once for its pixels a
 import math
 from collections.abc import Callable
 
-from .._plan_tools import cdiv, power_of_two
-from .device import Device, Launch
+from .._gpu import Gpu
+from .._plan_tools import cdiv, next_power_of_two
 from .planning import (
     CHANNELS,
     NEITHER,
     PIXELS,
     VECTOR,
     Image,
+    Launch,
     Tile,
     best_block,
     channel_block,
@@ -44,7 +45,7 @@ def plan_resampling(
     run: int,
     reach: int,
     itemsize: int,
-    gpu: Device,
+    gpu: Gpu,
     tile_divisor: int = 1,
     takes_inner: bool = True,
 ) -> Launch:
@@ -61,7 +62,9 @@ def plan_resampling(
         source, result = source.as_one_plane(), result.as_one_plane()
     if source.can_merge_planes() and result.can_merge_planes() and result.access.unit == PIXELS:
         # An odd plane never starts on 16 bytes, but a row of 8 planes does.
-        wanted = max(VECTOR // math.gcd(VECTOR, result.plane), power_of_two(cdiv(_ROW_LENGTH, result.plane)))
+        wanted = max(
+            VECTOR // math.gcd(VECTOR, result.plane), next_power_of_two(cdiv(_ROW_LENGTH, result.plane))
+        )
         group = math.gcd(wanted, result.images * result.channels)
         source, result = source.merge_planes(group), result.merge_planes(group)
 
@@ -94,11 +97,11 @@ def _tile_shape(result: Image, units: set[int], full_tile: int, divisor: int) ->
     """Return a tile's channels and pixels, and the warps. `units` are the tensors' axes of stride 1."""
     elements, most_pixels = full_tile // divisor, MAX_PIXELS
     if divisor > 1:
-        most_pixels = min(max(_HEAVY_PIXELS, elements // power_of_two(result.channels)), MAX_PIXELS)
+        most_pixels = min(max(_HEAVY_PIXELS, elements // next_power_of_two(result.channels)), MAX_PIXELS)
     if CHANNELS not in units:
         lengths = [each for each in (MAX_PIXELS, 256, 64) if each <= most_pixels]
         pixels = best_block(result.pixels, lengths, enough=0.75)
-        return min(elements // pixels, power_of_two(result.channels)), pixels, 4
+        return min(elements // pixels, next_power_of_two(result.channels)), pixels, 4
 
     elements = max(elements, full_tile // 2)  # a vector for each thread
     block = channel_block(result.channels)

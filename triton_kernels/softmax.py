@@ -5,16 +5,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, power_of_two
+from .._gpu import Gpu
+from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two
 from .._schedule import Buffer, Schedule
-from . import device, tiles
-from .device import Device, Launch
+from . import tiles
 from .planning import (
     CHANNELS,
     RESIDENT_WARPS,
     VECTOR,
     Access,
     Image,
+    Launch,
     Shape,
     best_block,
     divisors,
@@ -297,18 +298,18 @@ def backward_kernel(
         _backward(grad, y, grad_input, pixels, channel_count, TILE, CHUNKS, GRAD, Y, GRAD_INPUT)
 
 
-def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, int, Chunks]:
+def _shape(images: list[Image], itemsize: int, gpu: Gpu) -> tuple[int, int, int, Chunks]:
     """Return a tile's channels and pixels, the warps, and the chunks."""
     channels, pixels = images[0].channels, images[0].pixels
     accesses: list[Access] = [image.access for image in images]
     rows = [image for image in images if image.access.unit == CHANNELS]
     per_thread = _PER_THREAD // 2 if itemsize == 8 else _PER_THREAD
-    busy = len(images) * channels * pixels * itemsize >= gpu.busy_bytes
-    most_pixels = floor_power_of_two(2 * pixels // gpu.processors) if busy else 2**30
+    busy = len(images) * channels * pixels * itemsize >= gpu.saturation_bytes
+    most_pixels = floor_power_of_two(2 * pixels // gpu.sm_count) if busy else 2**30
 
     dense_rows = all(image.is_dense_by_pixel for image in rows)
     if rows and dense_rows and channels % VECTOR and channels <= _MAX_PACKED:
-        block = power_of_two(channels)
+        block = next_power_of_two(channels)
         return block, floor_power_of_two(32 * _WARPS * per_thread // block), _WARPS, Chunks(1, channels)
 
     fewest_pixels = min(1 if len(rows) == len(images) else _MIN_PIXELS, most_pixels)
@@ -321,9 +322,9 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
         if fitting_pixels and block_pixels >= (4 * fewest_pixels if warps == _WARPS else fewest_pixels):
             # A chunk smaller than one access by every thread would be held twice.
             vector = min(max(access.vector for access in accesses), 16 // itemsize)
-            block = max(32 * warps * vector // block_pixels, power_of_two(cdiv(channels, _MAX_CHUNKS)))
+            block = max(32 * warps * vector // block_pixels, next_power_of_two(cdiv(channels, _MAX_CHUNKS)))
             row_block = best_block(channels, (4 * VECTOR, 2 * VECTOR), enough=0.75) if rows else 1
-            block = min(max(block, row_block), power_of_two(channels))
+            block = min(max(block, row_block), next_power_of_two(channels))
             return block, block_pixels, warps, Chunks(cdiv(channels, block), 0)
     block_pixels = min(2 * fewest_pixels, most_pixels)
     return (
@@ -334,7 +335,7 @@ def _shape(images: list[Image], itemsize: int, gpu: Device) -> tuple[int, int, i
     )
 
 
-def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: int, gpu: Device) -> Launch:
+def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: int, gpu: Gpu) -> Launch:
     images = [Image.of(shape, each) for each in strides]
     accesses = [image.access for image in images]
     block, block_pixels, warps, chunks = _shape(images, itemsize, gpu)
@@ -349,7 +350,7 @@ def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: in
     fewest = cdiv(_STRADDLING_RUN_BYTES, block_pixels * itemsize) if straddles and chunks.held else 1
     resident = RESIDENT_WARPS // warps
     blocks_each = fewest
-    if chunks.held and blocks < _FEW_WAVES * fewest * resident * gpu.processors:
+    if chunks.held and blocks < _FEW_WAVES * fewest * resident * gpu.sm_count:
         blocks_each = span(blocks, 1, gpu, resident, at_least=fewest)
     chunks = chunks._replace(loops=blocks_each > 1)
     sizes = opaque(first.channels, first.pixels, blocks, blocks_each), divisors(first.plane)
@@ -360,13 +361,11 @@ def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: in
 
 
 def softmax_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:
-    plan = _plan(
-        forward_kernel, x.shape, (x.strides, y.strides), x.itemsize, device.describe(schedule.device)
-    )
+    plan = _plan(forward_kernel, x.shape, (x.strides, y.strides), x.itemsize, schedule.gpu)
     schedule.launch(plan, x, y)
 
 
 def softmax_backward(schedule: Schedule, grad_output: Buffer, y: Buffer, grad_input: Buffer) -> None:
     strides = grad_output.strides, y.strides, grad_input.strides
-    plan = _plan(backward_kernel, y.shape, strides, grad_input.itemsize, device.describe(schedule.device))
+    plan = _plan(backward_kernel, y.shape, strides, grad_input.itemsize, schedule.gpu)
     schedule.launch(plan, grad_output, y, grad_input)

@@ -9,7 +9,6 @@ from .._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from .._plan_tools import cdiv, round_up
 from .._schedule import Buffer, Schedule
 from . import batch_norm_plan as plans
-from . import runtime
 
 _WORD_BYTES = 4  # Atomics reach the mask's bytes through whole words.
 
@@ -95,7 +94,7 @@ def batch_norm_forward(
         as_image=as_image,
         cumulative=cumulative,
         shared=all_gather is not None,
-        device=runtime.describe(schedule.device),
+        gpu=schedule.gpu,
     )
     mask = None
     if want_mask and plan.wide:
@@ -160,7 +159,7 @@ def batch_norm_backward(
         two_passes=two_passes,
         stores_dz=grads.residual is not None,
         shared=all_reduce is not None,
-        device=runtime.describe(schedule.device),
+        gpu=schedule.gpu,
     )
     images = BackwardImages(grad_output, saved.x, extra, mask, grads.input, grads.residual)
     layer = BackwardLayer(stats=saved.stats, weight=affine.weight, bias=affine.bias, slope=epilogue.slope)

@@ -3,11 +3,12 @@
 import enum
 from typing import Any, NamedTuple
 
-from .._plan_tools import cdiv, power_of_two
+from .._gpu import Gpu
+from .._plan_tools import cdiv, next_power_of_two
 from .._schedule import Buffer
 from . import batch_norm_tiling as tilings
 from .batch_norm_tiling import BACKWARD_WHOLE_STEPS, FORWARD_WHOLE_STEPS, Tiling
-from .plan import THREADS, Device, Launch, Operand, divisor
+from .planning import THREADS, Launch, Operand, divisor
 from .source import instantiate
 
 # In the order of `Activation` in activation.cuh.
@@ -57,7 +58,7 @@ class _Direction(NamedTuple):
         )
 
     def merge(self, dense: Operand, parts: int, layer: Any) -> Launch:
-        rows = min(THREADS, power_of_two(cdiv(parts, 2)))
+        rows = min(THREADS, next_power_of_two(cdiv(parts, 2)))
         slots = THREADS // rows
         return Launch.of(
             instantiate(self.file, self.merge_kernel, dense.dtype),
@@ -81,7 +82,7 @@ def forward(
     as_image: bool,
     cumulative: bool,
     shared: bool,
-    device: Device,
+    gpu: Gpu,
 ) -> Plan:
     """`as_image`: per-channel tensors have x's dtype. `shared`: statistics span processes."""
     dense = Operand.of(x)
@@ -91,19 +92,19 @@ def forward(
     def launch(tiling: Tiling, stage: Stage, parts: int = 0) -> Launch:
         return _FORWARD.tiles(dense, tiling, stage, layer, (ACTIVATIONS.index(activation),), parts)
 
-    applying = tilings.split(operands, device)
+    applying = tilings.split(operands, gpu)
     if not training:
         return Plan(launch(applying, Stage.FROZEN), wide=applying.walk.pack > 1)
     # A cumulative average reads the counter, which an earlier launch must have raised.
     whole = (
         None
         if cumulative or shared
-        else tilings.whole(operands, 2 + bool(residual), FORWARD_WHOLE_STEPS, device)
+        else tilings.whole(operands, 2 + bool(residual), FORWARD_WHOLE_STEPS, gpu)
     )
     if whole:
         return Plan(launch(whole, Stage.WHOLE), wide=whole.walk.pack > 1)
     merged_parts = 0 if shared else applying.merged_parts
-    reducing = tilings.split((dense, dense), device, _FORWARD.total_values, merged_parts)
+    reducing = tilings.split((dense, dense), gpu, _FORWARD.total_values, merged_parts)
     few = reducing.parts <= merged_parts
     return Plan(
         launch(reducing, Stage.REDUCE),
@@ -132,7 +133,7 @@ def backward(
     two_passes: bool,
     stores_dz: bool,
     shared: bool,
-    device: Device,
+    gpu: Gpu,
 ) -> Plan:
     """`like` describes the dense tensors, and `extra` the residual or, if `gated`, ReLU's output.
 
@@ -148,15 +149,15 @@ def backward(
         return _BACKWARD.tiles(dense, tiling, stage, layer, settings, parts)
 
     if not sums:
-        return Plan(launch(tilings.split(operands, device), Stage.FROZEN))
+        return Plan(launch(tilings.split(operands, gpu), Stage.FROZEN))
     whole = (
-        None if shared else tilings.whole(operands, 3 + bool(extra) + stores_dz, BACKWARD_WHOLE_STEPS, device)
+        None if shared else tilings.whole(operands, 3 + bool(extra) + stores_dz, BACKWARD_WHOLE_STEPS, gpu)
     )
     if whole:
         return Plan(launch(whole, Stage.WHOLE))
-    applying = tilings.split((dense,) * 3 if stores_dz else operands, device)
+    applying = tilings.split((dense,) * 3 if stores_dz else operands, gpu)
     merged_parts = applying.merged_parts if two_passes and not shared else 0
-    reducing = tilings.split(operands, device, _BACKWARD.total_values, merged_parts)
+    reducing = tilings.split(operands, gpu, _BACKWARD.total_values, merged_parts)
     few = reducing.parts <= merged_parts
     stage = Stage.MERGE_AND_APPLY if few else Stage.APPLY
     last = launch(applying, stage, None if stores_dz else activation, reducing.parts if few else 0)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, round_up, steps_per_program
+from .._gpu import Gpu
+from .._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, iterations_per_program, round_up
 from .._schedule import accumulator
-from .plan import LINE_BYTES, THREADS, WARP, Device, Operand, divisor
+from .planning import THREADS, WARP, Operand, blocks_per_sm, divisor
 
 _TABLE_VALUES = 5  # as in batch_norm_walk.cuh
 _OCTET = 8  # Tiles start on a byte of the ReLU mask.
@@ -138,10 +139,10 @@ def fold(slots: int, rows: int, width: int, block: int) -> tuple[Any, ...]:
     return slots, rows, _team(slots, block), divisor(width)
 
 
-def whole(operands: Sequence[Operand], tensors: int, most_steps: int, device: Device) -> Tiling | None:
+def whole(operands: Sequence[Operand], tensors: int, most_steps: int, gpu: Gpu) -> Tiling | None:
     """Give each block whole channels, if that beats a second launch. `tensors` are read or written."""
     dense = operands[0]
-    small = tensors * dense.size * dense.dtype.itemsize < device.busy_bytes
+    small = tensors * dense.size * dense.dtype.itemsize < gpu.saturation_bytes
     if not small and dense.images * dense.pixels >= _MIN_ROWS:
         return None
     for walk in (each._replace(threads=THREADS) for each in _walks(operands)):
@@ -150,7 +151,7 @@ def whole(operands: Sequence[Operand], tensors: int, most_steps: int, device: De
             continue
         # The widest strips that give every SM a block, or else the narrowest, which have the fewest steps.
         counts = walk.slot_counts()
-        filling = [slots for slots in counts if cdiv(walk.row_slots, slots) >= device.processors]
+        filling = [slots for slots in counts if cdiv(walk.row_slots, slots) >= gpu.sm_count]
         steps = walk.images * walk.image_steps(walk.pixels)
         for slots in (*reversed(filling), *counts[:1]):
             if steps <= most_steps * walk.rows(slots):
@@ -158,9 +159,7 @@ def whole(operands: Sequence[Operand], tensors: int, most_steps: int, device: De
     return None
 
 
-def split(
-    operands: Sequence[Operand], device: Device, total_values: int = 0, merged_parts: int = 0
-) -> Tiling:
+def split(operands: Sequence[Operand], gpu: Gpu, total_values: int = 0, merged_parts: int = 0) -> Tiling:
     """Return a tiling that fills the device, if possible in one wave.
 
     A reduction's totals have `total_values` fields. If slightly longer blocks would leave at most
@@ -169,15 +168,15 @@ def split(
     dense = operands[0]
     walk = next(_walks(operands))
 
-    min_steps = _REDUCING_STEPS if total_values else _APPLYING_STEPS
+    min_iterations = _REDUCING_STEPS if total_values else _APPLYING_STEPS
 
     def steps_with(slots: int) -> int:
         return cdiv(walk.images * walk.image_steps(walk.pixels), walk.rows(slots))
 
     def merit(slots: int) -> tuple[float, float, float]:
         """Busy threads come first, then enough steps for each, and then few partials."""
-        lengths = steps_with(slots) / min_steps
-        fills = 2 * cdiv(walk.row_slots, slots) * max(1, int(lengths)) >= device.processors
+        lengths = steps_with(slots) / min_iterations
+        fills = 2 * cdiv(walk.row_slots, slots) * max(1, int(lengths)) >= gpu.sm_count
         row_bytes = slots * walk.width * dense.dtype.itemsize
         busy = walk.row_threads(slots) * min(walk.rows(slots), walk.images * walk.pixels) / walk.block(slots)
         busy *= walk.row_slots / round_up(walk.row_slots, slots)
@@ -188,24 +187,24 @@ def split(
     slots = max(walk.slot_counts(), key=merit)
     steps, tiles, block = steps_with(slots), cdiv(walk.row_slots, slots), walk.block(slots)
     resident = min(
-        _RESIDENT_THREADS // block, device.blocks_of(shared_bytes(dense, block, walk.lanes * total_values))
+        _RESIDENT_THREADS // block, blocks_per_sm(gpu, shared_bytes(dense, block, walk.lanes * total_values))
     )
-    span = steps_per_program(
+    span = iterations_per_program(
         steps,
         tiles,
-        processors=device.processors,
+        sm_count=gpu.sm_count,
         resident=range(resident, 2 * resident),
-        min_steps=min_steps,
-        setup_steps=4,
+        min_iterations=min_iterations,
+        setup_iterations=4,
     )
     splits = cdiv(steps, span)
     best = _cut(walk, slots, splits)
-    if 2 * best.grid < device.processors <= 2 * tiles * splits:  # Rounding to images has lost some splits.
+    if 2 * best.grid < gpu.sm_count <= 2 * tiles * splits:  # Rounding to images has lost some splits.
         best = _cut(walk, slots, round_up(splits, walk.images) if splits > walk.images else 2 * splits)
     few_splits = merged_parts // (walk.row_slots // walk.channels)
     if best.parts > merged_parts and few_splits and cdiv(steps, few_splits) <= span + _MERGE_STEPS:
         longer = _cut(walk, slots, few_splits)
-        if 2 * longer.grid >= min(device.processors, 2 * best.grid):
+        if 2 * longer.grid >= min(gpu.sm_count, 2 * best.grid):
             return longer
     return best
 

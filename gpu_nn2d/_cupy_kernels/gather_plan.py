@@ -6,12 +6,11 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, round_up
-from .plan import (
+from .._gpu import Gpu
+from .._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, round_up
+from .planning import (
     INT32_LIMIT,
-    LINE_BYTES,
     WARP,
-    Device,
     Launch,
     Operand,
     clamp,
@@ -119,7 +118,7 @@ def gather(
     source: Operand,
     target: Operand,
     reach: Reach,
-    device: Device,
+    gpu: Gpu,
     shifts: tuple[int, int] = (0, 0),
     batch: int = 8,
 ) -> Launch:
@@ -131,9 +130,9 @@ def gather(
         )
     fits = rows.fits_32_bits and columns.fits_32_bits and source.pixels < INT32_LIMIT
     problem = _Problem(source, target, rows, columns, reach, fits)
-    budget = preferred_bytes((source, target), device)
+    budget = preferred_bytes((source, target), gpu)
     shape = problem.shape_within(budget)
-    if problem.layout(shape).shared_bytes > device.tile_bytes:
+    if problem.layout(shape).shared_bytes > gpu.block_shared_bytes:
         problem = problem._replace(staged=False)
         shape = problem.shape_within(budget)
     (target_staging, source_staging), shared_bytes = problem.layout(shape)

@@ -5,8 +5,7 @@ from typing import Any
 
 from .._plan_tools import cdiv
 from .._schedule import Buffer, Schedule
-from . import runtime
-from .plan import INT32_LIMIT, Launch
+from .planning import INT32_LIMIT, Launch
 
 
 def launch(
@@ -16,8 +15,8 @@ def launch(
     settings: tuple[Any, ...] = (),
     scalars: tuple[float, ...] = (),
 ) -> None:
-    """Launch what `planner(tensors, *settings, device)` plans."""
-    plan = planner(tensors, *settings, runtime.describe(schedule.device))
+    """Launch what `planner(tensors, *settings, gpu)` plans."""
+    plan = planner(tensors, *settings, schedule.gpu)
     if plan.grid < INT32_LIMIT:
         schedule.launch(plan, *tensors, *scalars)
     else:

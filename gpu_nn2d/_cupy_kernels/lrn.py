@@ -1,10 +1,11 @@
 """Local response normalisation's plan and launchers."""
 
+from .._gpu import Gpu
 from .._plan_tools import cdiv
 from .._schedule import Buffer, Schedule
 from . import imagewise
 from .pixels_plan import tiling
-from .plan import INT32_LIMIT, PACK_BYTES, Device, Launch
+from .planning import INT32_LIMIT, PACK_BYTES, Launch
 
 # Channels for each thread. It also reads up to eight around its own, and has no upper limit.
 _SHARES = 8, INT32_LIMIT
@@ -42,8 +43,8 @@ def lrn_backward(
     )
 
 
-def _plan(tensors: tuple[Buffer, ...], before: int, after: int, keep_first: bool, device: Device) -> Launch:
-    tiles = tiling("lrn", tensors, _SHARES, device)
+def _plan(tensors: tuple[Buffer, ...], before: int, after: int, keep_first: bool, gpu: Gpu) -> Launch:
+    tiles = tiling("lrn", tensors, _SHARES, gpu)
     x = tensors[-2]
     stretch = cdiv(x.shape[1], tiles.team)
     if tiles.by_pixel and tiles.team > 1 and stretch * x.itemsize % PACK_BYTES == 0:

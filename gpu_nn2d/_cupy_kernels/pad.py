@@ -2,10 +2,11 @@
 
 import torch
 
+from .._gpu import Gpu
 from .._schedule import Buffer, Schedule
 from . import imagewise
 from .gather_plan import Axis, gather
-from .plan import Device, Launch, Operand
+from .planning import Launch, Operand
 from .source import instantiate
 
 
@@ -18,7 +19,7 @@ def pad_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer, to
     imagewise.launch(schedule, _plan, (grad_output, grad_input), (top, left, is_copy))
 
 
-def _plan(tensors: tuple[Buffer, ...], top: int, left: int, forward: bool, device: Device) -> Launch:
+def _plan(tensors: tuple[Buffer, ...], top: int, left: int, forward: bool, gpu: Gpu) -> Launch:
     source, target = map(Operand.of, tensors)
     dtype = source.dtype
     if forward:  # It copies bits, so the half types share a kernel.
@@ -26,7 +27,7 @@ def _plan(tensors: tuple[Buffer, ...], top: int, left: int, forward: bool, devic
     else:
         kernel = instantiate("pad.cu", "pad_backward", dtype)
     reach = _forward_reach if forward else _backward_reach
-    return gather(kernel, source, target, reach, device, (top, left))
+    return gather(kernel, source, target, reach, gpu, (top, left))
 
 
 def _forward_reach(axis: Axis, outputs: int) -> int:

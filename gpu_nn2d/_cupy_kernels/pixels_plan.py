@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, power_of_two, round_up
+from .._gpu import Gpu
+from .._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two, round_up
 from .._schedule import Buffer
-from .plan import (
-    LINE_BYTES,
+from .planning import (
     THREADS,
     THREADS_PER_PROCESSOR,
     WARP,
-    Device,
     Operand,
     clamp,
     divisor,
     even_share,
+    three_block_bytes,
 )
 from .source import Kernel, instantiate
 from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, block_threads, lay_out, preferred_bytes
@@ -34,7 +34,7 @@ class PixelTiling(NamedTuple):
     fields: tuple[Any, ...]
 
 
-def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], device: Device) -> PixelTiling:
+def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], gpu: Gpu) -> PixelTiling:
     """`tensors` are the input (two for backward), then the output.
 
     `shares` are the fewest channels worth a thread, and the most that one can take from a staged tile.
@@ -51,15 +51,15 @@ def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], device: 
     # start partway through a sector. They shrink where the device would otherwise be half empty.
     runs = [_run_pixels(operand) for operand in operands if not operand.by_pixel]
     wanted = max([THREADS // largest_team // 2, *runs])
-    preferred = preferred_bytes(operands, device)
-    most_bytes = device.tile_bytes if any(map(_straddles, operands)) else device.roomy_bytes
-    busy = sum(operand.size * operand.dtype.itemsize for operand in operands) >= device.busy_bytes
+    preferred = preferred_bytes(operands, gpu)
+    most_bytes = gpu.block_shared_bytes if any(map(_straddles, operands)) else three_block_bytes(gpu)
+    busy = sum(operand.size * operand.dtype.itemsize for operand in operands) >= gpu.saturation_bytes
 
     def suits(count: int) -> bool:
-        fills = not busy or 2 * images * cdiv(pixels, count) >= device.processors
+        fills = not busy or 2 * images * cdiv(pixels, count) >= gpu.sm_count
         return fills and layout_for(count).shared_bytes <= (preferred if count > wanted else most_bytes)
 
-    most = clamp(power_of_two(pixels), _FEWEST_PIXELS, _MOST_PIXELS)
+    most = clamp(next_power_of_two(pixels), _FEWEST_PIXELS, _MOST_PIXELS)
     counts = {most >> shift for shift in range(most.bit_length())} | {count for count in runs if count < most}
     block_pixels = next(
         (n for n in sorted(counts, reverse=True) if n > _FEWEST_PIXELS and suits(n)), _FEWEST_PIXELS
@@ -67,8 +67,8 @@ def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], device: 
     stagings, shared_bytes = layout_for(block_pixels)
 
     block = block_threads(channels * min(block_pixels, pixels), shared_bytes)
-    smallest_team = power_of_two(cdiv(channels, shares[1]))
-    staged = shared_bytes <= device.tile_bytes and smallest_team <= WARP
+    smallest_team = next_power_of_two(cdiv(channels, shares[1]))
+    staged = shared_bytes <= gpu.block_shared_bytes and smallest_team <= WARP
     if staged:
         conflicts = by_pixel and channels * operands[0].dtype.itemsize % SECTOR_BYTES == 0
         sharing = floor_power_of_two(block // block_pixels)
@@ -76,7 +76,7 @@ def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], device: 
         block = round_up(even_share(block_pixels * team, block), WARP)  # So each warp takes as many pixels.
     else:
         # In planes, a warp's access is longest with the smallest team that still fills the device.
-        filling = power_of_two(cdiv(device.processors * THREADS_PER_PROCESSOR, images * pixels))
+        filling = next_power_of_two(cdiv(gpu.sm_count * THREADS_PER_PROCESSOR, images * pixels))
         team = largest_team if by_pixel or pixels < WARP else min(largest_team, filling, _PLANE_TEAM)
         block_pixels, shared_bytes = block // team, 0
     pieces = cdiv(pixels, block_pixels)

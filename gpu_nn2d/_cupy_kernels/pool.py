@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from .._gpu import Gpu
 from .._schedule import Buffer, Schedule, accumulator
-from . import imagewise, pool_plan, runtime
+from . import imagewise, pool_plan
 from .pad import pad_forward
-from .plan import INT32_LIMIT, Device
+from .planning import INT32_LIMIT
 
 
 def pool_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:
@@ -18,14 +19,14 @@ def pool_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer) -
 
 def _launch(
     schedule: Schedule,
-    planner: Callable[[Buffer, Buffer, Device], pool_plan.Plan],
+    planner: Callable[[Buffer, Buffer, Gpu], pool_plan.Plan],
     source: Buffer,
     target: Buffer,
 ) -> None:
     if source.shape == target.shape:
         pad_forward(schedule, source, target, 0, 0)  # a copy
         return
-    first, merge, parts = planner(source, target, runtime.describe(schedule.device))
+    first, merge, parts = planner(source, target, schedule.gpu)
     if first.grid >= INT32_LIMIT:
         for half in imagewise.halves((source, target)):
             _launch(schedule, planner, *half)

@@ -3,16 +3,15 @@
 import math
 from typing import NamedTuple
 
-from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, power_of_two, round_up
+from .._gpu import Gpu
+from .._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two, round_up
 from .._schedule import Buffer
 from .gather_plan import Axis, gather
-from .plan import (
+from .planning import (
     INT32_LIMIT,
-    LINE_BYTES,
     THREADS,
     THREADS_PER_PROCESSOR,
     WARP,
-    Device,
     Launch,
     Operand,
     clamp,
@@ -38,15 +37,15 @@ class Plan(NamedTuple):
     parts: int = 0  # of each window; 0 where `first` is no reduction
 
 
-def forward(source: Buffer, target: Buffer, device: Device) -> Plan:
+def forward(source: Buffer, target: Buffer, gpu: Gpu) -> Plan:
     x, y = Operand.of(source), Operand.of(target)
     rows, columns = Axis(x.height, y.height), Axis(x.width, y.width)
     height, width = _reach(rows, 1), _reach(columns, 1)
     if height * width < (2 if _is_wide_across(x, y) else _LARGE_WINDOW):
         return Plan(
-            gather(instantiate(_FILE, "pool_forward", x.dtype), x, y, _reach, device, batch=_AVERAGE_BATCH)
+            gather(instantiate(_FILE, "pool_forward", x.dtype), x, y, _reach, gpu, batch=_AVERAGE_BATCH)
         )
-    return _reduction(x, y, backward=False, device=device)
+    return _reduction(x, y, backward=False, gpu=gpu)
 
 
 def _is_wide_across(x: Operand, y: Operand) -> bool:
@@ -55,7 +54,7 @@ def _is_wide_across(x: Operand, y: Operand) -> bool:
     return aligned and x.channel_stride == y.channel_stride == 1
 
 
-def _reduction(x: Operand, y: Operand, backward: bool, device: Device) -> Plan:
+def _reduction(x: Operand, y: Operand, backward: bool, gpu: Gpu) -> Plan:
     """Give each of y's windows, or each part of one, to a team of lanes."""
     rows, columns = Axis(x.height, y.height), Axis(x.width, y.width)
     height, width = _reach(rows, 1), _reach(columns, 1)
@@ -68,25 +67,25 @@ def _reduction(x: Operand, y: Operand, backward: bool, device: Device) -> Plan:
     if across:
         units, slack = x.channels // pack, 0
         line = LINE_BYTES // (pack * x.dtype.itemsize)
-        spread = min(WARP, line, power_of_two(units))
+        spread = min(WARP, line, next_power_of_two(units))
     else:
         row_starts = x.width if y.height > 1 else 0
         on_packs = x.aligned and joined and not math.gcd(x.image_stride, x.channel_stride, row_starts) % pack
         units, slack, spread = x.channels, 0 if on_packs else pack - 1, 1
     along = 1 if across else pack
     steps, windows = runs * cdiv(length + slack, along), x.images * units * y.pixels
-    threads = device.processors * THREADS_PER_PROCESSOR
+    threads = gpu.sm_count * THREADS_PER_PROCESSOR
     # Larger teams coalesce better, but each lane pays for finding its window.
     team = min(
         WARP // spread, floor_power_of_two(steps // (_BATCH if windows < threads // 4 else _SPLIT_STEPS))
     )
     parts = cdiv(steps, _MOST_STEPS)
-    is_long = x.size * x.dtype.itemsize >= device.busy_bytes // 2 or steps > _LONG_STEPS * team
+    is_long = x.size * x.dtype.itemsize >= gpu.saturation_bytes // 2 or steps > _LONG_STEPS * team
     if 2 * windows * team <= threads and is_long:
-        most = min(steps // (team * _SPLIT_STEPS), device.processors * _PARTS_PER_PROCESSOR)
+        most = min(steps // (team * _SPLIT_STEPS), gpu.sm_count * _PARTS_PER_PROCESSOR)
         parts = clamp(threads // (windows * team), parts, most)  # one wave
     # Where half of the SMs would still have no block, teams grow, down to a sector of each pixel for a warp.
-    while is_long and 2 * parts * windows * team < device.processors * THREADS and 2 * team <= steps:
+    while is_long and 2 * parts * windows * team < gpu.sm_count * THREADS and 2 * team <= steps:
         if team * spread == WARP:
             if spread * pack * x.dtype.itemsize <= SECTOR_BYTES:
                 break
@@ -116,7 +115,7 @@ def _reduction(x: Operand, y: Operand, backward: bool, device: Device) -> Plan:
     )
 
 
-def backward(grad_output: Buffer, grad_input: Buffer, device: Device) -> Plan:
+def backward(grad_output: Buffer, grad_input: Buffer, gpu: Gpu) -> Plan:
     source, target = Operand.of(grad_output), Operand.of(grad_input)
     if source.height >= target.height and source.width >= target.width:
         height, width = (
@@ -124,21 +123,21 @@ def backward(grad_output: Buffer, grad_input: Buffer, device: Device) -> Plan:
             _reach(Axis(source.width, target.width), 1),
         )
         if height * width >= _LARGE_WINDOW:
-            return _reduction(source, target, backward=True, device=device)
-    return Plan(_spreading(source, target, device))
+            return _reduction(source, target, backward=True, gpu=gpu)
+    return Plan(_spreading(source, target, gpu))
 
 
-def _spreading(source: Operand, target: Operand, device: Device) -> Launch:
+def _spreading(source: Operand, target: Operand, gpu: Gpu) -> Launch:
     dense = source.strides[:2] == (source.channels, 1)
     if target.by_pixel:
         in_packs = source.aligned and target.channels % target.pack == 0
     else:
         in_packs = target.pixels >= target.pack
     if not (source.pixels == 1 and dense and in_packs and target.size < INT32_LIMIT):
-        return gather(instantiate(_FILE, "pool_backward", source.dtype), source, target, _reach, device)
+        return gather(instantiate(_FILE, "pool_backward", source.dtype), source, target, _reach, gpu)
 
     packs = cdiv(target.size, target.pack)
-    steps = clamp(packs // (device.processors * THREADS_PER_PROCESSOR), 1, _BROADCAST_STEPS)
+    steps = clamp(packs // (gpu.sm_count * THREADS_PER_PROCESSOR), 1, _BROADCAST_STEPS)
     return Launch.of(
         instantiate(_FILE, "pool_broadcast", source.dtype),
         cdiv(packs, steps * THREADS),

@@ -1,4 +1,4 @@
-"""All that needs a real GPU: its description, compiling and launching."""
+"""Compiles a schedule's kernels, and launches them."""
 
 import array
 import functools
@@ -7,24 +7,16 @@ from typing import Any
 
 import torch
 
+from .._gpu import query
 from .._schedule import STREAM, Buffer, KernelStep, PointerStep, Schedule, Upcoming
 from .._threads import warm_side_by_side
 from . import source
-from .plan import Device
 from .source import Kernel
 
 _DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask before it takes more.
 _POINTER_BYTES = 8
 
 _functions: dict[tuple[Kernel, torch.device], Any] = {}
-
-
-def _query(device: torch.device) -> Device:
-    properties = torch.cuda.get_device_properties(device)
-    return Device.of(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
-
-
-describe = functools.cache(_query)
 
 
 def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[PointerStep]]:
@@ -52,9 +44,9 @@ def _compile(device: torch.device, kernel: Kernel) -> None:
             code=source.read(kernel.file), options=source.OPTIONS, name_expressions=(kernel.name,)
         )
         function = module.get_function(kernel.name)
-        tile_bytes = _query(device).tile_bytes
-        if tile_bytes > _DEFAULT_SHARED_BYTES:
-            function.max_dynamic_shared_size_bytes = tile_bytes
+        block_shared_bytes = query(device).block_shared_bytes
+        if block_shared_bytes > _DEFAULT_SHARED_BYTES:
+            function.max_dynamic_shared_size_bytes = block_shared_bytes
         # `function` stands for the kernel on any device. `function.kernel` is its code on the current one.
         _functions[kernel, device] = function.kernel
 

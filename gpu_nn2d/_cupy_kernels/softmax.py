@@ -1,9 +1,10 @@
 """Softmax's plan and launchers."""
 
+from .._gpu import Gpu
 from .._schedule import Buffer, Schedule
 from . import imagewise
 from .pixels_plan import tiling
-from .plan import Device, Launch
+from .planning import Launch
 
 # Channels for each thread. With fewer, shuffles outweigh its work; the most is HELD in softmax.cu.
 _SHARES = 4, 40
@@ -17,6 +18,6 @@ def softmax_backward(schedule: Schedule, grad_output: Buffer, y: Buffer, grad_in
     imagewise.launch(schedule, _plan, (grad_output, y, grad_input))
 
 
-def _plan(tensors: tuple[Buffer, ...], device: Device) -> Launch:
-    tiles = tiling("softmax", tensors, _SHARES, device)
+def _plan(tensors: tuple[Buffer, ...], gpu: Gpu) -> Launch:
+    tiles = tiling("softmax", tensors, _SHARES, gpu)
     return Launch.of(tiles.kernel, tiles.grid, tiles.shared_bytes, tiles.fields, block=tiles.block)

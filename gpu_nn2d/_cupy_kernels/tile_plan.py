@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from .._gpu import Gpu
 from .._plan_tools import SECTOR_BYTES, cdiv, round_up
-from .plan import PACK_BYTES, THREADS, Device, Operand, divisor
+from .planning import PACK_BYTES, THREADS, Operand, divisor
 
 # Six blocks of this size fit on an H100's processor, and keep over 64 KB of its loads in flight.
 _PREFERRED_BYTES = 36 * 1024
@@ -30,11 +31,11 @@ class Layout(NamedTuple):
     shared_bytes: int
 
 
-def preferred_bytes(operands: Iterable[Operand], device: Device) -> int:
+def preferred_bytes(operands: Iterable[Operand], gpu: Gpu) -> int:
     """Return how much shared memory a block should take: less, where that is needed to fill the device."""
     total = sum(operand.size * operand.dtype.itemsize for operand in operands)
-    share = max(_LEAST_BYTES, total // (2 * device.processors))
-    return min(_PREFERRED_BYTES, device.tile_bytes, share)
+    share = max(_LEAST_BYTES, total // (2 * gpu.sm_count))
+    return min(_PREFERRED_BYTES, gpu.block_shared_bytes, share)
 
 
 def block_threads(elements: int, shared_bytes: int) -> int:

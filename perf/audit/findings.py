@@ -96,7 +96,7 @@ def _widths(workload: Workload, step: passes.Step) -> Iterator[Finding]:
 
 
 def _filling(launch: Launch, card: Card) -> Iterator[Finding]:
-    if 2 * launch.programs < card.processors:
+    if 2 * launch.programs < card.sm_count:
         reason = "the plan does not split the work further"
         yield Finding("programs", launch.kernel, str(launch.programs), reason)
     if (cost := waves.last_wave_cost(launch, card)) >= LAST_WAVE_COST:

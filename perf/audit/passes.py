@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import layers
 from ..emulator.cards import H100, Card
-from ..emulator.launches import Launch, collecting, described
+from ..emulator.launches import Launch, collecting
 from ..emulator.ptx.counts import SECTOR
 from ..emulator.ptx.regions import distinct_bytes
 from ..workloads import Workload
@@ -40,7 +40,7 @@ def trace(workload: Workload, layout: str, dtype: str, backend: str, card: Card 
     """Return the forward and the backward pass."""
     function, parameters = layers.ours(workload, "meta")
     inputs = layers.empty_inputs(workload, layout, dtype, "meta")
-    gpu = described(backend, card)
+    gpu = card.gpu
     with collecting(backend, gpu) as forward, TorchOps() as forward_ops:
         output = function(*inputs)
     grad = torch.empty_like(output)

@@ -15,7 +15,7 @@ def _costs(audited: Pass, compiled: bool) -> dict[str, float]:
         "bytes": audited.bytes,
     }
     data = [launch for launch in audited.launches if launch.load_width or launch.store_width]
-    costs["idle processors"] = max((max(H100.processors - launch.programs, 0) for launch in data), default=0)
+    costs["idle processors"] = max((max(H100.sm_count - launch.programs, 0) for launch in data), default=0)
     if compiled:
         for name in ("registers", "spill_bytes", "instructions"):
             costs[name] = sum(getattr(launch, name) for launch in audited.launches)

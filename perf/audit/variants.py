@@ -10,7 +10,7 @@ import gpu_nn2d
 from ..bench.models import BATCH
 from ..emulator import compilers, models
 from ..emulator.cards import H100, Card
-from ..emulator.launches import collecting, described
+from ..emulator.launches import collecting
 from ..workloads import LAYOUTS
 
 _MODELS = {"resnet50": "ResNet-50", "densenet121": "DenseNet-121"}
@@ -20,7 +20,7 @@ _OTHER_SIZES = range(128, 428, 15)
 
 def _step(model: nn.Module, size: int, backend: str, card: Card) -> set[Hashable]:
     images = torch.empty((*BATCH[:2], size, size), dtype=torch.bfloat16, device="meta")
-    with collecting(backend, described(backend, card)) as launches:
+    with collecting(backend, card.gpu) as launches:
         scores = model(images)
         scores.backward(torch.empty_like(scores))
     model.zero_grad()

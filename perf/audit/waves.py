@@ -13,7 +13,7 @@ from .records import Launch
 
 def count(launch: Launch, card: Card) -> float:
     assert launch.resident is not None
-    return launch.programs / (launch.resident * card.processors)
+    return launch.programs / (launch.resident * card.sm_count)
 
 
 def last_wave_cost(launch: Launch, card: Card) -> float:

@@ -12,7 +12,7 @@ from unittest import mock
 from gpu_nn2d import triton_kernels
 from gpu_nn2d._ops import prepared
 from gpu_nn2d._schedule import Schedule
-from gpu_nn2d.triton_kernels import device
+from gpu_nn2d.triton_kernels import planning
 
 from ..errors import UsageError
 from .cases import LayerCase
@@ -58,7 +58,7 @@ def tuned(setting: str) -> Iterator[None]:
     home, name, factor = parse(setting)
     launch = Schedule.launch
 
-    def with_other_warps(schedule: Schedule, plan: device.Launch, *arguments: Any) -> None:
+    def with_other_warps(schedule: Schedule, plan: planning.Launch, *arguments: Any) -> None:
         launch(schedule, plan._replace(warps=min(max(int(plan.warps * factor), 1), 32)), *arguments)
 
     with ExitStack() as stack:

@@ -2,18 +2,18 @@
 
 from typing import NamedTuple
 
+from gpu_nn2d._gpu import RESERVED_SHARED_BYTES, Gpu
 from gpu_nn2d._plan_tools import cdiv, round_up
 
 _REGISTERS = 65536  # on an SM
 _REGISTER_GRAIN = 8  # A thread's registers are rounded up to this.
 _SCHEDULERS = 4  # Each has a quarter of the SM's registers, for warps of its own.
-_RESERVED_SHARED_BYTES = 1024  # for each block
 
 
 class Card(NamedTuple):
     name: str
     capability: int
-    processors: int  # SMs
+    sm_count: int
     # What one SM holds at most.
     threads: int
     blocks: int
@@ -21,11 +21,16 @@ class Card(NamedTuple):
     # What the card could move while a load waits for DRAM: about 0.55 us of its bandwidth.
     round_trip_bytes: int
 
+    @property
+    def gpu(self) -> Gpu:
+        """What the launch plans would know of this card."""
+        return Gpu.of(self.sm_count, self.shared_bytes)
+
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """Return how many blocks of a kernel fit on one SM at a time."""
         warp_registers = 32 * round_up(registers, _REGISTER_GRAIN)
         warps = min(_SCHEDULERS * (_REGISTERS // _SCHEDULERS // warp_registers), self.threads // 32)
-        by_shared_memory = self.shared_bytes // (shared_bytes + _RESERVED_SHARED_BYTES)
+        by_shared_memory = self.shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES)
         return min(self.blocks, warps // cdiv(threads, 32), by_shared_memory)
 
 

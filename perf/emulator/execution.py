@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpu_nn2d._cupy_kernels.runtime import _DEFAULT_SHARED_BYTES
+from gpu_nn2d._gpu import H100
 
 from ..errors import UsageError
 from . import compilers, launches, ptx
@@ -79,10 +80,12 @@ def executing(
     """
     require(backend)
     executed: list[Executed] = []
-    gpu = gpu or launches.h100(backend)
+    gpu = gpu or H100
 
     def run(launch: Launch) -> None:
-        if backend == "cupy" and launch.plan.shared_bytes > max(gpu.tile_bytes, _DEFAULT_SHARED_BYTES):
+        if backend == "cupy" and launch.plan.shared_bytes > max(
+            gpu.block_shared_bytes, _DEFAULT_SHARED_BYTES
+        ):
             raise ptx.Fault(f"refused: {launch.kernel} takes more shared memory than its launcher asks for")
         blocks = choose_blocks(launch.blocks) if choose_blocks else None
         executed.append(Executed(launch.plan, execute(launch, capability, blocks, both_orders)))

@@ -10,11 +10,11 @@ from unittest import mock
 from torch import Tensor
 
 import gpu_nn2d
+from gpu_nn2d import _gpu
 from gpu_nn2d._backends import choice
+from gpu_nn2d._gpu import H100, Gpu
 from gpu_nn2d._ops import prepared
 from gpu_nn2d._schedule import Schedule, Step, TensorStep, Upcoming
-
-from .cards import Card
 
 
 class Launch(NamedTuple):
@@ -45,50 +45,29 @@ def _from_cupy(plan: Any, *arguments: Any) -> Launch:
 
 class _Backend(NamedTuple):
     package: str  # the launchers
-    device_module: str  # within it, the module that has `describe`
-    plan_module: str  # and the one that has `H100`
     describe_launch: Callable[..., Launch]
-    small_device: dict[str, int]  # how it differs from the H100
+    small_gpu: Gpu  # so small that tiny tensors get the split and looped plans of large ones
 
 
 _BACKENDS = {
     "triton": _Backend(
-        "gpu_nn2d.triton_kernels",
-        "device",
-        "device",
-        _from_triton,
-        {"processors": 1, "busy_bytes": 0},
+        "gpu_nn2d.triton_kernels", _from_triton, H100._replace(sm_count=1, saturation_bytes=0)
     ),
     "cupy": _Backend(
-        "gpu_nn2d._cupy_kernels", "runtime", "plan", _from_cupy, {"tile_bytes": 4096, "busy_bytes": 0}
+        "gpu_nn2d._cupy_kernels", _from_cupy, H100._replace(block_shared_bytes=4096, saturation_bytes=0)
     ),
 }
 
 
-def _module(backend: str, name: str) -> Any:
-    return importlib.import_module(f"{_BACKENDS[backend].package}.{name}")
-
-
-def h100(backend: str) -> Any:
-    """Return the backend's description of an H100."""
-    return _module(backend, _BACKENDS[backend].plan_module).H100
-
-
-def described(backend: str, card: Card) -> Any:
-    """Return what the backend's plans would know of this card."""
-    device = _module(backend, _BACKENDS[backend].plan_module).Device
-    return (
-        device.of(card.processors) if backend == "triton" else device.of(card.processors, card.shared_bytes)
-    )
-
-
-def small_device(backend: str) -> Any:
+def small_device(backend: str) -> Gpu:
     """Return a GPU so small that tiny tensors get the split and looped plans of large ones."""
-    return h100(backend)._replace(**_BACKENDS[backend].small_device)
+    return _BACKENDS[backend].small_gpu
 
 
 @contextmanager
-def _intercepted(backend: str, handle: Callable[[Launch], None], gpu: Any, launching: bool) -> Iterator[None]:
+def _intercepted(
+    backend: str, handle: Callable[[Launch], None], gpu: Gpu | None, launching: bool
+) -> Iterator[None]:
     """Give each launch to `handle` and then, if `launching`, to the driver."""
     parts = _BACKENDS[backend]
     kernels: Any = importlib.import_module(parts.package)
@@ -105,7 +84,7 @@ def _intercepted(backend: str, handle: Callable[[Launch], None], gpu: Any, launc
             for step, steps in zip(planned, real, strict=True)
         ]
 
-    planning = mock.patch.object(_module(backend, parts.device_module), "describe", lambda device: gpu)
+    planning = mock.patch.object(_gpu, "describe", lambda device: gpu)
     with mock.patch.object(kernels, "bind", bind), planning if gpu else nullcontext():
         prepared.forget()
         try:
@@ -115,7 +94,7 @@ def _intercepted(backend: str, handle: Callable[[Launch], None], gpu: Any, launc
 
 
 @contextmanager
-def diverted(backend: str, handle: Callable[[Launch], None], gpu: Any = None) -> Iterator[None]:
+def diverted(backend: str, handle: Callable[[Launch], None], gpu: Gpu | None = None) -> Iterator[None]:
     """Select `backend` for tensors on any device, and give its launches to `handle` in place of a driver.
 
     Plans are made for `gpu`, by default an H100.
@@ -125,13 +104,13 @@ def diverted(backend: str, handle: Callable[[Launch], None], gpu: Any = None) ->
         stack.enter_context(mock.patch.dict(choice.LOADERS, {backend: lambda device: kernels}))
         choice.resolve.cache_clear()
         stack.callback(choice.resolve.cache_clear)
-        stack.enter_context(_intercepted(backend, handle, gpu or h100(backend), launching=False))
+        stack.enter_context(_intercepted(backend, handle, gpu or H100, launching=False))
         stack.enter_context(gpu_nn2d.use_backend(backend))
         yield
 
 
 @contextmanager
-def collecting(backend: str, gpu: Any = None) -> Iterator[list[Launch]]:
+def collecting(backend: str, gpu: Gpu | None = None) -> Iterator[list[Launch]]:
     """Collect the launches in the block, and run none. On meta tensors, that shows plans of any size."""
     launches: list[Launch] = []
     with diverted(backend, launches.append, gpu):
@@ -139,7 +118,7 @@ def collecting(backend: str, gpu: Any = None) -> Iterator[list[Launch]]:
 
 
 @contextmanager
-def observed(backend: str, observe: Callable[[Launch], None], gpu: Any = None) -> Iterator[None]:
+def observed(backend: str, observe: Callable[[Launch], None], gpu: Gpu | None = None) -> Iterator[None]:
     """Show `observe` each launch on its way to a real driver. Plans are made for `gpu`, if one is given."""
     with _intercepted(backend, observe, gpu, launching=True):
         yield

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import create_function_from_signature
 
-from gpu_nn2d.triton_kernels import device
+from gpu_nn2d.triton_kernels import planning
 
 from ..errors import UsageError
 from . import cache, ptx
@@ -82,7 +82,7 @@ def _stopping_at_ptx(capability: int) -> Iterator[None]:
 def compile_launch(launch: Launch, capability: int) -> Compiled:
     plan = launch.plan
     _binder(plan.kernel)  # raises unless it can be compiled
-    arguments, options = (*launch.arguments, *plan.arguments), device.options(plan.warps, plan.registers)
+    arguments, options = (*launch.arguments, *plan.arguments), planning.options(plan.warps, plan.registers)
     with _stopping_at_ptx(capability):
         kernel = plan.kernel.warmup(*arguments, grid=(plan.programs,), **options)
     text = kernel.asm["ptx"]

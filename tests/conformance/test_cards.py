@@ -9,7 +9,6 @@ import torch
 import gpu_nn2d
 from perf.audit.findings import TUNED_BYTES
 from perf.audit.traffic import launch_bytes
-from perf.emulator import launches
 from perf.emulator.cards import CARDS
 from tests.support import plans, targets
 from tests.support.tensors import memory_format
@@ -31,7 +30,7 @@ BACKENDS = pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
 
 def passes_of(backend, name, shape, layout, card="h100"):
     x = plans.meta_image(shape, torch.bfloat16, memory_format(layout))
-    return plans.passes(backend, partial(LAYERS[name](shape[1]), x), launches.described(backend, CARDS[card]))
+    return plans.passes(backend, partial(LAYERS[name](shape[1]), x), CARDS[card].gpu)
 
 
 @LAYOUTS
@@ -49,7 +48,7 @@ def test_a_pass_over_2_mb_gives_half_of_the_sms_a_program(backend, name, layout)
         for launch in forward + backward:
             has_image = any(tensor.dim() == 4 and tensor.shape[2:] == shape[2:] for tensor in launch.tensors)
             if has_image and launch_bytes(launch.tensors) >= TUNED_BYTES:
-                assert 2 * launch.blocks >= CARDS[card].processors, (card, shape, launch.kernel)
+                assert 2 * launch.blocks >= CARDS[card].sm_count, (card, shape, launch.kernel)
 
 
 @LAYOUTS

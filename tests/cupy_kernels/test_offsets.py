@@ -5,7 +5,7 @@ import torch
 
 from gpu_nn2d import _cupy_kernels as kernels
 from gpu_nn2d import reference
-from gpu_nn2d._cupy_kernels.plan import H100
+from gpu_nn2d._gpu import H100
 from gpu_nn2d._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from perf.emulator import execution
 from tests.support.schedules import run
@@ -54,7 +54,7 @@ def test_batch_norm(name, channels_last):
         *(untouched(shape, channels_last) for _ in "ab"),
     )
     mean, variance, stats = torch.full([shape[1]], 0.5), torch.full([shape[1]], 4.0), torch.empty(3, shape[1])
-    with last_blocks(H100._replace(processors=2**12)):  # One wave on 132 SMs takes a minute to execute.
+    with last_blocks(H100._replace(sm_count=2**12)):  # One wave on 132 SMs takes a minute to execute.
         groups = Affine(), Running(mean, variance), Epilogue(residual=x)
         run(kernels, "batch_norm_forward", x, y, *groups, stats=None, training=False, eps=0.0)
         stats[1] = 0.25

@@ -10,7 +10,8 @@ import torch
 
 import gpu_nn2d
 from gpu_nn2d import functional
-from gpu_nn2d._cupy_kernels.plan import H100, Device, divisor
+from gpu_nn2d._cupy_kernels.planning import divisor
+from gpu_nn2d._gpu import H100, Gpu
 from perf import layers, workloads
 from tests.cupy_kernels import variants
 from tests.support import plans, targets
@@ -21,7 +22,7 @@ from tests.support.tensors import DTYPES, name_of
 pytestmark = pytest.mark.offline
 
 LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
-T4 = Device.of(40, 64 * 1024)
+T4 = Gpu.of(40, 64 * 1024)
 LARGE_BYTES = 8 * 2**20
 MERGES = ("batch_norm_statistics", "batch_norm_sums", "pool_merge")
 
@@ -53,7 +54,7 @@ def test_workloads_meet_their_floors(workload, layout):
                 moved = sum(tensor.nbytes for launch in launches for tensor in launch.tensors)
                 assert moved <= 1.1 * floor * input_bytes
                 for plan in (launch.plan for launch in launches):
-                    assert 2 * plan.grid >= H100.processors or plan.kernel.name.startswith(MERGES)
+                    assert 2 * plan.grid >= H100.sm_count or plan.kernel.name.startswith(MERGES)
                     assert ", 1, " not in plan.kernel.name
 
 
@@ -121,7 +122,7 @@ def test_any_shape_gets_a_launch_that_the_device_accepts(device):
                 assert plan.kernel in variants.ALL
                 assert 0 < plan.grid < 2**31, (function, shape)
                 assert plan.block in range(32, 257, 32), (function, shape)
-                assert plan.shared_bytes <= max(device.tile_bytes, 48 * 1024), (function, shape)
+                assert plan.shared_bytes <= max(device.block_shared_bytes, 48 * 1024), (function, shape)
 
 
 def test_division_by_multiplication_is_exact():

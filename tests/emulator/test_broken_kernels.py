@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from gpu_nn2d._cupy_kernels import runtime, source
-from gpu_nn2d._cupy_kernels.plan import H100
+from gpu_nn2d import _gpu
+from gpu_nn2d._cupy_kernels import source
+from gpu_nn2d._gpu import H100
 from perf.emulator import execution, launches
 from perf.emulator.ptx import Fault
 from tests.support import targets
@@ -90,10 +91,10 @@ def test_shared_memory_ends_where_the_plan_says():
 
 
 def test_a_plan_may_take_only_the_shared_memory_that_the_launcher_asks_for():
-    greedy = H100._replace(tile_bytes=3 * H100.tile_bytes)
+    greedy = H100._replace(block_shared_bytes=3 * H100.block_shared_bytes)
     with (
         execution.executing("cupy"),
-        mock.patch.object(runtime, "describe", lambda device: greedy),
+        mock.patch.object(_gpu, "describe", lambda device: greedy),
         pytest.raises(Fault, match=r"^refused.*shared memory"),
     ):
         LayerCase("softmax2d", (1, 1000, 6, 6)).run("cpu")

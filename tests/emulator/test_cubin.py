@@ -10,7 +10,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from gpu_nn2d._cupy_kernels.source import instantiate  # noqa: E402
-from gpu_nn2d.triton_kernels import device  # noqa: E402
+from gpu_nn2d.triton_kernels import planning  # noqa: E402
 from perf.emulator import compilers, cubin, cupy_compiler  # noqa: E402
 from perf.emulator.cards import H100, T4  # noqa: E402
 from perf.emulator.launches import Launch  # noqa: E402
@@ -31,7 +31,7 @@ def _five_loads(x, y, CHAINED: tl.constexpr):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_waits_tell_a_chain_of_loads_from_a_batch(chained, waits, capability):
     tensors = tuple(torch.zeros(2, 1024, dtype=torch.int32))
-    launch = Launch("triton", device.Launch(_five_loads, 1, 4, (chained,)), tensors, "planted", 1, 128)
+    launch = Launch("triton", planning.Launch(_five_loads, 1, 4, (chained,)), tensors, "planted", 1, 128)
     assert cubin.longest_wait(compilers.compile_launch(launch, capability).cubin(), capability) == waits
 
 

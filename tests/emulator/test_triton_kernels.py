@@ -7,7 +7,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from gpu_nn2d.triton_kernels import device  # noqa: E402
+from gpu_nn2d.triton_kernels import planning  # noqa: E402
 from perf.emulator import ptx  # noqa: E402
 from perf.emulator.execution import execute  # noqa: E402
 from perf.emulator.launches import Launch  # noqa: E402
@@ -53,7 +53,7 @@ def _transpose_and_sum(x, y, sums):
 
 
 def launch(kernel, programs, *arguments):
-    plan = device.Launch(kernel, programs, warps=4, arguments=())
+    plan = planning.Launch(kernel, programs, warps=4, arguments=())
     return execute(Launch("triton", plan, arguments, kernel.__name__, blocks=programs, threads=128))
 
 

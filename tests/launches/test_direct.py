@@ -11,9 +11,9 @@ import triton
 from triton import knobs
 
 import gpu_nn2d
-from gpu_nn2d import triton_kernels
+from gpu_nn2d import _gpu, triton_kernels
 from gpu_nn2d._ops import prepared
-from gpu_nn2d.triton_kernels import device, launching
+from gpu_nn2d.triton_kernels import runtime
 from perf.emulator import launches
 from tests.support import layers
 from tests.support.checks import BatchNormCase, LayerCase
@@ -34,10 +34,10 @@ def both_ways(received, small_device=False):
     """Make each launch twice, on the same tensors: in the ordinary way, and then directly."""
 
     def bind(schedule, upcoming):
-        return [[either.then, either.otherwise] for (either,) in launching.bind(schedule, None)]
+        return [[either.then, either.otherwise] for (either,) in runtime.bind(schedule, None)]
 
     gpu = launches.small_device("triton")
-    planning = mock.patch.object(device, "describe", lambda where: gpu) if small_device else nullcontext()
+    planning = mock.patch.object(_gpu, "describe", lambda where: gpu) if small_device else nullcontext()
     with mock.patch.object(triton_kernels, "bind", bind), planning:
         yield
     assert len(received) >= 4
@@ -114,7 +114,7 @@ def test_streams_devices_and_threads(received):
 @pytest.fixture
 def ordinary():
     """Counts the ordinary launches."""
-    with mock.patch.object(launching, "_launch", wraps=launching._launch) as launch:
+    with mock.patch.object(runtime, "_launch", wraps=runtime._launch) as launch:
         yield launch
 
 

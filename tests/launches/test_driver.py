@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gpu_nn2d
-from gpu_nn2d import functional
+from gpu_nn2d import _gpu, functional
 from gpu_nn2d._backends import choice, log
 from gpu_nn2d._ops import prepared
 from perf.emulator import compilers, cubin, launches
@@ -176,11 +176,8 @@ def test_a_launch_that_the_driver_refuses_raises(backend, received, monkeypatch)
     assert len(received) == 1
 
 
-def test_the_device_is_described_as_the_emulator_plans_for_it(backend):
-    where = torch.device("cuda", 0)
-    kernels = choice.resolve(backend, where).kernels
-    described = (kernels.device if backend == "triton" else kernels.runtime).describe(where)
-    assert described == launches.h100(backend)
+def test_the_device_is_described_as_the_emulator_plans_for_it():
+    assert _gpu.describe(torch.device("cuda", 0)) == _gpu.H100
 
 
 def test_auto_takes_triton():

@@ -13,7 +13,8 @@ import torch
 import gpu_nn2d
 from gpu_nn2d._cupy_kernels import runtime
 from gpu_nn2d._ops import prepared
-from gpu_nn2d.triton_kernels import launching, softmax
+from gpu_nn2d.triton_kernels import runtime as triton_runtime
+from gpu_nn2d.triton_kernels import softmax
 from perf.__main__ import main
 from perf.host import first_use, records, steps
 from tests.support import layers
@@ -72,7 +73,7 @@ def test_forward_compiles_backwards_kernels_beside_its_own(backend, monkeypatch)
         monkeypatch.setattr(
             "triton.knobs.compilation.listener", lambda **_: threads.append(threading.current_thread())
         )
-        monkeypatch.setattr(launching, "_compiled", set())
+        monkeypatch.setattr(triton_runtime, "_compiled", set())
         for kernel in softmax.forward_kernel, softmax.backward_kernel:
             kernel.device_caches.clear()
     else:
@@ -97,7 +98,7 @@ def test_a_compilers_error_reaches_the_caller_and_the_next_call_works(backend, m
     with monkeypatch.context() as patches:
         if backend == "triton":
             softmax.forward_kernel.device_caches.clear()
-            patches.setattr(launching, "_compiled", set())
+            patches.setattr(triton_runtime, "_compiled", set())
             patches.setattr("triton.compiler.compiler.get_cache_manager", fail)
         else:
             patches.setattr(runtime, "_functions", {})
@@ -113,7 +114,7 @@ def test_a_kernel_that_is_first_needed_in_a_capture_compiles_on_no_other_thread(
 ):
     x = image()
     gpu_nn2d.Softmax2d()(x)
-    monkeypatch.setattr(launching, "_compiled", set())
+    monkeypatch.setattr(triton_runtime, "_compiled", set())
     monkeypatch.setattr(runtime, "_functions", {})
     monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail("a thread was started"))
     prepared.forget()
@@ -124,7 +125,7 @@ def test_a_kernel_that_is_first_needed_in_a_capture_compiles_on_no_other_thread(
 
 def test_compiling_leaves_the_warning_filters_alone(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(launching, "_compiled", set())
+    monkeypatch.setattr(triton_runtime, "_compiled", set())
     for kernel in softmax.forward_kernel, softmax.backward_kernel:
         kernel.device_caches.clear()
     prepared.forget()

@@ -11,8 +11,8 @@ pytest.importorskip("triton")
 
 from gpu_nn2d import reference
 from gpu_nn2d import triton_kernels as kernels
+from gpu_nn2d._gpu import H100
 from gpu_nn2d._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
-from gpu_nn2d.triton_kernels import device
 from perf.emulator import execution
 from tests.support.schedules import run
 from tests.support.tensors import array, assert_matches, memory_format, random
@@ -33,7 +33,7 @@ def huge(shape, layout, filled=True):
 
 def both_ends():
     # With this many processors each program has only a few tiles.
-    gpu = device.H100._replace(processors=2**12)
+    gpu = H100._replace(sm_count=2**12)
     return execution.executing("triton", gpu, choose_blocks=lambda blocks: sorted({0, blocks - 1}))
 
 

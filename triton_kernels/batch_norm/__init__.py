@@ -15,12 +15,11 @@ from typing import Any
 
 import torch
 
+from ..._gpu import Gpu
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv, round_up
 from ..._schedule import Buffer, Schedule
-from .. import device
-from ..device import Device, Launch
-from ..planning import Tile, is_wide, opaque
+from ..planning import Launch, Tile, is_wide, opaque
 from . import plan
 from .backward import fused_backward_kernel, gradient_kernel, sum_kernel
 from .cuts import Problem
@@ -66,12 +65,12 @@ def batch_norm_forward(
     want_mask: bool = False,
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> Buffer | None:
-    gpu, problem = device.describe(schedule.device), Problem.of(x, epilogue.residual)
+    gpu, problem = schedule.gpu, Problem.of(x, epilogue.residual)
     # A cumulative average reads the counter, so another launch has to raise it.
     cumulative = running.momentum is None
     single = None
     if training and not cumulative and all_gather is None:
-        single = plan_single_launch(problem, tensors=2 + bool(epilogue.residual), device=gpu)
+        single = plan_single_launch(problem, tensors=2 + bool(epilogue.residual), gpu=gpu)
     walk = single or plan_walk(problem, plan.NORMALIZE, gpu)
     mask = None
     if want_mask and walk.view.owns_mask_bytes:
@@ -104,7 +103,7 @@ def batch_norm_forward(
 
 
 def _moments(
-    schedule: Schedule, x: Buffer, stats: Buffer, counter: Buffer | None, most_slots: int, gpu: Device
+    schedule: Schedule, x: Buffer, stats: Buffer, counter: Buffer | None, most_slots: int, gpu: Gpu
 ) -> tuple[Buffer, int]:
     """Raise the counter. Return at most `most_slots` partial moments of each channel, and their number."""
     channels, walk = x.shape[1], plan_walk(Problem.of(x), plan.MOMENTS, gpu)
@@ -154,7 +153,7 @@ def batch_norm_backward(
     two_passes = training and grads.input is not None
     wants_means = two_passes or all_reduce is not None
     wants_sums = wants_means or grads.weight is not None or grads.bias is not None
-    gpu, problem = device.describe(schedule.device), Problem.of(dense, grad_output, epilogue.residual)
+    gpu, problem = schedule.gpu, Problem.of(dense, grad_output, epilogue.residual)
     # A third input takes registers, and so does writing grad_input while summing, as evaluation mode does.
     problem = problem._replace(crowded=dense.itemsize > 2 and (epilogue.residual is not None or not training))
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ..._plan_tools import cdiv, round_up, steps_per_program
-from ..device import Device
+from ..._gpu import Gpu
+from ..._plan_tools import cdiv, iterations_per_program, round_up
 from ..planning import (
     CHANNELS,
     PIXELS,
@@ -80,10 +80,10 @@ class Walk(NamedTuple):
     arguments: tuple[object, ...]
 
 
-def plan_single_launch(problem: Problem, tensors: int, device: Device) -> Walk | None:
+def plan_single_launch(problem: Problem, tensors: int, gpu: Gpu) -> Walk | None:
     """Give each program whole channels, if that beats a second launch. `tensors` are read or written."""
     x, cut, elements = problem.x, plain_cut(problem), tile_elements(problem.itemsize)
-    small = tensors * x.channels * x.pixels * problem.itemsize < device.busy_bytes
+    small = tensors * x.channels * x.pixels * problem.itemsize < gpu.saturation_bytes
     few_rows = cut.rows < _MIN_ROWS  # Partial sums would rival the data.
     warps = 2 * _WARPS
     if cut.kind == PLANES:
@@ -105,13 +105,13 @@ def plan_single_launch(problem: Problem, tensors: int, device: Device) -> Walk |
     short = tiles <= _SINGLE_LAUNCH_TILES and (cut.kind == PLANES or cut.rows <= _SINGLE_LAUNCH_ROWS)
     aligned = x.channels % VECTOR == 0 if cut.kind == ROWS else x.plane % VECTOR == 0 and x.plane >= LINE
     efficient = aligned and cut.rows >= _BUSY_LANES * tiles * rows
-    one_wave = device.processors / 2 <= programs <= device.processors * (RESIDENT_WARPS // warps)
+    one_wave = gpu.sm_count / 2 <= programs <= gpu.sm_count * (RESIDENT_WARPS // warps)
     if short and (small or few_rows or (efficient and one_wave)):
         return _walk(problem, cut, columns, rows, warps, tiles, single_launch=True)
     return None
 
 
-def plan_walk(problem: Problem, work: Work, device: Device) -> Walk:
+def plan_walk(problem: Problem, work: Work, gpu: Gpu) -> Walk:
     """Split the rows over enough programs to fill the GPU."""
     cut = vector_cut(problem, _MIN_ROWS if work.sums else _MIN_ROWS // 2) or plain_cut(problem)
     elements = tile_elements(problem.itemsize) // 2
@@ -122,8 +122,8 @@ def plan_walk(problem: Problem, work: Work, device: Device) -> Walk:
     costly = cut.kind == ROUNDED or (cut.kind == ROWS and (cut.inner > 1 or problem.x.channels % VECTOR != 0))
     min_turns = work.min_turns + (work.sums and costly)
     resident = range(RESIDENT_WARPS // _WARPS, 2 * RESIDENT_WARPS // _WARPS + 1)  # at 128 to 64 registers
-    span = steps_per_program(
-        turns, blocks, processors=device.processors, resident=resident, min_steps=min_turns
+    span = iterations_per_program(
+        turns, blocks, sm_count=gpu.sm_count, resident=resident, min_iterations=min_turns
     )
 
     def walk(span: int) -> Walk:
@@ -134,7 +134,7 @@ def plan_walk(problem: Problem, work: Work, device: Device) -> Walk:
     few_splits = best.view.merged_slots // (cut.columns // problem.x.channels)
     if work.sums and few_splits and span < cdiv(turns, few_splits) <= span + _MERGE_TURNS:
         longer = walk(cdiv(turns, few_splits))
-        if 2 * longer.programs >= min(device.processors, 2 * best.programs):
+        if 2 * longer.programs >= min(gpu.sm_count, 2 * best.programs):
             return longer
     return best
 

@@ -4,16 +4,16 @@ import math
 from types import ModuleType
 from typing import NamedTuple
 
-from ..._plan_tools import cdiv, power_of_two
+from ..._gpu import Gpu
+from ..._plan_tools import cdiv, next_power_of_two
 from ..._schedule import Buffer, Schedule, accumulator
-from .. import device
-from ..device import Device, Launch
 from ..planning import (
     CHANNELS,
     RESIDENT_WARPS,
     VECTOR,
     Access,
     Image,
+    Launch,
     Shape,
     channel_block,
     is_wide,
@@ -75,7 +75,7 @@ class _Choice(NamedTuple):
     arguments: tuple[int, ...] = ()
 
 
-def _walk_tile(work: _Pass, gpu: Device) -> _Choice:
+def _walk_tile(work: _Pass, gpu: Gpu) -> _Choice:
     """A thread has 32 to 64 bytes of each tensor in flight."""
     x, itemsize = work.x, work.itemsize
     vector = max(access.vector for access in work.accesses)
@@ -90,16 +90,16 @@ def _walk_tile(work: _Pass, gpu: Device) -> _Choice:
         and segments < _MAX_SEGMENTS
         and x.channels >= 2 * segments * _SEGMENT_WINDOWS * max(work.reach, 1)
     ):
-        if x.pixels * segments >= gpu.processors * _WALK_THREADS * per_thread * _WALKS_PER_PROCESSOR:
+        if x.pixels * segments >= gpu.sm_count * _WALK_THREADS * per_thread * _WALKS_PER_PROCESSOR:
             break
         segments *= 2
     return _Choice(walk, turn, _WALK_THREADS * per_thread // segments, _WALK_THREADS // 32, (segments,))
 
 
-def _choose(work: _Pass, gpu: Device) -> _Choice:
+def _choose(work: _Pass, gpu: Gpu) -> _Choice:
     x, reach, itemsize = work.x, work.reach, work.itemsize
-    busy = len(work.accesses) * x.channels * x.pixels * itemsize >= gpu.busy_bytes
-    most_pixels = max(1, 2 * x.pixels // gpu.processors) if work.all_channels and busy else math.inf
+    busy = len(work.accesses) * x.channels * x.pixels * itemsize >= gpu.saturation_bytes
+    most_pixels = max(1, 2 * x.pixels // gpu.sm_count) if work.all_channels and busy else math.inf
     if reach <= _WALK_REACH and all(access.unit != CHANNELS for access in work.accesses):
         choice = _walk_tile(work, gpu)
         if choice.pixels <= most_pixels:
@@ -110,13 +110,13 @@ def _choose(work: _Pass, gpu: Device) -> _Choice:
     two_runs = itemsize == 2 and (work.roomy if work.narrow else reach <= _WALK_REACH)
     elements = 32 * warps * runs.RUN.value * (2 if two_runs else 1)
     block = max(channel_block(x.channels), runs.RUN.value)
-    while elements // block > most_pixels and block < min(elements, power_of_two(x.channels)):
+    while elements // block > most_pixels and block < min(elements, next_power_of_two(x.channels)):
         block *= 2
     return _Choice(long_windows if work.loops else runs, block, elements // block, warps)
 
 
 def _plan(
-    shape: Shape, strides: tuple[Shape, ...], window: Window, backward: bool, itemsize: int, gpu: Device
+    shape: Shape, strides: tuple[Shape, ...], window: Window, backward: bool, itemsize: int, gpu: Gpu
 ) -> Launch:
     images = [Image.of(shape, each) for each in strides]
     accesses = [image.access for image in images]
@@ -158,7 +158,7 @@ def lrn_forward(
     k: float,
 ) -> None:
     window = Window(before, after, keep_first, beta == 0.75)
-    plan = _plan(x.shape, (x.strides, y.strides), window, False, x.itemsize, device.describe(schedule.device))
+    plan = _plan(x.shape, (x.strides, y.strides), window, False, x.itemsize, schedule.gpu)
     schedule.launch(plan, x, y, coefficient, beta, k)
 
 
@@ -176,7 +176,7 @@ def lrn_backward(
 ) -> None:
     window = Window(before, after, keep_first, beta == 0.75)
     strides = grad_output.strides, x.strides, grad_input.strides
-    plan = _plan(x.shape, strides, window, True, x.itemsize, device.describe(schedule.device))
+    plan = _plan(x.shape, strides, window, True, x.itemsize, schedule.gpu)
     tensors = [grad_output, x, grad_input]
     if plan.kernel is long_windows.backward_kernel:
         tensors.append(schedule.empty_like(grad_input, accumulator(x.dtype)))

@@ -1,7 +1,6 @@
 """Adaptive average pooling's launches."""
 
 from ..._schedule import Buffer, Schedule, accumulator
-from .. import device
 from ..pad import pad_forward
 from .plan import Plan, plan_backward, plan_forward
 
@@ -10,7 +9,7 @@ def pool_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:
     if x.shape == y.shape:
         pad_forward(schedule, x, y, 0, 0)  # a copy
         return
-    gpu = device.describe(schedule.device)
+    gpu = schedule.gpu
     _launch(schedule, plan_forward(x.shape, x.strides, y.shape, y.strides, x.itemsize, gpu), x, y)
 
 
@@ -19,7 +18,7 @@ def pool_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer) -
         pad_forward(schedule, grad_output, grad_input, 0, 0)
         return
     layouts = grad_output.shape, grad_output.strides, grad_input.shape, grad_input.strides
-    plan = plan_backward(*layouts, grad_input.itemsize, device.describe(schedule.device))
+    plan = plan_backward(*layouts, grad_input.itemsize, schedule.gpu)
     _launch(schedule, plan, grad_output, grad_input)
 
 

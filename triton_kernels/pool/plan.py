@@ -3,13 +3,15 @@
 import math
 from typing import NamedTuple
 
-from ..._plan_tools import cdiv, power_of_two, round_up
-from ..device import MAX_PROGRAMS, Device, Launch
+from ..._gpu import Gpu
+from ..._plan_tools import cdiv, next_power_of_two, round_up
 from ..planning import (
     CHANNELS,
+    MAX_PROGRAMS,
     PIXELS,
     VECTOR,
     Image,
+    Launch,
     Shape,
     Tile,
     best_block,
@@ -65,7 +67,7 @@ def _plan_gather(
     result: Image,
     backward: bool,
     itemsize: int,
-    gpu: Device,
+    gpu: Gpu,
 ) -> Launch:
     tallest, widest = map(_longest_window, result_shape[2:], shape[2:])
     whole = tallest * widest <= _WHOLE_TAPS
@@ -85,16 +87,16 @@ def _plan_gather(
     )
 
 
-def _splits(steps: int, programs: int, gpu: Device, windows: int = 1) -> int:
+def _splits(steps: int, programs: int, gpu: Gpu, windows: int = 1) -> int:
     """Return into how many parts to cut each program's loop. More than one costs a second launch.
 
     Each part adds up each of the program's `windows` across its threads.
     """
-    if programs >= 2 * _RESIDENT * gpu.processors:
+    if programs >= 2 * _RESIDENT * gpu.sm_count:
         return 1
     splits = cdiv(steps, span(steps, programs, gpu, _RESIDENT, at_least=_LARGE_STEPS * windows))
     saved_steps = steps - cdiv(steps, splits)
-    enough_programs = 2 * programs >= gpu.processors or programs * steps * _TILE_BYTES < gpu.busy_bytes
+    enough_programs = 2 * programs >= gpu.sm_count or programs * steps * _TILE_BYTES < gpu.saturation_bytes
     return 1 if saved_steps < _SMALL_STEPS and enough_programs else splits
 
 
@@ -109,14 +111,14 @@ def _with_finish(pool: Launch, y: Image, splits: int, inner: int) -> Plan:
     return Plan(pool, splits, finish)
 
 
-def _plan_planes(x: Image, y: Image, itemsize: int, gpu: Device) -> Plan:
+def _plan_planes(x: Image, y: Image, itemsize: int, gpu: Gpu) -> Plan:
     planes, elements = x.images * x.channels, tile_elements(itemsize)
     length = round_up(x.plane + VECTOR - math.gcd(x.plane, VECTOR), VECTOR)
     # Long tiles hold few planes each, so they are for filling the GPU when there are few.
-    enough = _RESIDENT * gpu.processors * elements
+    enough = _RESIDENT * gpu.sm_count * elements
     blocks = [block for block in (elements, 1024) if planes * block // 4 < enough] + [256, 64, 16]
     pixels = best_block(length, blocks, enough=0.75)
-    if itemsize == 2 and length <= pixels <= 256 and planes * pixels >= 2 * elements * gpu.processors:
+    if itemsize == 2 and length <= pixels <= 256 and planes * pixels >= 2 * elements * gpu.sm_count:
         elements *= 2  # A program has one turn, and its set-up would cost as much as that.
     vector = VECTOR if x.plane % VECTOR == 0 else 1
     wide = is_wide(planes * x.plane + elements * x.plane // pixels)
@@ -139,7 +141,7 @@ def _band_columns(width: int, outputs: int, vector: int) -> tuple[int, int]:
     def lanes(columns: int) -> int:
         return cdiv(outputs, group(columns)) * (columns if width <= columns else round_up(longest, columns))
 
-    whole_row = max(power_of_two(width), 16)
+    whole_row = max(next_power_of_two(width), 16)
     # Pieces of a short row would share most of their sectors with other programs.
     fits = whole_row <= 128 and (width <= 32 or width >= 0.65 * whole_row)
     columns = whole_row if fits else min((256, 128, 64, 32), key=lanes)
@@ -149,13 +151,13 @@ def _band_columns(width: int, outputs: int, vector: int) -> tuple[int, int]:
 def _band_channels(channels: int, window_pixels: int) -> int:
     """Return the tile's width over channels_last data."""
     if channels % (2 * VECTOR):  # Pixels straddle sectors, so narrow pieces of them would waste much.
-        return min(power_of_two(channels), 128)
+        return min(next_power_of_two(channels), 128)
     # A wider tile gives each thread more of a small window, and leaves less to add up across threads.
     return 128 if window_pixels <= _LARGE_WINDOW and channels >= 512 else channel_block(channels)
 
 
 def _plan_band(
-    shape: Shape, x: Image, pooled: Shape, y: Image, even: int, backward: bool, itemsize: int, gpu: Device
+    shape: Shape, x: Image, pooled: Shape, y: Image, even: int, backward: bool, itemsize: int, gpu: Gpu
 ) -> Plan:
     (height, width), (pooled_height, pooled_width) = shape[2:], pooled[2:]
     if pooled_width == 1 and height % pooled_height == 0:  # Each window is one run of pixels.
@@ -174,7 +176,7 @@ def _plan_band(
         if even:
             columns = best_block(width, (512, 256, 128, 64))
             group = columns // even
-    block = min(elements // columns, power_of_two(x.channels))
+    block = min(elements // columns, next_power_of_two(x.channels))
 
     channel_blocks, groups = cdiv(x.channels, block), cdiv(pooled_width, group)
     programs = channel_blocks * groups * pooled_height * x.images
@@ -204,7 +206,7 @@ def _plan_band(
 
 
 def plan_forward(
-    shape: Shape, strides: Shape, pooled: Shape, pooled_strides: Shape, itemsize: int, gpu: Device
+    shape: Shape, strides: Shape, pooled: Shape, pooled_strides: Shape, itemsize: int, gpu: Gpu
 ) -> Plan:
     x, y = Image.of(shape, strides), Image.of(pooled, pooled_strides)
     along_rows = x.access.unit == PIXELS
@@ -231,14 +233,14 @@ def _plan_windows(
     result: Image,
     backward: bool,
     itemsize: int,
-    gpu: Device,
+    gpu: Gpu,
 ) -> Plan:
     """Sum each window by a thread or, if windows are large or few, by a program."""
     tallest, widest = map(_longest_window, result_shape[2:], shape[2:])
     gather = _plan_gather(shape, source, result_shape, result, backward, itemsize, gpu)
-    busy = source.channels * source.pixels * itemsize >= gpu.busy_bytes
-    starved = (2 * gather.programs < gpu.processors and busy) or (
-        gather.programs < gpu.processors and tallest * widest >= _LARGE_WINDOW
+    busy = source.channels * source.pixels * itemsize >= gpu.saturation_bytes
+    starved = (2 * gather.programs < gpu.sm_count and busy) or (
+        gather.programs < gpu.sm_count and tallest * widest >= _LARGE_WINDOW
     )
     if widest >= _WIDE_WINDOW or (result.plane == 1 and not backward) or starved:
         band = _plan_band(shape, source, result_shape, result, 0, backward, itemsize, gpu)
@@ -262,7 +264,7 @@ def _table_size(shape: Shape, pooled: Shape) -> int:
 
 
 def plan_backward(
-    pooled: Shape, pooled_strides: Shape, shape: Shape, strides: Shape, itemsize: int, gpu: Device
+    pooled: Shape, pooled_strides: Shape, shape: Shape, strides: Shape, itemsize: int, gpu: Gpu
 ) -> Plan:
     grad, grad_input = Image.of(pooled, pooled_strides), Image.of(shape, strides)
     if pooled[2] > shape[2] or pooled[3] > shape[3]:

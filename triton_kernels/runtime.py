@@ -32,7 +32,7 @@ from .._schedule import (
     Variable,
 )
 from .._threads import warm_side_by_side
-from .device import Launch, options
+from .planning import Launch, options
 
 # The parameters of the launchers that `_direct` is known to suit: Triton 3.6's, and those of 3.7 to 3.9.
 _KNOWN_LAUNCHERS = (

@@ -1,4 +1,4 @@
-"""What all launch plans are made of. A plan is a pure function of operands and a `Device`."""
+"""What all launch plans are made of. A plan is a pure function of operands and a `Gpu`."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._plan_tools import BYTES_IN_FLIGHT, cdiv
+from .._gpu import RESERVED_SHARED_BYTES, Gpu
+from .._plan_tools import cdiv, magic_number
 from .._schedule import Buffer
 from .source import Kernel
 
@@ -14,33 +15,21 @@ THREADS = 256  # the most in a block, as in numeric.cuh
 THREADS_PER_PROCESSOR = 1024  # With four packs each, these keep 64 KB in flight.
 WARP = 32
 PACK_BYTES = 16  # the widest access
-LINE_BYTES = 128  # a cache line; shorter runs cost bandwidth
 INT32_LIMIT = 2**31
 
 
-class Device(NamedTuple):
-    processors: int
-    tile_bytes: int  # the most shared memory that a block should take
-    # A launch that moves less is over before the GPU is busy, so its latency matters and its bandwidth not.
-    busy_bytes: int
-
-    @classmethod
-    def of(cls, processors: int, shared_bytes: int) -> "Device":
-        """Describe a GPU that has `shared_bytes` of shared memory on each processor."""
-        # Two blocks to a processor let one load while the other computes. The driver keeps 1 KB for each.
-        return cls(processors, shared_bytes // 2 - 1024, processors * BYTES_IN_FLIGHT)
-
-    def blocks_of(self, shared_bytes: int) -> int:
-        """Return how many blocks with this much shared memory fit on a processor."""
-        return max(1, 2 * (self.tile_bytes + 1024) // (shared_bytes + 1024))
-
-    @property
-    def roomy_bytes(self) -> int:
-        """What leaves room for a third block, to store meanwhile. Cards with 64 KB make do with two."""
-        return max(2 * self.tile_bytes // 3 - 512, min(self.tile_bytes, 31 * 1024))
+def blocks_per_sm(gpu: Gpu, shared_bytes: int) -> int:
+    """Return how many blocks with this much shared memory fit on an SM."""
+    per_sm = 2 * (gpu.block_shared_bytes + RESERVED_SHARED_BYTES)
+    return max(1, per_sm // (shared_bytes + RESERVED_SHARED_BYTES))
 
 
-H100 = Device.of(132, 228 * 1024)
+def three_block_bytes(gpu: Gpu) -> int:
+    """Return the shared memory that lets three blocks share an SM: one each to load, compute and store.
+
+    On a card with 64 KB that would be too little for a tile, so it makes do with two blocks.
+    """
+    return max(2 * gpu.block_shared_bytes // 3 - 512, min(gpu.block_shared_bytes, 31 * 1024))
 
 
 class Launch(NamedTuple):
@@ -126,8 +115,8 @@ def divisor(value: int) -> tuple[int, int, int]:
     """The fields of `Divisor` in numeric.cuh, exact for dividends below 2^31."""
     if value >= INT32_LIMIT:
         return value, 0, 31
-    shift = (value - 1).bit_length()
-    return value, (((1 << shift) - value) << 32) // value + 1, shift
+    multiplier, shift = magic_number(value, bits=32)
+    return value, multiplier - 2**32, shift
 
 
 def clamp(value: int, low: int, high: int) -> int:
