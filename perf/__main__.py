@@ -1,30 +1,36 @@
-"""The command line. Each command imports only what it needs: the GPU machine may lack the rest."""
+"""The command line: `python -m perf COMMAND`.
+
+A command imports its heavier dependencies only when it runs, because a GPU machine may lack the others'. Each
+command's function returns whether all its checks passed.
+"""
 
 import argparse
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import comparison, gpu_check, results
+from .bench import comparison, sync_batch_norm
 from .bench import run as benchmark
-from .bench.clock import Gpu, Rehearsal
+from .bench.clock import GpuClock, RehearsalClock
+from .common.errors import UsageError
+from .common.paths import CHECKOUT, RESULTS
 from .emulator import stub_driver
 from .emulator.cards import CARDS
-from .errors import UsageError
+from .gpu_check import run as gpu_check
+from .memory import run as saved_memory
 from .workloads import BACKENDS, DTYPES, LAYOUTS
 
-_ROOT = Path(__file__).parent.parent
 _REHEARSE = "run on the CPU with tiny tensors, and time nothing"
 
 
 def _bench(options: argparse.Namespace) -> bool:
     if options.rehearse:
         os.environ.pop("TRITON_INTERPRET", None)
-    clock = Rehearsal() if options.rehearse else Gpu()
-    selection = benchmark.Selection(
+    clock = RehearsalClock() if options.rehearse else GpuClock()
+    selection = benchmark.BenchSelection(
         patterns=options.workloads,
         layouts=options.layout,
         dtypes=options.dtype,
@@ -33,7 +39,7 @@ def _bench(options: argparse.Namespace) -> bool:
         sweep=options.sweep,
         without=options.without,
     )
-    folder = options.results or (Path(tempfile.mkdtemp()) if options.rehearse else results.FOLDER)
+    folder = options.results or (Path(tempfile.mkdtemp()) if options.rehearse else RESULTS)
     rows = benchmark.run(selection, clock, folder, options.again)
     print(*comparison.failure_lines(rows), comparison.summary(rows), sep="\n")
     return not any(row.contender in comparison.OURS for row in comparison.failures(rows))
@@ -43,26 +49,40 @@ def _audit(options: argparse.Namespace) -> bool:
     os.environ.pop("TRITON_INTERPRET", None)
     from .audit import run
 
-    selection = run.Selection(
-        options.workloads, options.layout, options.dtype, options.backend, CARDS[options.gpu]
+    selection = run.AuditSelection(
+        patterns=options.workloads,
+        layouts=options.layout,
+        dtypes=options.dtype,
+        backends=options.backend,
+        card=CARDS[options.gpu],
     )
-    return run.command(selection, options.results or results.FOLDER, options.check, options.update)
+    return run.command(selection, options.results or RESULTS, options.check, options.update)
 
 
 def _host(options: argparse.Namespace) -> bool:
     if options.rounds < 1:
         raise UsageError(f"--rounds must be at least 1, not {options.rounds}")
-    if not stub_driver.is_active():  # It has to be preloaded.
+    if not stub_driver.is_active():  # The stub has to be preloaded, so start this command again under it.
         environment = stub_driver.environment()
-        environment["PYTHONPATH"] += f"{os.pathsep}{_ROOT}"
+        environment["PYTHONPATH"] += f"{os.pathsep}{CHECKOUT}"
         status = subprocess.call([sys.executable, "-m", "perf", *options.arguments], env=environment)
         if status not in (0, 1):
             raise SystemExit(status)
         return not status
     from .host import run
 
-    selection = run.Selection(options.workloads, options.backend, options.rounds)
-    run.command(selection, options.results or results.FOLDER, options.update)
+    selection = run.HostSelection(options.workloads, options.backend, options.rounds)
+    run.command(selection, options.results or RESULTS, options.update)
+    return True
+
+
+def _saved_memory(options: argparse.Namespace) -> bool:
+    saved_memory.command(options.models, options.results or RESULTS, options.update)
+    return True
+
+
+def _sync_batch_norm(options: argparse.Namespace) -> bool:
+    sync_batch_norm.main()
     return True
 
 
@@ -71,17 +91,18 @@ def _report(options: argparse.Namespace) -> bool:
         from .report import page
     except ModuleNotFoundError as error:
         raise UsageError(f"the report needs {error.name}: pip install 'gpu_nn2d[perf]'") from error
-    print(f"Wrote {page.write(options.results or results.FOLDER, options.output)}")
+    print(f"Wrote {page.write(options.results or RESULTS, options.output)}")
     return True
 
 
 def _gpu_check(options: argparse.Namespace) -> bool:
     if not options.rehearse:
-        Gpu.require()
+        GpuClock.require()
     return gpu_check.run(options.output, options.tests, options.rehearse)
 
 
 def _add_list(parser: argparse.ArgumentParser, flag: str, choices: Sequence[str], default: str) -> None:
+    """Add an option that takes several values. `default` only says, for the help, what giving none means."""
     parser.add_argument(
         flag, nargs="+", action="extend", default=[], choices=choices, help=f"default: {default}"
     )
@@ -90,25 +111,29 @@ def _add_list(parser: argparse.ArgumentParser, flag: str, choices: Sequence[str]
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m perf", description="See docs/performance.md.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    bench, audit, host, report, check = (
-        commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        for name, text in {
-            "bench": "Time the layers and whole training steps on a GPU.",
-            "audit": "Count launches, bytes and instructions, with no GPU.",
-            "host": "Time the CPU's share of each layer and of whole steps against stock's, with no GPU.",
-            "report": "Write Markdown and plots from the stored results.",
-            "gpu-check": "Run the timings, self-check and tests on a GPU, in under six minutes.",
-        }.items()
-    )
-    handlers = {bench: _bench, audit: _audit, host: _host, report: _report, check: _gpu_check}
-    for command, handler in handlers.items():
+
+    def add(name: str, handler: Callable[[argparse.Namespace], bool], text: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         command.set_defaults(handler=handler)
+        return command
+
+    bench = add("bench", _bench, "Time the layers and whole training steps on a GPU.")
+    audit = add("audit", _audit, "Count launches, bytes and instructions, with no GPU.")
+    host = add(
+        "host", _host, "Time the CPU work of each layer and of whole steps against stock's, with no GPU."
+    )
+    memory = add("saved-memory", _saved_memory, "Count the bytes that models keep for backward, with no GPU.")
+    add("sync-batch-norm", _sync_batch_norm, "Time SyncBatchNorm on two or more GPUs, under torchrun.")
+    report = add("report", _report, "Write Markdown and plots from the stored results.")
+    check = add(
+        "gpu-check", _gpu_check, "Run the timings, self-check and tests on a GPU, in under six minutes."
+    )
     for command in bench, audit, host:
         command.add_argument("workloads", nargs="*", help="names, or patterns such as 'bn_*'; default: all")
     for command in bench, audit:
         _add_list(command, "--layout", tuple(LAYOUTS), "both")
         _add_list(command, "--dtype", tuple(DTYPES), "all" if command is bench else "bfloat16")
-    for command in bench, audit, host, report:
+    for command in bench, audit, host, memory, report:
         command.add_argument("--results", type=Path, metavar="DIR", help="default: perf/results")
 
     _add_list(bench, "--contender", benchmark.CONTENDERS, "all")
@@ -137,13 +162,16 @@ def _parser() -> argparse.ArgumentParser:
     host.add_argument("--rounds", type=int, default=100, help="of each case; default: 100")
     host.add_argument("--update", action="store_true", help="store the figures")
 
-    report.add_argument("--output", type=Path, default=_ROOT / "docs", metavar="DIR", help="default: docs")
+    memory.add_argument("models", nargs="*", help="names in torchvision.models; default: five common ones")
+    memory.add_argument("--update", action="store_true", help="store the figures")
+
+    report.add_argument("--output", type=Path, default=CHECKOUT / "docs", metavar="DIR", help="default: docs")
 
     check.add_argument("tests", nargs="*", help="paths for pytest; default: the whole suite")
     check.add_argument(
         "--output",
         type=Path,
-        default=_ROOT / "build/gpu-check",
+        default=CHECKOUT / "build/gpu-check",
         metavar="DIR",
         help="default: build/gpu-check",
     )
@@ -152,6 +180,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Return 0 on success, 1 if a check failed, and 2 if the command could not run."""
     options = _parser().parse_args(arguments)
     options.arguments = sys.argv[1:] if arguments is None else arguments
     try:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import layers
 from ..emulator import execution, launches
-from ..workloads import Workload
+from ..workloads import Workload, layers
 from .traffic import launch_bytes
 
 # The model takes all of a per-channel tensor, once. Kernels skip rows of `stats`, and both read and write
@@ -34,7 +33,7 @@ def _count(workload: Workload, layout: str, dtype: str, backend: str) -> list[in
     modelled: list[int] = []
     counted: list[int] = []
 
-    def execute(launch: launches.Launch) -> None:
+    def execute(launch: launches.CaughtLaunch) -> None:
         modelled.append(launch_bytes(launch.tensors))
         counted.extend(each.read + each.written for each in execution.execute(launch).tensors)
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..emulator.cards import H100, Card
+from ..emulator.cards import H100_CARD, Card
 from ..workloads import LARGE_BYTES, Workload
 from . import passes, waves
 from .causes import CAUSES
-from .records import MISSED, UNALIGNED, Finding, Launch, Pass
+from .records import MISSED, UNALIGNED, AuditedPass, Finding, LaunchFigures
 
 WIDE_BYTES = 16
 BYTES_LIMIT = 1.1
@@ -43,7 +43,7 @@ RULES = {
 
 
 def find(
-    workload: Workload, audited: Pass, steps: Sequence[passes.Step], card: Card = H100
+    workload: Workload, audited: AuditedPass, steps: Sequence[passes.SampledLaunch], card: Card = H100_CARD
 ) -> Iterator[Finding]:
     large = audited.input_bytes >= LARGE_BYTES
     kernels = " + ".join(launch.kernel for launch in audited.launches)
@@ -75,14 +75,14 @@ def find(
                 yield replace(found, reason=CAUSES.get((found.kernel, found.rule), found.reason))
 
 
-def _round_trips(launch: Launch, card: Card) -> Iterator[Finding]:
+def _round_trips(launch: LaunchFigures, card: Card) -> Iterator[Finding]:
     trips = waves.serial_round_trips(launch, card)
     if trips > FREE_ROUND_TRIPS + 2 * launch.bytes / card.round_trip_bytes:
         reason = "too few loads are in flight at a time"
         yield Finding("round trips", launch.kernel, f"{trips:.0f} for {launch.bytes / 1e6:.1f} MB", reason)
 
 
-def _widths(workload: Workload, step: passes.Step) -> Iterator[Finding]:
+def _widths(workload: Workload, step: passes.SampledLaunch) -> Iterator[Finding]:
     launch = step.figures
     for verb, width, tensors in (
         ("loads", launch.load_width, step.read),
@@ -95,7 +95,7 @@ def _widths(workload: Workload, step: passes.Step) -> Iterator[Finding]:
             yield Finding("width", launch.kernel, f"{width}-byte {verb}", reason, verdict)
 
 
-def _filling(launch: Launch, card: Card) -> Iterator[Finding]:
+def _filling(launch: LaunchFigures, card: Card) -> Iterator[Finding]:
     if 2 * launch.programs < card.sm_count:
         reason = "the plan does not split the work further"
         yield Finding("programs", launch.kernel, str(launch.programs), reason)
@@ -104,7 +104,7 @@ def _filling(launch: Launch, card: Card) -> Iterator[Finding]:
         yield Finding("waves", launch.kernel, f"{cost:.0%} at {waves.count(launch, card):.2f} waves", reason)
 
 
-def _accesses(workload: Workload, step: passes.Step) -> Iterator[Finding]:
+def _accesses(workload: Workload, step: passes.SampledLaunch) -> Iterator[Finding]:
     launch = step.figures
     obstacle = _obstacle(workload, step.read, loads=True) or _obstacle(workload, step.written, loads=False)
     if launch.sector_use is not None and launch.sector_use < SECTOR_USE:
@@ -121,7 +121,7 @@ def _accesses(workload: Workload, step: passes.Step) -> Iterator[Finding]:
         yield Finding("banks", launch.kernel, f"{launch.bank_passes:.1f}", reason)
 
 
-def _instructions(workload: Workload, step: passes.Step) -> Iterator[Finding]:
+def _instructions(workload: Workload, step: passes.SampledLaunch) -> Iterator[Finding]:
     launch = step.figures
     if launch.per_byte is None or launch.per_byte <= INSTRUCTION_BUDGET:
         return

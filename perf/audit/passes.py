@@ -6,14 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import layers
-from ..emulator.cards import H100, Card
-from ..emulator.launches import Launch, collecting
+from ..emulator.cards import H100_CARD, Card
+from ..emulator.launches import CaughtLaunch, collecting
 from ..emulator.ptx.counts import SECTOR
 from ..emulator.ptx.regions import distinct_bytes
-from ..workloads import Workload
+from ..workloads import Workload, layers
 from . import records
-from .sampling import Sample
+from .sampling import Sampling
 from .traffic import TorchOps, launch_bytes
 
 _LINE_BYTES = 128
@@ -22,21 +21,21 @@ _LINE_BYTES = 128
 class Trace(NamedTuple):
     """One direction of a workload."""
 
-    launches: list[Launch]
+    launches: list[CaughtLaunch]
     torch_ops: list[str]
 
 
-class Step(NamedTuple):
+class SampledLaunch(NamedTuple):
     """A launch, and what executing a sample of its blocks showed."""
 
-    figures: records.Launch
+    figures: records.LaunchFigures
     threads: int  # of a block
     # The image-sized tensors. Per-channel data, partial sums and masks are left out.
     read: list[Tensor]
     written: list[Tensor]
 
 
-def trace(workload: Workload, layout: str, dtype: str, backend: str, card: Card = H100) -> list[Trace]:
+def trace(workload: Workload, layout: str, dtype: str, backend: str, card: Card = H100_CARD) -> list[Trace]:
     """Return the forward and the backward pass."""
     function, parameters = layers.ours(workload, "meta")
     inputs = layers.empty_inputs(workload, layout, dtype, "meta")
@@ -57,7 +56,7 @@ def _narrowest(bytes_by_width: Iterable[dict[int, int]]) -> int | None:
     return min((max(moved, key=moved.__getitem__) for moved in bytes_by_width if moved), default=None)
 
 
-def describe(workload: Workload, launch: Launch, sample: Sample) -> Step:
+def summarize(workload: Workload, launch: CaughtLaunch, sample: Sampling) -> SampledLaunch:
     counts, moved = sample.counts, launch_bytes(launch.tensors)
     least = max(torch.Size(shape).numel() for shape in (workload.shape, workload.output_shape)) / 4
     images = [
@@ -65,7 +64,7 @@ def describe(workload: Workload, launch: Launch, sample: Sample) -> Step:
         for tensor, traffic in zip(launch.tensors, counts.tensors, strict=True)
         if tensor.dim() == 4 and tensor.numel() >= least and traffic.block_bytes
     ]
-    figures = records.Launch(
+    figures = records.LaunchFigures(
         kernel=launch.kernel,
         programs=launch.blocks,
         bytes=moved,
@@ -89,7 +88,7 @@ def describe(workload: Workload, launch: Launch, sample: Sample) -> Step:
         figures.bank_passes = round(_LINE_BYTES * counts.bank_conflicts / sampled_bytes, 1)
         uses = (traffic.block_bytes / (SECTOR * traffic.block_sectors) for _, traffic in images)
         figures.sector_use = round(min(uses), 2)
-    return Step(
+    return SampledLaunch(
         figures,
         launch.threads,
         read=[tensor for tensor, traffic in images if traffic.read],

@@ -1,11 +1,11 @@
-"""The audit's figures, and the JSON file that stores them. The rules on `FORMAT` in `perf.results` apply."""
+"""The audit's figures, and the JSON file that stores them. The rules on `FORMAT` in `bench.results` apply."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 
 FORMAT = 2
 FILE_NAME = "audit.json"
@@ -20,7 +20,7 @@ EXECUTED, MODELLED = "executed", "modelled"
 
 
 @dataclass
-class Launch:
+class LaunchFigures:
     kernel: str
     programs: int
     bytes: int
@@ -58,7 +58,7 @@ class Finding:
 
 
 @dataclass
-class Pass:
+class AuditedPass:
     """One direction of one workload on one backend."""
 
     workload: str
@@ -73,7 +73,7 @@ class Pass:
     eager_bytes: int
     eager_ops: int
     torch_ops: list[str]  # that we run besides our own launches
-    launches: list[Launch]
+    launches: list[LaunchFigures]
     findings: list[Finding] = field(default_factory=list)
     method: str = MODELLED
     host_us: float | None = None  # format 1 only
@@ -89,7 +89,7 @@ class Pass:
 
 @dataclass
 class Audit:
-    passes: list[Pass] = field(default_factory=list)
+    passes: list[AuditedPass] = field(default_factory=list)
     # By scenario, and then by backend.
     variants: dict[str, dict[str, int]] = field(default_factory=dict)
     # Format 1 only. Its host times left out the launch, so they are kept but not reported.
@@ -99,7 +99,7 @@ class Audit:
     # The models' batch norms are too many to store. By backend: how many passes of them were audited, and
     # those that miss a point.
     model_passes: dict[str, int] = field(default_factory=dict)
-    model_misses: dict[str, list[Pass]] = field(default_factory=dict)
+    model_misses: dict[str, list[AuditedPass]] = field(default_factory=dict)
 
     def updated(self, newer: "Audit") -> "Audit":
         """Return this audit with whatever `newer` covers replaced."""
@@ -122,10 +122,10 @@ def _known(kind: Any, record: dict[str, Any]) -> dict[str, Any]:
     return {each.name: record[each.name] for each in fields(kind) if each.name in record}
 
 
-def _read_pass(record: dict[str, Any]) -> Pass:
-    launches = [Launch(**_known(Launch, launch)) for launch in record["launches"]]
+def _read_pass(record: dict[str, Any]) -> AuditedPass:
+    launches = [LaunchFigures(**_known(LaunchFigures, launch)) for launch in record["launches"]]
     findings = [Finding(**_known(Finding, finding)) for finding in record["findings"]]
-    return Pass(**_known(Pass, record | {"launches": launches, "findings": findings}))
+    return AuditedPass(**_known(AuditedPass, record | {"launches": launches, "findings": findings}))
 
 
 def read(path: Path) -> Audit:

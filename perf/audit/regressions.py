@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from ..emulator.cards import H100
-from .records import Audit, Finding, Pass
+from ..emulator.cards import H100_CARD
+from .records import Audit, AuditedPass, Finding
 
 
-def _costs(audited: Pass, compiled: bool) -> dict[str, float]:
+def _costs(audited: AuditedPass, compiled: bool) -> dict[str, float]:
     """Return the figures that must not rise. With `compiled`, also those that depend on the compiler."""
     costs: dict[str, float] = {
         "launches": len(audited.launches),
@@ -15,7 +15,9 @@ def _costs(audited: Pass, compiled: bool) -> dict[str, float]:
         "bytes": audited.bytes,
     }
     data = [launch for launch in audited.launches if launch.load_width or launch.store_width]
-    costs["idle processors"] = max((max(H100.sm_count - launch.programs, 0) for launch in data), default=0)
+    costs["idle processors"] = max(
+        (max(H100_CARD.sm_count - launch.programs, 0) for launch in data), default=0
+    )
     if compiled:
         for name in ("registers", "spill_bytes", "instructions"):
             costs[name] = sum(getattr(launch, name) for launch in audited.launches)
@@ -36,7 +38,7 @@ def _costs(audited: Pass, compiled: bool) -> dict[str, float]:
     return costs
 
 
-def _new_misses(now: Pass, before: Iterable[Finding]) -> Iterator[str]:
+def _new_misses(now: AuditedPass, before: Iterable[Finding]) -> Iterator[str]:
     known = {(each.rule, each.kernel) for each in before}
     for each in now.findings:
         if (each.rule, each.kernel) not in known:

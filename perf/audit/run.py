@@ -8,9 +8,9 @@ from typing import NamedTuple
 from gpu_nn2d._backends import triton_backend
 
 from .. import workloads
+from ..common.errors import UsageError
 from ..emulator import compilers, execution
-from ..emulator.cards import H100, Card
-from ..errors import UsageError
+from ..emulator.cards import H100_CARD, Card
 from ..workloads import BACKENDS, DIRECTIONS, LAYOUTS, Workload
 from . import (
     byte_checks,
@@ -24,20 +24,20 @@ from . import (
     traffic,
     variants,
 )
-from .records import EXECUTED, Audit, Pass
+from .records import EXECUTED, Audit, AuditedPass
 
 
-class Selection(NamedTuple):
+class AuditSelection(NamedTuple):
     """What to audit. An empty field means the default. Naming workloads leaves out the whole models."""
 
     patterns: Sequence[str] = ()
     layouts: Sequence[str] = ()
     dtypes: Sequence[str] = ()
     backends: Sequence[str] = ()
-    card: Card = H100
+    card: Card = H100_CARD
 
 
-def run(selection: Selection) -> Audit:
+def run(selection: AuditSelection) -> Audit:
     chosen = _workloads(selection.patterns)
     layouts, dtypes = selection.layouts or tuple(LAYOUTS), selection.dtypes or ("bfloat16",)
     names, card = _backends(selection), selection.card
@@ -67,7 +67,7 @@ def _workloads(patterns: Sequence[str]) -> list[Workload]:
     return [known[name] for name in workloads.matching(patterns, known)]
 
 
-def _backends(selection: Selection) -> Sequence[str]:
+def _backends(selection: AuditSelection) -> Sequence[str]:
     if divmod(selection.card.capability, 10) >= triton_backend.MIN_CAPABILITY:
         return selection.backends or BACKENDS
     if "triton" in selection.backends:
@@ -80,8 +80,8 @@ def audit_passes(
     layouts: Sequence[str],
     dtypes: Sequence[str],
     names: Sequence[str],
-    card: Card = H100,
-) -> list[Pass]:
+    card: Card = H100_CARD,
+) -> list[AuditedPass]:
     cases = list(itertools.product(chosen, layouts, dtypes, names))
     traces = [passes.trace(*case, card) for case in cases]
     launches = [launch for case in traces for trace in case for launch in trace.launches]
@@ -91,8 +91,8 @@ def audit_passes(
     audited = []
     for (workload, layout, dtype, backend), both in zip(cases, traces, strict=True):
         for index, (direction, trace) in enumerate(zip(DIRECTIONS, both, strict=True)):
-            steps = [passes.describe(workload, launch, samples[id(launch)]) for launch in trace.launches]
-            found = Pass(
+            steps = [passes.summarize(workload, launch, samples[id(launch)]) for launch in trace.launches]
+            found = AuditedPass(
                 *(workload.id, workload.group, layout, dtype, backend, direction, compilers.version(backend)),
                 workload.input_bytes(dtype),
                 workload.floor_bytes(dtype, direction),
@@ -115,9 +115,9 @@ def _show(audit: Audit, every_pass: bool) -> None:
     print(*([tables.legend(audit)] if every_pass else []), *summaries, sep="\n\n")
 
 
-def command(selection: Selection, folder: Path, check: bool, update: bool) -> bool:
+def command(selection: AuditSelection, folder: Path, check: bool, update: bool) -> bool:
     """Return whether the model of bytes holds and, with `check`, no figure is worse than the stored one."""
-    if selection.card != H100 and (check or update):
+    if selection.card != H100_CARD and (check or update):
         raise UsageError("the stored audit is an H100's, so --gpu goes with neither --check nor --update")
     path = folder / records.FILE_NAME
     partial = selection.patterns or selection.layouts or selection.dtypes or selection.backends

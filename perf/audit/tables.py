@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..text import figure, table
+from ..common.text import figure, table
 from . import findings
-from .records import MODELLED, SAMPLED_BLOCKS, Audit, Pass
+from .records import MODELLED, SAMPLED_BLOCKS, Audit, AuditedPass
 
 VARIANT_LIMIT = 40
 _NEWER_RULES = ("waves", "sectors", "lines", "waits", "banks", "round trips")  # Older files lack the figures.
@@ -29,11 +29,11 @@ def legend(audit: Audit) -> str:
     return _LEGEND + older * bool(modelled)
 
 
-def _each(audited: Pass, cell: Callable[[Any], object]) -> str:
+def _each(audited: AuditedPass, cell: Callable[[Any], object]) -> str:
     return ", ".join("-" if (value := cell(launch)) is None else str(value) for launch in audited.launches)
 
 
-def passes(audited: Iterable[Pass], aligned: bool = False) -> str:
+def passes(audited: Iterable[AuditedPass], aligned: bool = False) -> str:
     """One line for each pass. A cell with several figures has one for each launch."""
     header = (
         *("Workload", "Layout", "Pass", "Launches", "Eager ops", "Bytes / floor", "Eager / bytes"),
@@ -80,7 +80,7 @@ def rules(audit: Audit, aligned: bool = False) -> str:
         if backend in audit.model_passes:
             columns[f"{backend}: {audit.model_passes[backend]} of the models"] = audit.model_misses[backend]
 
-    def verdict(rule: str, audited: Sequence[Pass]) -> str:
+    def verdict(rule: str, audited: Sequence[AuditedPass]) -> str:
         if rule in _NEWER_RULES and any(each.launches[0].resident is None for each in audited):
             return "not counted"
         found = ({each.verdict for each in one.findings if each.rule == rule} for one in audited)
@@ -93,7 +93,7 @@ def rules(audit: Audit, aligned: bool = False) -> str:
     return table(("Tuning point, and passes that miss it", *columns), lines, aligned)
 
 
-def misses(audited: Sequence[Pass], aligned: bool = False) -> str:
+def misses(audited: Sequence[AuditedPass], aligned: bool = False) -> str:
     """Every finding. Workloads that share one are on one line."""
     places = defaultdict(list)
     for each in audited:

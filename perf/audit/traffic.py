@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .. import layers
 from ..emulator.ptx.regions import distinct_bytes
-from ..workloads import Workload
+from ..workloads import Workload, layers
 
 # Ops that only allocate or rename memory, though their schemas do not mark them as views.
 _IDLE_OPS = ("empty", "new_empty", "resize", "_unsafe_view", "lift_fresh")

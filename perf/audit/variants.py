@@ -9,7 +9,7 @@ import gpu_nn2d
 
 from ..bench.models import BATCH
 from ..emulator import compilers, models
-from ..emulator.cards import H100, Card
+from ..emulator.cards import H100_CARD, Card
 from ..emulator.launches import collecting
 from ..workloads import LAYOUTS
 
@@ -27,7 +27,7 @@ def _step(model: nn.Module, size: int, backend: str, card: Card) -> set[Hashable
     return set(map(compilers.variant, launches))
 
 
-def count(layout: str, backend: str, card: Card = H100) -> dict[str, int]:
+def count(layout: str, backend: str, card: Card = H100_CARD) -> dict[str, int]:
     """Return the number of variants in each scenario, for fused models."""
     counts = {}
     for name, title in _MODELS.items():

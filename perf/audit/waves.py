@@ -8,15 +8,15 @@ compare plans, and no time.
 import math
 
 from ..emulator.cards import Card
-from .records import Launch
+from .records import LaunchFigures
 
 
-def count(launch: Launch, card: Card) -> float:
+def count(launch: LaunchFigures, card: Card) -> float:
     assert launch.resident is not None
     return launch.programs / (launch.resident * card.sm_count)
 
 
-def last_wave_cost(launch: Launch, card: Card) -> float:
+def last_wave_cost(launch: LaunchFigures, card: Card) -> float:
     """Return by what share the launch is slower than if its last wave ran at the pace of a full one.
 
     800 long-running blocks on 792 places give nearly 1, since the last 8 take as long as a whole wave.
@@ -31,7 +31,7 @@ def last_wave_cost(launch: Launch, card: Card) -> float:
     return (full * full_wave + last_wave) / (waves * full_wave) - 1
 
 
-def serial_round_trips(launch: Launch, card: Card) -> float:
+def serial_round_trips(launch: LaunchFigures, card: Card) -> float:
     """Return how many round trips to memory follow one another, over all waves."""
     assert launch.round_trips is not None
     return launch.round_trips * max(count(launch, card), 1)

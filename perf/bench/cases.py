@@ -11,11 +11,10 @@ from torch import Tensor
 
 import gpu_nn2d
 
-from .. import layers
-from ..workloads import BACKENDS, DTYPES, LRN_LAYERS, Workload
+from ..workloads import BACKENDS, DTYPES, LRN_LAYERS, Workload, layers
 from . import verify
-from .clock import Rehearsal
-from .measure import Contender, Samples
+from .clock import Clock
+from .measure import Contender, InputPool
 
 CONTENDERS = (*BACKENDS, "eager", "functional", "compile", "copy")
 
@@ -26,7 +25,7 @@ _LRN_DEVIATION = 25.0
 
 
 @dataclass
-class LayerCase:
+class LayerBenchCase:
     workload: Workload
     layout: str
     dtype: str
@@ -62,7 +61,7 @@ class LayerCase:
             return {"forward": 2 * self.workload.input_bytes(self.dtype)}
         return {each: self.workload.floor_bytes(self.dtype, each) for each in ("forward", "backward")}
 
-    def build(self, names: Sequence[str], clock: Rehearsal) -> tuple[list[Contender], Samples]:
+    def build(self, names: Sequence[str], clock: Clock) -> tuple[list[Contender], InputPool]:
         samples = self._samples(clock)
 
         @functools.cache
@@ -92,12 +91,12 @@ class LayerCase:
 
         return [contender(name) for name in names], samples
 
-    def _samples(self, clock: Rehearsal) -> Samples:
+    def _samples(self, clock: Clock) -> InputPool:
         workload, device = self.workload, clock.device
         count = math.ceil(4 * clock.cache_bytes / workload.input_bytes(self.dtype))
         generator = torch.Generator(device).manual_seed(0)
         deviation = _LRN_DEVIATION if workload.layer in LRN_LAYERS else 1.7
-        samples = Samples([])
+        samples = InputPool([])
         for _ in range(min(max(count, _FEWEST_SAMPLES), _MOST_SAMPLES) if clock.is_gpu else 1):
             inputs = layers.empty_inputs(workload, self.layout, self.dtype, device)
             for each in inputs:

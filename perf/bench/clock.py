@@ -1,38 +1,37 @@
-"""All that the benchmark asks of a GPU, and the stand-in with which it is rehearsed on the CPU."""
+"""The clocks: everything that the benchmark asks of a GPU, and a stand-in that rehearses it on the CPU."""
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
+from ..common.errors import UsageError
 from ..emulator.execution import executing
-from ..errors import UsageError
 
 Work = Callable[[], object]
 
 
-class Rehearsal:
-    """Runs everything on the CPU, with our kernels in the emulator, and measures nothing."""
+class Clock:
+    """What the benchmark needs of a machine. By default, work runs at once and nothing is measured."""
 
-    name = "none"
-    device = torch.device("cpu")
-    cache_bytes = 0
-    is_gpu = False
+    name: str  # of the GPU, as the rows record it
+    device: torch.device
+    is_gpu: bool
+    cache_bytes = 0  # of the L2 cache
+    # How often each contender is timed. The figure is the median.
     wall_rounds = device_rounds = 1
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """The context of all the other calls."""
-        with executing("cupy"), executing("triton"):  # The inner one is selected, as by "auto" on a GPU.
-            yield
+    def running(self) -> AbstractContextManager[None]:
+        """Return the context within which all the other methods must be called."""
+        raise NotImplementedError
 
     def compile(
         self, function: Callable[..., Any], mode: str | None = None, **options: Any
     ) -> Callable[..., Any]:
-        """`torch.compile` for static shapes. A rehearsal traces, but generates no code."""
-        return torch.compile(function, backend="aot_eager", dynamic=False, **options)
+        """Return `torch.compile` of a function, for static shapes."""
+        raise NotImplementedError
 
     def synchronize(self) -> None:
         pass
@@ -42,11 +41,11 @@ class Rehearsal:
         return True
 
     def watch_memory(self) -> Callable[[], int]:
-        """Return a function that gives the peak so far, above what is allocated now."""
+        """Return a function that gives the peak of GPU memory from here on, above what is in use now."""
         return lambda: 0
 
     def capture(self, passes: list[Work]) -> list[Work]:
-        """Return a replay of each pass. They share memory, so they must be replayed in this order."""
+        """Return a function that replays each pass. The passes share memory, so replay them in this order."""
         return passes
 
     def time(self, replay: Work) -> Callable[[], float]:
@@ -55,7 +54,29 @@ class Rehearsal:
         return lambda: 0.0
 
 
-class Gpu(Rehearsal):
+class RehearsalClock(Clock):
+    """Runs everything on the CPU, with our kernels in the emulator, and measures nothing."""
+
+    name = "none"
+    device = torch.device("cpu")
+    is_gpu = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # The inner context selects its backend, so Triton is the default here, as it is on a GPU.
+        with executing("cupy"), executing("triton"):
+            yield
+
+    def compile(
+        self, function: Callable[..., Any], mode: str | None = None, **options: Any
+    ) -> Callable[..., Any]:
+        """Trace the function, but generate no code."""
+        return torch.compile(function, backend="aot_eager", dynamic=False, **options)
+
+
+class GpuClock(Clock):
+    """Times work on the current GPU, by replaying CUDA graphs between CUDA events."""
+
     device = torch.device("cuda")
     is_gpu = True
     wall_rounds, device_rounds = 7, 21
@@ -83,8 +104,9 @@ class Gpu(Rehearsal):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # Autograd ties each node to a stream, and the default stream cannot be captured. cuDNN gets to try
-        # its convolution algorithms, as it does in a training script that cares for speed.
+        # Autograd ties each node to a stream, and the default stream cannot be captured, so all work goes to
+        # a stream of ours. cuDNN may try out its convolution algorithms, as in a training script that cares
+        # for speed.
         before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
             with torch.cuda.stream(self._stream):
@@ -109,7 +131,8 @@ class Gpu(Rehearsal):
         return True
 
     def watch_memory(self) -> Callable[[], int]:
-        # Requested bytes, since allocated bytes depend on which cached blocks happen to be free.
+        # This counts requested bytes, because allocated bytes depend on which cached blocks happen to be
+        # free.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         return lambda: torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
@@ -126,7 +149,8 @@ class Gpu(Rehearsal):
 
     def time(self, replay: Work) -> Callable[[], float]:
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        # Reading four times the L2 cache empties it and, unlike a write, leaves nothing to write back.
+        # Reading a tensor four times the size of the L2 cache evicts everything else. A write would do so
+        # too, but would leave dirty lines for the timed work to write back.
         self._evictor.sum()
         start.record()
         replay()

@@ -12,7 +12,7 @@ import gpu_nn2d
 _PACKAGE = Path(gpu_nn2d.__file__).parent
 
 
-def describe(gpu: str) -> dict[str, str]:
+def setup_columns(gpu: str) -> dict[str, str]:
     return {"gpu": gpu, "versions": _versions(), "commit": _commit(), "source": _source_digest()}
 
 
@@ -29,7 +29,7 @@ def _versions() -> str:
 
 
 def _commit() -> str:
-    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    command = ["git", "setup_columns", "--always", "--dirty", "--exclude=*"]
     try:
         return subprocess.run(
             command, cwd=_PACKAGE, capture_output=True, text=True, check=True

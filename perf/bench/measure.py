@@ -13,9 +13,9 @@ from torch import Tensor
 
 import gpu_nn2d
 
-from ..results import FAILED, OK, WRONG
 from ..workloads import DIRECTIONS
-from .clock import Rehearsal, Work
+from .clock import Clock, Work
+from .results import FAILED, OK, WRONG
 
 
 class WrongResult(Exception):
@@ -38,7 +38,7 @@ class Contender:
 
 
 @dataclass
-class Samples:
+class InputPool:
     """Distinct inputs, used in turn, so that no call finds its data in cache."""
 
     inputs: list[tuple[Tensor, ...]]
@@ -56,10 +56,10 @@ class Samples:
         return self._by_strides[strides]
 
 
-class Entry:
+class Measurement:
     """One contender's progress and figures."""
 
-    def __init__(self, contender: Contender, samples: Samples, clock: Rehearsal) -> None:
+    def __init__(self, contender: Contender, samples: InputPool, clock: Clock) -> None:
         self.contender, self.samples, self.clock = contender, samples, clock
         self.status, self.note = OK, contender.note
         self.readings: dict[tuple[str, str], list[float]] = defaultdict(list)
@@ -139,21 +139,26 @@ class Entry:
             yield
         except Exception as error:
             self.status = WRONG if isinstance(error, WrongResult) else FAILED
-            self.note = describe(error)
+            self.note = error_note(error)
 
 
-def describe(error: Exception) -> str:
+def error_note(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
-def measure(contenders: Sequence[Contender], samples: Samples, clock: Rehearsal) -> list[Entry]:
+def measure(contenders: Sequence[Contender], samples: InputPool, clock: Clock) -> list[Measurement]:
     """Return an entry for each contender or, if an error has left the GPU unusable, for those that failed.
 
     Each step goes round all contenders, so that drift in clock speed and temperature hits them alike.
     """
-    entries = [Entry(contender, samples, clock) for contender in contenders]
-    eager_steps = [Entry.first_call, Entry.peak_memory, *[Entry.wall_time] * clock.wall_rounds, Entry.capture]
-    for step in (*eager_steps, *[Entry.replay] * clock.device_rounds, Entry.read_timers):
+    entries = [Measurement(contender, samples, clock) for contender in contenders]
+    eager_steps = [
+        Measurement.first_call,
+        Measurement.peak_memory,
+        *[Measurement.wall_time] * clock.wall_rounds,
+        Measurement.capture,
+    ]
+    for step in (*eager_steps, *[Measurement.replay] * clock.device_rounds, Measurement.read_timers):
         for entry in entries:
             if entry.status != OK:
                 continue

@@ -13,8 +13,8 @@ import gpu_nn2d
 
 from ..workloads import DTYPES, LAYOUTS
 from . import verify
-from .clock import Rehearsal, Work
-from .measure import Contender, Samples
+from .clock import Clock, Work
+from .measure import Contender, InputPool
 
 MODELS = ("resnet50", "mobilenet_v3_large", "efficientnet_b0")
 CONTENDERS = ("eager", "converted", "fused", "fused-graph", "compile", "reduce-overhead")
@@ -28,7 +28,7 @@ _CHANGES = {"converted": gpu_nn2d.convert, "fused": gpu_nn2d.fuse, "fused-graph"
 _STEPS = 3  # in a row, so that the host can run ahead of the GPU as it does in training
 _LOSS_TOLERANCE = 0.05  # The contenders round differently and draw different dropout masks.
 
-Step = Callable[[Tensor, Tensor], Tensor]  # from images and labels to the loss
+TrainingStep = Callable[[Tensor, Tensor], Tensor]  # from images and labels to the loss
 
 
 def build_model(name: str) -> nn.Module:
@@ -39,7 +39,7 @@ def build_model(name: str) -> nn.Module:
 
 
 @dataclass
-class ModelCase:
+class ModelBenchCase:
     model: str
     dtype: str
     shape: tuple[int, ...]
@@ -70,7 +70,7 @@ class ModelCase:
         images = torch.randn(self.shape, device=device).contiguous(memory_format=layout)
         return model, images, torch.arange(self.shape[0], device=device)
 
-    def build(self, names: Sequence[str], clock: Rehearsal) -> tuple[list[Contender], Samples]:
+    def build(self, names: Sequence[str], clock: Clock) -> tuple[list[Contender], InputPool]:
         stock, images, labels = self._model_and_batch(clock.device)
         with torch.no_grad():
             expected = self._loss(stock, images, labels)
@@ -88,7 +88,7 @@ class ModelCase:
             )
             for name in names
         ]
-        return contenders, Samples([(images, labels)] * _STEPS)
+        return contenders, InputPool([(images, labels)] * _STEPS)
 
     def _loss(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
         half = self.dtype != "float32"
@@ -98,7 +98,7 @@ class ModelCase:
         ):
             return F.cross_entropy(model(images).float(), labels)
 
-    def _step(self, model: nn.Module, name: str, clock: Rehearsal) -> Step:
+    def _step(self, model: nn.Module, name: str, clock: Clock) -> TrainingStep:
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
         forward: Callable[[Tensor], Tensor] = model
         if name in COMPILED:
@@ -121,7 +121,7 @@ class ModelCase:
 class _GraphedStep:
     """A whole step, optimizer included. Its first call captures a CUDA graph, and each call replays it."""
 
-    def __init__(self, step: Step, model: nn.Module, clock: Rehearsal) -> None:
+    def __init__(self, step: TrainingStep, model: nn.Module, clock: Clock) -> None:
         self._step, self._model, self._clock = step, model, clock
         self._replay: Work | None = None
 

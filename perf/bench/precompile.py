@@ -11,8 +11,8 @@ from concurrent.futures import ProcessPoolExecutor, wait
 
 import torch
 
-from .cases import LayerCase
-from .models import ModelCase
+from .cases import LayerBenchCase
+from .models import ModelBenchCase
 
 # Each process holds a CUDA context, so a host with hundreds of cores must not start one for each.
 _MOST_PROCESSES = 16
@@ -24,14 +24,14 @@ def cores() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
 
 
-def _call_once(case: LayerCase | ModelCase, name: str) -> None:
+def _call_once(case: LayerBenchCase | ModelBenchCase, name: str) -> None:
     try:
         case.call_once(name, torch.device("cuda"))
     finally:
         torch.cuda.empty_cache()
 
 
-def run(jobs: Sequence[tuple[LayerCase | ModelCase, str]]) -> None:
+def run(jobs: Sequence[tuple[LayerBenchCase | ModelBenchCase, str]]) -> None:
     """Call each of these contenders once. An error is left for the timing to meet again, and record."""
     if not jobs:
         return

@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 
-from .. import comparison, results, workloads
-from ..errors import UsageError
-from ..results import FAILED, OK, REHEARSED, Row
-from ..text import progress
-from . import cases, environment, models, precompile
-from .cases import LayerCase
-from .clock import Rehearsal
-from .measure import describe, measure
-from .models import ModelCase
+from .. import workloads
+from ..common.errors import UsageError
+from ..common.text import progress
+from . import cases, comparison, environment, models, precompile, results
+from .cases import LayerBenchCase
+from .clock import Clock
+from .measure import error_note, measure
+from .models import ModelBenchCase
+from .results import FAILED, OK, REHEARSED, Row
 
-Case = LayerCase | ModelCase
+Case = LayerBenchCase | ModelBenchCase
 CONTENDERS = tuple(dict.fromkeys((*cases.CONTENDERS, *models.CONTENDERS)))
 
 # A large workload for each layer.
@@ -38,7 +38,7 @@ _QUICK_SECONDS = 280
 
 
 @dataclass
-class Selection:
+class BenchSelection:
     """What to run. An empty field means everything."""
 
     patterns: Sequence[str] = ()
@@ -63,16 +63,16 @@ class Selection:
 
             for setting in self.sweep:
                 sweep.parse(setting)
-            return [sweep.SweepCase(*each, self.sweep or sweep.DEFAULT_SETTINGS) for each in grid]
-        layer_cases = [LayerCase(*each) for each in grid]
+            return [sweep.SweepBenchCase(*each, self.sweep or sweep.DEFAULT_SETTINGS) for each in grid]
+        layer_cases = [LayerBenchCase(*each) for each in grid]
         batches = (models.BATCH[0], *models.SMALL_BATCHES)
         shapes = [(batch, *models.BATCH[1:]) for batch in batches] if full_size else [models.REHEARSAL_BATCH]
         steps = [
-            ModelCase(name, dtype, shape)
+            ModelBenchCase(name, dtype, shape)
             for shape in shapes
             for dtype in self.dtypes or models.HALF_DTYPES
             for name in names
-            if name not in known and ModelCase.layout in layouts
+            if name not in known and ModelBenchCase.layout in layouts
         ]
         # A quick run may not get to its last cases, and training steps are what users ask about first.
         return [*steps, *layer_cases] if self.quick else [*layer_cases, *steps]
@@ -84,13 +84,13 @@ class Selection:
         return [name for name in names if not (self.quick and name in case.slow_names())]
 
 
-def run(selection: Selection, clock: Rehearsal, folder: Path, again: bool = False) -> list[Row]:
+def run(selection: BenchSelection, clock: Clock, folder: Path, again: bool = False) -> list[Row]:
     """Return the selection's rows: those measured now, and those of an earlier run of the same setup."""
     deadline = time.monotonic() + (_QUICK_SECONDS if selection.quick else math.inf)
     chosen = [case for case in selection.cases(clock.is_gpu) if selection.names(case)]
     if not chosen:
         raise UsageError("the filters leave nothing to run; whole models run in nhwc only, and are not swept")
-    common = environment.describe(clock.name)
+    common = environment.setup_columns(clock.name)
     path = results.path_for(folder, clock.name)
     setup = common["gpu"], common["versions"], common["source"]
     earlier = [row for row in results.read(path) if row.setup == setup and not again]
@@ -141,7 +141,7 @@ def _pending(case: Case, names: list[str], done: list[Row]) -> list[str]:
     return [name for name in names if name not in failed]
 
 
-def _measure(case: Case, names: list[str], clock: Rehearsal, common: dict[str, str]) -> list[Row]:
+def _measure(case: Case, names: list[str], clock: Clock, common: dict[str, str]) -> list[Row]:
     date = datetime.now(timezone.utc).isoformat(timespec="seconds")
     columns: dict[str, Any] = {**common, **case.columns(), "date": date}
     columns.update(kind=case.kind, layout=case.layout, dtype=case.dtype)
@@ -159,7 +159,7 @@ def _measure(case: Case, names: list[str], clock: Rehearsal, common: dict[str, s
     try:
         contenders, samples = case.build(names, clock)
     except Exception as error:
-        note = f"in set-up: {describe(error)}"
+        note = f"in set-up: {error_note(error)}"
         return [row for name in names for row in rows(name, FAILED, note, lambda _: {})]
     measured = []
     for entry in measure(contenders, samples, clock):

@@ -14,10 +14,10 @@ from gpu_nn2d._ops import prepared
 from gpu_nn2d._schedule import Schedule
 from gpu_nn2d.triton_kernels import planning
 
-from ..errors import UsageError
-from .cases import LayerCase
-from .clock import Rehearsal
-from .measure import Contender, Samples
+from ..common.errors import UsageError
+from .cases import LayerBenchCase
+from .clock import Clock
+from .measure import Contender, InputPool
 
 _WARPS = "warps"  # not a constant, but a field of every launch
 DEFAULT_SETTINGS = tuple(
@@ -75,14 +75,14 @@ def tuned(setting: str) -> Iterator[None]:
 
 
 @dataclass
-class SweepCase(LayerCase):
+class SweepBenchCase(LayerBenchCase):
     settings: Sequence[str] = DEFAULT_SETTINGS
     kind = "sweep"
 
     def names(self) -> list[str]:
         return ["triton", *self.settings]
 
-    def build(self, names: Sequence[str], clock: Rehearsal) -> tuple[list[Contender], Samples]:
+    def build(self, names: Sequence[str], clock: Clock) -> tuple[list[Contender], InputPool]:
         (default,), samples = super().build(["triton"], clock)
         return [
             default

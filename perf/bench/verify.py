@@ -9,8 +9,7 @@ from torch import Tensor
 
 from gpu_nn2d._backends.torch_ops.lrn import cross_map
 
-from .. import layers
-from ..workloads import Workload
+from ..workloads import Workload, layers
 from .measure import WrongResult
 
 # Of the reference's largest value. Stock rounds after each of its ops, so these allow several roundings.

@@ -1,4 +1,7 @@
-"""The GPUs for which plans can be made and checked with none at hand."""
+"""The GPUs for which plans can be made and checked when none is at hand.
+
+A `Card` has the hardware limits that the audit needs. A launch plan knows less: only the card's `gpu`.
+"""
 
 from typing import NamedTuple
 
@@ -12,13 +15,14 @@ _SCHEDULERS = 4  # Each has a quarter of the SM's registers, for warps of its ow
 
 class Card(NamedTuple):
     name: str
-    capability: int
+    capability: int  # the compute capability: 90 for sm_90
     sm_count: int
     # What one SM holds at most.
-    threads: int
-    blocks: int
+    max_threads: int
+    max_blocks: int
     shared_bytes: int
-    # What the card could move while a load waits for DRAM: about 0.55 us of its bandwidth.
+    # The bytes that the card could move while one load waits for DRAM, which takes about 0.55 us. The audit
+    # uses this figure to state a latency in bytes.
     round_trip_bytes: int
 
     @property
@@ -29,14 +33,47 @@ class Card(NamedTuple):
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """Return how many blocks of a kernel fit on one SM at a time."""
         warp_registers = 32 * round_up(registers, _REGISTER_GRAIN)
-        warps = min(_SCHEDULERS * (_REGISTERS // _SCHEDULERS // warp_registers), self.threads // 32)
+        warps_by_registers = _SCHEDULERS * (_REGISTERS // _SCHEDULERS // warp_registers)
+        warps = min(warps_by_registers, self.max_threads // 32)
         by_shared_memory = self.shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES)
-        return min(self.blocks, warps // cdiv(threads, 32), by_shared_memory)
+        return min(self.max_blocks, warps // cdiv(threads, 32), by_shared_memory)
 
 
-H100 = Card("H100", 90, 132, threads=2048, blocks=32, shared_bytes=228 * 1024, round_trip_bytes=1_650_000)
-A100 = Card("A100", 80, 108, threads=2048, blocks=32, shared_bytes=164 * 1024, round_trip_bytes=950_000)
-L4 = Card("L4", 89, 58, threads=1536, blocks=24, shared_bytes=100 * 1024, round_trip_bytes=150_000)
-T4 = Card("T4", 75, 40, threads=1024, blocks=16, shared_bytes=64 * 1024, round_trip_bytes=150_000)
+H100_CARD = Card(
+    "H100",
+    capability=90,
+    sm_count=132,
+    max_threads=2048,
+    max_blocks=32,
+    shared_bytes=228 * 1024,
+    round_trip_bytes=1_650_000,
+)
+A100_CARD = Card(
+    "A100",
+    capability=80,
+    sm_count=108,
+    max_threads=2048,
+    max_blocks=32,
+    shared_bytes=164 * 1024,
+    round_trip_bytes=950_000,
+)
+L4_CARD = Card(
+    "L4",
+    capability=89,
+    sm_count=58,
+    max_threads=1536,
+    max_blocks=24,
+    shared_bytes=100 * 1024,
+    round_trip_bytes=150_000,
+)
+T4_CARD = Card(
+    "T4",
+    capability=75,
+    sm_count=40,
+    max_threads=1024,
+    max_blocks=16,
+    shared_bytes=64 * 1024,
+    round_trip_bytes=150_000,
+)
 
-CARDS = {card.name.lower(): card for card in (H100, A100, L4, T4)}
+CARDS = {card.name.lower(): card for card in (H100_CARD, A100_CARD, L4_CARD, T4_CARD)}

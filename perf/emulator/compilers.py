@@ -4,8 +4,8 @@ import importlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from ..errors import UsageError
-from .launches import Launch
+from ..common.errors import UsageError
+from .launches import CaughtLaunch
 
 H100_CAPABILITY = 90
 
@@ -33,12 +33,12 @@ def version(backend: str) -> str:
     return _compiler(backend).version()
 
 
-def variant(launch: Launch) -> Hashable:
+def variant(launch: CaughtLaunch) -> Hashable:
     """Return a key that is equal for launches that share their code. It compiles nothing."""
     return _compiler(launch.backend).variant(launch)
 
 
-def compile_launch(launch: Launch, capability: int = H100_CAPABILITY) -> Compiled:
+def compile_launch(launch: CaughtLaunch, capability: int = H100_CAPABILITY) -> Compiled:
     """Compile for a GPU of this compute capability. Meta tensors will do."""
     compiled = _compiler(launch.backend).compile_launch(launch, capability)
     if f".target sm_{capability}" not in compiled.ptx:

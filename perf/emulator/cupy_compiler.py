@@ -11,10 +11,10 @@ from cuda.bindings import nvrtc
 from gpu_nn2d._cupy_kernels import source
 from gpu_nn2d._cupy_kernels.source import Kernel
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 from . import cache
 from .compilers import Compiled
-from .launches import Launch
+from .launches import CaughtLaunch
 
 _ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
 
@@ -27,11 +27,11 @@ def version() -> str:
     return f"nvrtc {major}.{minor}"
 
 
-def variant(launch: Launch) -> Hashable:
+def variant(launch: CaughtLaunch) -> Hashable:
     return launch.plan.kernel
 
 
-def compile_launch(launch: Launch, capability: int) -> Compiled:
+def compile_launch(launch: CaughtLaunch, capability: int) -> Compiled:
     ptx, cubin = compile_kernel(launch.plan.kernel, capability)
 
     def parameters() -> list[bytes]:

@@ -12,9 +12,9 @@ from torch import Tensor
 from gpu_nn2d._cupy_kernels.runtime import _DEFAULT_SHARED_BYTES
 from gpu_nn2d._gpu import H100
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 from . import compilers, launches, ptx
-from .launches import Launch
+from .launches import CaughtLaunch
 from .ptx.native import COMPILER
 from .ptx.regions import extent
 
@@ -36,7 +36,7 @@ def require(backend: str) -> None:
 
 
 def execute(
-    launch: Launch,
+    launch: CaughtLaunch,
     capability: int = compilers.H100_CAPABILITY,
     blocks: Sequence[int] | None = None,
     both_orders: bool = True,
@@ -82,7 +82,7 @@ def executing(
     executed: list[Executed] = []
     gpu = gpu or H100
 
-    def run(launch: Launch) -> None:
+    def run(launch: CaughtLaunch) -> None:
         if backend == "cupy" and launch.plan.shared_bytes > max(
             gpu.block_shared_bytes, _DEFAULT_SHARED_BYTES
         ):

@@ -17,7 +17,7 @@ from gpu_nn2d._ops import prepared
 from gpu_nn2d._schedule import Schedule, Step, TensorStep, Upcoming
 
 
-class Launch(NamedTuple):
+class CaughtLaunch(NamedTuple):
     """What a launcher asks of the GPU."""
 
     backend: str
@@ -32,20 +32,20 @@ class Launch(NamedTuple):
         return [argument for argument in self.arguments if isinstance(argument, Tensor)]
 
 
-def _from_triton(plan: Any, *arguments: Any) -> Launch:
+def _from_triton(plan: Any, *arguments: Any) -> CaughtLaunch:
     op = plan.kernel.module.removeprefix("gpu_nn2d.triton_kernels.").split(".")[0]
     name = f"{op}.{plan.kernel.__name__.removesuffix('_kernel')}"
-    return Launch("triton", plan, arguments, name, plan.programs, 32 * plan.warps)
+    return CaughtLaunch("triton", plan, arguments, name, plan.programs, 32 * plan.warps)
 
 
-def _from_cupy(plan: Any, *arguments: Any) -> Launch:
+def _from_cupy(plan: Any, *arguments: Any) -> CaughtLaunch:
     name = plan.kernel.name.split("<")[0]
-    return Launch("cupy", plan, arguments, name, plan.grid, plan.block)
+    return CaughtLaunch("cupy", plan, arguments, name, plan.grid, plan.block)
 
 
 class _Backend(NamedTuple):
     package: str  # the launchers
-    describe_launch: Callable[..., Launch]
+    describe_launch: Callable[..., CaughtLaunch]
     small_gpu: Gpu  # so small that tiny tensors get the split and looped plans of large ones
 
 
@@ -66,7 +66,7 @@ def small_device(backend: str) -> Gpu:
 
 @contextmanager
 def _intercepted(
-    backend: str, handle: Callable[[Launch], None], gpu: Gpu | None, launching: bool
+    backend: str, handle: Callable[[CaughtLaunch], None], gpu: Gpu | None, launching: bool
 ) -> Iterator[None]:
     """Give each launch to `handle` and then, if `launching`, to the driver."""
     parts = _BACKENDS[backend]
@@ -94,7 +94,7 @@ def _intercepted(
 
 
 @contextmanager
-def diverted(backend: str, handle: Callable[[Launch], None], gpu: Gpu | None = None) -> Iterator[None]:
+def diverted(backend: str, handle: Callable[[CaughtLaunch], None], gpu: Gpu | None = None) -> Iterator[None]:
     """Select `backend` for tensors on any device, and give its launches to `handle` in place of a driver.
 
     Plans are made for `gpu`, by default an H100.
@@ -110,15 +110,15 @@ def diverted(backend: str, handle: Callable[[Launch], None], gpu: Gpu | None = N
 
 
 @contextmanager
-def collecting(backend: str, gpu: Gpu | None = None) -> Iterator[list[Launch]]:
+def collecting(backend: str, gpu: Gpu | None = None) -> Iterator[list[CaughtLaunch]]:
     """Collect the launches in the block, and run none. On meta tensors, that shows plans of any size."""
-    launches: list[Launch] = []
+    launches: list[CaughtLaunch] = []
     with diverted(backend, launches.append, gpu):
         yield launches
 
 
 @contextmanager
-def observed(backend: str, observe: Callable[[Launch], None], gpu: Gpu | None = None) -> Iterator[None]:
+def observed(backend: str, observe: Callable[[CaughtLaunch], None], gpu: Gpu | None = None) -> Iterator[None]:
     """Show `observe` each launch on its way to a real driver. Plans are made for `gpu`, if one is given."""
     with _intercepted(backend, observe, gpu, launching=True):
         yield

@@ -15,10 +15,10 @@ from triton.runtime.jit import create_function_from_signature
 
 from gpu_nn2d.triton_kernels import planning
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 from . import cache, ptx
 from .compilers import Compiled
-from .launches import Launch
+from .launches import CaughtLaunch
 
 # The `struct` code of each of Triton's scalar types.
 _FORMATS = {"i1": "B", "u1": "B", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
@@ -60,7 +60,7 @@ def _binder(kernel: Any) -> Any:
     return create_function_from_signature(kernel.signature, kernel.params, _backend(90))
 
 
-def variant(launch: Launch) -> Hashable:
+def variant(launch: CaughtLaunch) -> Hashable:
     plan = launch.plan
     _, specialization, _ = _binder(plan.kernel)(*launch.arguments, *plan.arguments)
     return id(plan.kernel), str(specialization), plan.warps, plan.registers
@@ -79,7 +79,7 @@ def _stopping_at_ptx(capability: int) -> Iterator[None]:
         yield
 
 
-def compile_launch(launch: Launch, capability: int) -> Compiled:
+def compile_launch(launch: CaughtLaunch, capability: int) -> Compiled:
     plan = launch.plan
     _binder(plan.kernel)  # raises unless it can be compiled
     arguments, options = (*launch.arguments, *plan.arguments), planning.options(plan.warps, plan.registers)

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from . import steps
+from . import timing
 
 MODEL = "resnet50"
 
@@ -41,7 +41,7 @@ def _cpu_seconds() -> float:
 
 
 if __name__ == "__main__":
-    step = steps.model_step(MODEL, sys.argv[1])
+    step = timing.model_routine(MODEL, sys.argv[1])
     start, cpu_start = time.perf_counter(), _cpu_seconds()
-    steps.read(step)
+    timing.read(step)
     print(time.perf_counter() - start, _cpu_seconds() - cpu_start)

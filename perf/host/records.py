@@ -1,11 +1,11 @@
-"""Host times, and the JSON file that stores them. The rules on `FORMAT` in `perf.results` apply."""
+"""Host times, and the JSON file that stores them. The rules on `FORMAT` in `bench.results` apply."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
+from ..common.errors import UsageError
 
 FORMAT = 1
 FILE_NAME = "host.json"

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 
 from .. import workloads
-from ..text import progress
+from ..common.text import progress
 from ..workloads import BACKENDS
-from . import first_use, records, steps, tables
+from . import first_use, records, tables, timing
 from .records import INFERENCE, MODEL, FirstUse, HostTimes, Ratio
 
 MODELS = (
@@ -29,7 +29,7 @@ FIRST_USE = "first_use"
 _FIRST_USE_PROCESSES = 3
 
 
-class Selection(NamedTuple):
+class HostSelection(NamedTuple):
     """What to measure. An empty field means all."""
 
     patterns: Sequence[str]
@@ -39,21 +39,21 @@ class Selection(NamedTuple):
 
 class _Case(NamedTuple):
     group: str
-    step: Callable[[str | None], steps.Step]  # ours on a backend, or stock's for None
+    step: Callable[[str | None], timing.Routine]  # ours on a backend, or stock's for None
 
 
 def _cases() -> dict[str, _Case]:
     return {
-        **{each.id: _Case(each.group, partial(steps.layer_step, each)) for each in workloads.load()},
-        **{name: _Case(MODEL, partial(steps.model_step, name)) for name in MODELS},
+        **{each.id: _Case(each.group, partial(timing.layer_routine, each)) for each in workloads.load()},
+        **{name: _Case(MODEL, partial(timing.model_routine, name)) for name in MODELS},
         **{
-            f"{name}_inference": _Case(INFERENCE, partial(steps.model_step, name, training=False))
+            f"{name}_inference": _Case(INFERENCE, partial(timing.model_routine, name, training=False))
             for name in MODELS
         },
     }
 
 
-def run(selection: Selection) -> HostTimes:
+def run(selection: HostSelection) -> HostTimes:
     """This must run under the stub driver."""
     cases = _cases()
     names = workloads.matching(selection.patterns, [*cases, FIRST_USE])
@@ -71,7 +71,7 @@ def run(selection: Selection) -> HostTimes:
 
 def _ratios(name: str, case: _Case, backends: Sequence[str], rounds: int) -> Iterator[Ratio]:
     stock_step, *our_steps = map(case.step, (None, *backends))
-    stock, *ours = steps.compare(stock_step, our_steps, rounds)
+    stock, *ours = timing.compare(stock_step, our_steps, rounds)
     for backend, reading in zip(backends, ours, strict=True):
         yield Ratio(
             case=name,
@@ -95,7 +95,7 @@ def _machine() -> str:
     return f"{name[1] if name else platform.machine()}, Python {platform.python_version()}"
 
 
-def command(selection: Selection, folder: Path, update: bool) -> None:
+def command(selection: HostSelection, folder: Path, update: bool) -> None:
     path = folder / records.FILE_NAME
     stored = records.read(path) if update and path.exists() else HostTimes()
     times = run(selection)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import geometric_mean
 
-from ..text import table
+from ..common.text import table
 from .records import MODEL, FirstUse, Ratio
 
 # The most host time that each group may take, in multiples of stock's.

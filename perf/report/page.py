@@ -5,12 +5,12 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .. import results
 from ..audit import records, tables
-from ..errors import UsageError
+from ..bench import results
+from ..common.errors import UsageError
+from ..common.text import folded
 from ..host import records as host_records
 from ..host import tables as host_tables
-from ..text import folded
 from . import plots, targets, timed
 
 _NAME = "performance-report"  # of the page, and of the folder of its pictures

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from ..audit.findings import BYTES_LIMIT, INSTRUCTION_BUDGET
-from ..audit.records import Pass
-from ..comparison import Comparison
+from ..audit.records import AuditedPass
+from ..bench.comparison import Comparison
 from ..workloads import BACKENDS, DIRECTIONS, LARGE_BYTES
 from .targets import COPY_SHARE
 
@@ -157,7 +157,7 @@ def _time(case: Comparison, name: str) -> float | None:
     return floor / bandwidth if floor and bandwidth else None
 
 
-def _audited(passes: Sequence[Pass], figures: Callable[[Pass], list[float]]) -> Values:
+def _audited(passes: Sequence[AuditedPass], figures: Callable[[AuditedPass], list[float]]) -> Values:
     backends = dict.fromkeys(each.backend for each in passes)
     values: Values = {each.group: {backend: [] for backend in backends} for each in passes}
     for each in passes:
@@ -165,7 +165,7 @@ def _audited(passes: Sequence[Pass], figures: Callable[[Pass], list[float]]) -> 
     return values
 
 
-def traffic(passes: Sequence[Pass]) -> Figure:
+def traffic(passes: Sequence[AuditedPass]) -> Figure:
     figure, (floor, eager) = _panels("Modelled bytes of each pass, for inputs from 8 MB. Not a timing")
     _strips(floor, _audited(passes, lambda each: [each.bytes / each.floor_bytes]), "ours / the floor")
     floor.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
@@ -179,7 +179,7 @@ def traffic(passes: Sequence[Pass]) -> Figure:
     return figure
 
 
-def instructions(passes: Sequence[Pass]) -> Figure:
+def instructions(passes: Sequence[AuditedPass]) -> Figure:
     figure, panels = _panels("Instructions a byte of each launch, for inputs from 8 MB. Not a timing")
     for axes, direction in zip(panels, DIRECTIONS, strict=True):
         own = [each for each in passes if each.direction == direction]

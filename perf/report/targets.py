@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import geometric_mean
 
+from ..bench.comparison import Comparison
 from ..bench.models import SMALL_BATCHES
-from ..comparison import Comparison
-from ..text import table
+from ..common.text import table
 from ..workloads import BACKENDS, DIRECTIONS
 
 COPY_SHARE, COPY_SHARE_BYTES = 0.85, 64_000_000

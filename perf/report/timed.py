@@ -5,10 +5,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .. import comparison
-from ..comparison import Comparison
-from ..results import Row
-from ..text import figure, folded, table
+from ..bench import comparison
+from ..bench.comparison import Comparison
+from ..bench.results import Row
+from ..common.text import figure, folded, table
 from ..workloads import BACKENDS, DIRECTIONS
 from . import plots, targets
 

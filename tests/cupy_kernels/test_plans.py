@@ -12,7 +12,8 @@ import gpu_nn2d
 from gpu_nn2d import functional
 from gpu_nn2d._cupy_kernels.planning import divisor
 from gpu_nn2d._gpu import H100, Gpu
-from perf import layers, workloads
+from perf import workloads
+from perf.workloads import layers
 from tests.cupy_kernels import variants
 from tests.support import plans, targets
 from tests.support.checks import BatchNormCase, LayerCase

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gpu_nn2d
 from examples.train_distributed import Block
-from perf import sync_batch_norm as benchmark
+from perf.bench import sync_batch_norm as benchmark
 from tests.support import targets
 from tests.support.tensors import array, assert_matches
 

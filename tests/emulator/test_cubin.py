@@ -12,8 +12,8 @@ import triton.language as tl  # noqa: E402
 from gpu_nn2d._cupy_kernels.source import instantiate  # noqa: E402
 from gpu_nn2d.triton_kernels import planning  # noqa: E402
 from perf.emulator import compilers, cubin, cupy_compiler  # noqa: E402
-from perf.emulator.cards import H100, T4  # noqa: E402
-from perf.emulator.launches import Launch  # noqa: E402
+from perf.emulator.cards import H100_CARD, T4_CARD  # noqa: E402
+from perf.emulator.launches import CaughtLaunch  # noqa: E402
 
 pytestmark = pytest.mark.offline
 
@@ -31,7 +31,9 @@ def _five_loads(x, y, CHAINED: tl.constexpr):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_waits_tell_a_chain_of_loads_from_a_batch(chained, waits, capability):
     tensors = tuple(torch.zeros(2, 1024, dtype=torch.int32))
-    launch = Launch("triton", planning.Launch(_five_loads, 1, 4, (chained,)), tensors, "planted", 1, 128)
+    launch = CaughtLaunch(
+        "triton", planning.Launch(_five_loads, 1, 4, (chained,)), tensors, "planted", 1, 128
+    )
     assert cubin.longest_wait(compilers.compile_launch(launch, capability).cubin(), capability) == waits
 
 
@@ -52,12 +54,12 @@ def test_operations_and_branch_targets_are_those_of_the_disassembler(capability)
 @pytest.mark.parametrize(
     ("card", "threads", "registers", "shared_bytes", "resident"),
     [
-        (H100, 256, 128, 0, 2),
-        (H100, 256, 81, 0, 2),  # 88 registers
-        (H100, 256, 80, 0, 3),
-        (H100, 32, 16, 0, 32),
-        (H100, 128, 32, 75 * 1024, 3),
-        (T4, 256, 32, 0, 4),
+        (H100_CARD, 256, 128, 0, 2),
+        (H100_CARD, 256, 81, 0, 2),  # 88 registers
+        (H100_CARD, 256, 80, 0, 3),
+        (H100_CARD, 32, 16, 0, 32),
+        (H100_CARD, 128, 32, 75 * 1024, 3),
+        (T4_CARD, 256, 32, 0, 4),
     ],
 )
 def test_resident_blocks(card, threads, registers, shared_bytes, resident):

@@ -10,7 +10,7 @@ import triton.language as tl  # noqa: E402
 from gpu_nn2d.triton_kernels import planning  # noqa: E402
 from perf.emulator import ptx  # noqa: E402
 from perf.emulator.execution import execute  # noqa: E402
-from perf.emulator.launches import Launch  # noqa: E402
+from perf.emulator.launches import CaughtLaunch  # noqa: E402
 
 pytestmark = pytest.mark.offline
 
@@ -54,7 +54,7 @@ def _transpose_and_sum(x, y, sums):
 
 def launch(kernel, programs, *arguments):
     plan = planning.Launch(kernel, programs, warps=4, arguments=())
-    return execute(Launch("triton", plan, arguments, kernel.__name__, blocks=programs, threads=128))
+    return execute(CaughtLaunch("triton", plan, arguments, kernel.__name__, blocks=programs, threads=128))
 
 
 def copy(x, y, flaw="", start=0, stride=1):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perf import saved_memory
+from perf.memory import run as saved_memory
 
 
 @pytest.mark.parametrize(
@@ -10,5 +10,4 @@ from perf import saved_memory
 )
 def test_memory_kept_for_backward(name, change):
     pytest.importorskip("torchvision")
-    stock, fused = saved_memory.measure(name)
-    assert fused / stock - 1 == pytest.approx(change, abs=0.005)
+    assert saved_memory.measure(name).change == pytest.approx(change, abs=0.005)

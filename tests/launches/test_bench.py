@@ -4,20 +4,19 @@ import pytest
 import torch
 from torch import nn
 
-from perf import comparison
-from perf.bench import clock, models, run, verify
+from perf.bench import clock, comparison, models, run, verify
 
 
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(verify, "compare", lambda *_: None)  # There are no values.
-    return clock.Gpu()
+    return clock.GpuClock()
 
 
 def test_a_layer_is_captured_and_timed(gpu, tmp_path, received, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    selection = run.Selection(["pad_3"], ["nhwc"], ["float16"], without=["compile"])
+    selection = run.BenchSelection(["pad_3"], ["nhwc"], ["float16"], without=["compile"])
     rows = run.run(selection, gpu, tmp_path)
     assert [row.contender for row in rows] == [*["triton"] * 2, *["cupy"] * 2, *["eager"] * 2, "copy"]
     samples = sum(each.captured for each in received) / 4  # two backends, in two directions
@@ -37,7 +36,7 @@ def test_a_fused_step_is_captured_once_and_then_only_replayed(gpu, tmp_path, mon
         return nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.AdaptiveAvgPool2d(8), nn.Flatten())
 
     monkeypatch.setattr(models, "build_model", without_convolutions)
-    selection = run.Selection(["resnet50"], dtypes=["float16"], contenders=["eager", "fused-graph"])
+    selection = run.BenchSelection(["resnet50"], dtypes=["float16"], contenders=["eager", "fused-graph"])
     rows = run.run(selection, gpu, tmp_path)
     assert [(row.shape, row.status, row.peak_bytes is None) for row in rows] == [
         (f"{batch}x3x224x224", "ok", has_graphs) for batch in (128, 32, 16) for has_graphs in (False, True)
@@ -65,7 +64,7 @@ def test_a_quick_run_compiles_nothing_while_it_times(gpu, tmp_path, monkeypatch,
         return compile_with_nvrtc(source, *arguments)
 
     monkeypatch.setattr(compiler, "_compile_using_nvrtc_no_warning", only_the_probe)
-    selection = run.Selection(["pool_psp_2"], ["nchw"], ["float16"], ["triton", "cupy"], quick=True)
+    selection = run.BenchSelection(["pool_psp_2"], ["nchw"], ["float16"], ["triton", "cupy"], quick=True)
     rows = run.run(selection, gpu, tmp_path)
     assert "Compiled for 2 of 2 contenders" in capsys.readouterr().out
     assert [(row.status, row.note) for row in rows] == [("ok", "")] * 4

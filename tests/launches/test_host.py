@@ -16,7 +16,7 @@ from gpu_nn2d._ops import prepared
 from gpu_nn2d.triton_kernels import runtime as triton_runtime
 from gpu_nn2d.triton_kernels import softmax
 from perf.__main__ import main
-from perf.host import first_use, records, steps
+from perf.host import first_use, records, timing
 from tests.support import layers
 from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import Allocations
@@ -38,11 +38,11 @@ def test_a_large_batch_norm_makes_seven_allocations_and_six_launches(backend, de
         y = layer(x, activation="relu")
         torch.autograd.grad(y, [x, *layer.parameters()], y)
 
-    step = steps.Step(run, backend)
+    step = timing.Routine(run, backend)
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     torch.use_deterministic_algorithms(deterministic)  # With it, `torch.empty` launches a fill.
     try:
-        launches = steps.read(step).launches
+        launches = timing.read(step).launches
     finally:
         torch.use_deterministic_algorithms(False)
     assert (torch.cuda.memory_stats()["allocation.all.allocated"] - before, launches) == (7, 6)
@@ -183,8 +183,8 @@ def test_the_measure_stores_a_ratio_for_each_case_and_backend(tmp_path, capsys):
 
 
 def test_an_inference_step_launches_one_kernel_for_each_batch_norm(backend, received):
-    step = steps.model_step("resnet18", backend, training=False)
-    steps.read(step)
+    step = timing.model_routine("resnet18", backend, training=False)
+    timing.read(step)
     assert len(received) == 20 + 1  # and one for the pooling
 
 

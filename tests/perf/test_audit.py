@@ -22,8 +22,8 @@ from perf.audit import (
     variants,
     waves,
 )
-from perf.emulator.cards import H100, T4
-from perf.errors import UsageError
+from perf.common.errors import UsageError
+from perf.emulator.cards import H100_CARD, T4_CARD
 
 pytestmark = pytest.mark.offline
 
@@ -44,9 +44,9 @@ def test_the_command_stores_real_figures_and_fails_on_worse_ones(tmp_path, monke
     assert [modelled == counted > 0 for modelled, counted, _ in audit.byte_checks.values()] == [True] * 2
 
     monkeypatch.setattr(run, "run", lambda selection: audit)
-    assert run.command(run.Selection(), tmp_path, check=True, update=False)
+    assert run.command(run.AuditSelection(), tmp_path, check=True, update=False)
     audit.passes[0].launches[0].registers += 1
-    assert not run.command(run.Selection(), tmp_path, check=True, update=False)
+    assert not run.command(run.AuditSelection(), tmp_path, check=True, update=False)
     assert "triton forward: registers rose" in capsys.readouterr().out
 
 
@@ -110,7 +110,7 @@ def test_stock_cross_map_lrn_is_extrapolated_exactly(known):
 
 def steps_of(workload, trace):
     samples = sampling.sample_all(trace.launches)
-    return [passes.describe(workload, launch, samples[id(launch)]) for launch in trace.launches]
+    return [passes.summarize(workload, launch, samples[id(launch)]) for launch in trace.launches]
 
 
 def test_a_trace_tells_reads_from_writes_and_sees_a_hidden_copy(known, monkeypatch):
@@ -199,11 +199,11 @@ def test_the_models_batch_norms_are_listed_as_fuse_runs_them():
 def test_a_last_wave_costs_most_where_programs_are_long(stored, programs, round_trips, cost):
     (launch,) = records.read(stored / "audit.json").passes[0].launches
     launch = counted(launch, programs=programs, round_trips=round_trips, bytes=20_000_000)
-    assert waves.last_wave_cost(launch, H100) == pytest.approx(cost, abs=0.02)
+    assert waves.last_wave_cost(launch, H100_CARD) == pytest.approx(cost, abs=0.02)
 
 
 def test_another_card_is_audited_but_never_stored(tmp_path):
-    selection = run.Selection(["pool_effb0_se"], ["nhwc"], card=T4)
+    selection = run.AuditSelection(["pool_effb0_se"], ["nhwc"], card=T4_CARD)
     forward, backward = run.run(selection).passes
     assert forward.backend == backward.backend == "cupy" and forward.launches[0].resident <= 4
     with pytest.raises(UsageError, match="neither --check nor --update"):

@@ -6,18 +6,18 @@ import pytest
 import torch
 from torch import nn
 
-from perf import comparison, layers, results
 from perf.__main__ import main
-from perf.bench import clock, environment, models, run
+from perf.bench import clock, comparison, environment, models, results, run
+from perf.common.errors import UsageError
 from perf.emulator.launches import collecting
-from perf.errors import UsageError
+from perf.workloads import layers
 
 offline = pytest.mark.offline
 
 
 def rehearse(folder, *patterns, contenders=("eager", "copy"), device=None, **options):
-    selection = run.Selection(patterns, ["nhwc"], ["float32"], contenders, **options)
-    run.run(selection, device or clock.Rehearsal(), folder)
+    selection = run.BenchSelection(patterns, ["nhwc"], ["float32"], contenders, **options)
+    run.run(selection, device or clock.RehearsalClock(), folder)
     return results.read_folder(folder)
 
 
@@ -99,7 +99,7 @@ def test_a_wrong_or_failing_contender_is_a_row(tmp_path, monkeypatch, change, st
 @offline
 def test_an_error_that_breaks_cuda_stops_the_run_and_is_not_repeated(tmp_path, monkeypatch):
     break_ours(monkeypatch, lambda y: y.no_such_method())
-    broken = clock.Rehearsal()
+    broken = clock.RehearsalClock()
     broken.is_usable = lambda: False
     with pytest.raises(UsageError, match="left CUDA unusable"):
         rehearse(tmp_path, "pad_3", contenders=["triton", "eager"], device=broken)
@@ -109,7 +109,7 @@ def test_an_error_that_breaks_cuda_stops_the_run_and_is_not_repeated(tmp_path, m
 
 
 def test_quick_covers_every_layer_and_stops_at_its_deadline(tmp_path, monkeypatch, capsys):
-    quick = run.Selection(quick=True)
+    quick = run.BenchSelection(quick=True)
     chosen = quick.cases(full_size=True)
     steps, layer_cases = chosen[:6], chosen[6:]
     halves = {"bfloat16", "float16"}
@@ -119,7 +119,7 @@ def test_quick_covers_every_layer_and_stops_at_its_deadline(tmp_path, monkeypatc
     assert quick.names(steps[0]) == ["eager", "converted", "fused", "fused-graph"]
     for case in layer_cases:
         assert ("eager" in quick.names(case)) == (case.workload.layer != "CrossMapLRN2d")
-        assert "eager" in run.Selection().names(case)
+        assert "eager" in run.BenchSelection().names(case)
     monkeypatch.setattr(run, "_QUICK_SECONDS", -1)
     assert rehearse(tmp_path, quick=True) == []
     assert "Out of time" in capsys.readouterr().out
@@ -128,7 +128,7 @@ def test_quick_covers_every_layer_and_stops_at_its_deadline(tmp_path, monkeypatc
 @offline
 def test_training_steps_run_in_each_form(tmp_path, monkeypatch):
     monkeypatch.setattr(models, "build_model", tiny_model)
-    run.run(run.Selection(["resnet50"]), clock.Rehearsal(), tmp_path)
+    run.run(run.BenchSelection(["resnet50"]), clock.RehearsalClock(), tmp_path)
     rows = results.read_folder(tmp_path)
     assert statuses(rows) == dict.fromkeys(models.CONTENDERS, "rehearsed")
     assert {(row.direction, row.dtype, row.layout) for row in rows} == {
@@ -163,7 +163,7 @@ def test_each_default_setting_changes_the_plans_and_puts_them_back(known):
 @pytest.mark.parametrize("setting", ["warps", "warps*-1", "planning.NO_SUCH*2", "nowhere.X*2"])
 def test_a_bad_sweep_setting_is_named(setting):
     with pytest.raises(UsageError, match=setting.split("*")[0]):
-        run.Selection(sweep=[setting]).cases(full_size=True)
+        run.BenchSelection(sweep=[setting]).cases(full_size=True)
 
 
 @offline
@@ -171,13 +171,13 @@ def test_the_interpreter_is_never_timed(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(UsageError, match="TRITON_INTERPRET"):
-        clock.Gpu()
+        clock.GpuClock()
 
 
 @pytest.mark.gpu
 def test_a_small_case_is_timed_on_the_gpu(tmp_path):
     rows = rehearse(
-        tmp_path, "bn_deeplab_aspp_1x1", contenders=["triton", "eager", "copy"], device=clock.Gpu()
+        tmp_path, "bn_deeplab_aspp_1x1", contenders=["triton", "eager", "copy"], device=clock.GpuClock()
     )
     assert [(row.status, row.note) for row in rows] == [("ok", "")] * 5
     assert all(0 < row.device_p10_us <= row.device_us <= row.device_p90_us and row.peak_bytes for row in rows)
@@ -187,7 +187,7 @@ def test_a_small_case_is_timed_on_the_gpu(tmp_path):
 def test_every_form_of_a_small_step_is_timed_on_the_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(models, "build_model", tiny_model)
     monkeypatch.setattr(models, "SMALL_BATCHES", ())
-    rows = run.run(run.Selection(["resnet50"], dtypes=["float16"]), clock.Gpu(), tmp_path)
+    rows = run.run(run.BenchSelection(["resnet50"], dtypes=["float16"]), clock.GpuClock(), tmp_path)
     assert [(row.contender, row.status, row.note) for row in rows] == [
         (n, "ok", "") for n in models.CONTENDERS
     ]

@@ -3,8 +3,9 @@ import time
 
 import pytest
 
-from perf import gpu_check, results
 from perf.__main__ import main
+from perf.bench import results
+from perf.gpu_check import run as gpu_check
 
 pytestmark = pytest.mark.offline
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from perf import comparison, results
 from perf.__main__ import main
+from perf.bench import comparison, results
 
 
 def report(folder, output):

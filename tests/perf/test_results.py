@@ -3,12 +3,18 @@ from pathlib import Path
 
 import pytest
 
-from perf import results
 from perf.audit import records
-from perf.errors import UsageError
+from perf.bench import results
+from perf.common.errors import UsageError
 from perf.host import records as host_records
+from perf.memory import records as memory_records
 
-READERS = {"synthetic.csv": results.read, "audit.json": records.read, "host.json": host_records.read}
+READERS = {
+    "synthetic.csv": results.read,
+    "audit.json": records.read,
+    "host.json": host_records.read,
+    "memory.json": memory_records.read,
+}
 
 
 def test_format_1_opens_and_is_written_back_unchanged(stored, tmp_path):
@@ -28,6 +34,11 @@ def test_format_1_opens_and_is_written_back_unchanged(stored, tmp_path):
     assert ([row.ratio for row in host.ratios], host.first_use[0].seconds) == ([0.5, 2, 1.25], 3)
     host_records.write(tmp_path / "host.json", host)
     assert host_records.read(tmp_path / "host.json") == host
+
+    memory = memory_records.read(stored / "memory.json")
+    assert [row.change for row in memory] == [-0.25]
+    memory_records.write(tmp_path / "memory.json", memory)
+    assert memory_records.read(tmp_path / "memory.json") == memory
 
 
 def test_an_audit_in_format_2_is_format_1_without_host_times(stored):
@@ -92,7 +103,7 @@ def test_appending_leaves_a_file_that_it_cannot_read(stored, change, message):
     assert path.read_bytes() == saved
 
 
-@pytest.mark.parametrize("file", ["audit.json", "host.json"])
+@pytest.mark.parametrize("file", ["audit.json", "host.json", "memory.json"])
 def test_json_may_start_with_a_byte_order_mark(stored, file):
     path = stored / file
     expected = READERS[file](path)
@@ -128,6 +139,8 @@ def test_a_file_with_more_columns_opens_and_keeps_them(stored):
         ("host.json", '"format": 1', '"format": 2', "format 2, which needs a newer"),
         ("host.json", '"cores"', '"other"', "damaged.*cores"),
         ("host.json", "]", "", "damaged"),
+        ("memory.json", '"format": 1', '"format": 2', "format 2, which needs a newer"),
+        ("memory.json", '"fused_bytes"', '"other"', "damaged.*fused_bytes"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(stored, file, old, new, message):

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from perf import layers, workloads
-from perf.errors import UsageError
+from perf import workloads
+from perf.common.errors import UsageError
+from perf.workloads import layers
 
 
 @pytest.mark.parametrize(

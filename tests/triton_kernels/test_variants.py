@@ -10,8 +10,9 @@ pytest.importorskip("triton")
 
 from gpu_nn2d import triton_kernels
 from gpu_nn2d.triton_kernels.batch_norm.statistics import join_kernel
-from perf import layers, workloads
+from perf import workloads
 from perf.emulator import compilers, cubin, launches
+from perf.workloads import layers
 from tests.support import targets
 from tests.triton_kernels.cases import CASES, SAMPLE
 from tests.triton_kernels.plans import wide_offsets

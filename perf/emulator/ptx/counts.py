@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .builder import Program
 from .native import Counter, Job, Span
-from .program import Program
 
 SECTOR = 32
 # The assembler removes most of these, so they are not counted as instructions.

@@ -3,11 +3,11 @@
 import functools
 
 from . import arithmetic, transfers
+from .builder import Builder, Program
 from .errors import Unsupported
 from .native import Kind, Op
 from .opcodes import Opcode, bits_of
 from .parse import Function, Instruction, Module, items, parse
-from .program import Builder, Program
 
 _END = Instruction("exit", (), None, False, "")
 _RETURN = "return"  # the label after a function's last instruction

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import native
+from .builder import Program
 from .counts import Counts, summarize
 from .errors import Fault
 from .lower import load
-from .program import Program
 from .regions import Regions
 
 # An H100's limits.

@@ -16,7 +16,7 @@ from ctypes import POINTER, c_char_p, c_long, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from .. import cache
 
 _HERE = Path(__file__).parent

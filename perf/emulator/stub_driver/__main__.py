@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ...errors import UsageError
+from ...common.errors import UsageError
 from . import environment
 
 try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .errors import UsageError
+from ..common.errors import UsageError
 
 LAYOUTS = {"nhwc": torch.channels_last, "nchw": torch.contiguous_format}
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -90,7 +90,7 @@ class Workload:
 
 
 def load() -> list[Workload]:
-    entries = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
+    entries = json.loads(Path(__file__).with_name("workloads.json").read_text(encoding="utf-8"))
     for entry in entries:
         del entry["source"], entry["origin"]
     return [Workload(**{**entry, "shape": tuple(entry["shape"])}) for entry in entries]

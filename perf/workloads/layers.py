@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import gpu_nn2d
 
-from .workloads import DTYPES, LAYOUTS, Workload
+from .catalog import DTYPES, LAYOUTS, Workload
 
 # In place where that is stock's cheapest form. The others would then copy their input for backward.
 _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from . import comparison, results
-from .bench.precompile import cores
-from .bench.run import QUICK_LAYERS
-from .text import table
+from ..bench import comparison, results
+from ..bench.precompile import cores
+from ..bench.run import QUICK_LAYERS
+from ..common.paths import CHECKOUT
+from ..common.text import table
 
-_ROOT = Path(__file__).parent.parent
 # With the grace and this process's own start, that stays under 360.
 _TOTAL_SECONDS = 330
 _TIMING_SECONDS = 120
@@ -47,7 +47,7 @@ class Stage:
         with self.path.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-u", *arguments],
-                cwd=_ROOT,
+                cwd=CHECKOUT,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,

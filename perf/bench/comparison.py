@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ..common.text import figure, table
+from ..workloads import BACKENDS, DIRECTIONS
 from .results import FAILED, OK, REHEARSED, WRONG, Row
-from .text import figure, table
-from .workloads import BACKENDS, DIRECTIONS
 
 OURS = (*BACKENDS, "converted", "fused", "fused-graph")
 _SWEEP_MARGIN = 1.03  # Smaller gains are within the noise between runs.

@@ -14,10 +14,9 @@ from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .errors import UsageError
+from ..common.errors import UsageError
 
 FORMAT = 1
-FOLDER = Path(__file__).parent / "results"
 
 OK, WRONG, FAILED, REHEARSED = "ok", "wrong", "failed", "rehearsed"
 # A row with any other value would be missing from every table.

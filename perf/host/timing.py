@@ -13,16 +13,15 @@ from torch import Tensor, nn
 import gpu_nn2d
 from gpu_nn2d._backends import choice, log
 
-from .. import layers
 from ..bench.models import BATCH
 from ..emulator import models
-from ..workloads import LAYOUTS, Workload
+from ..workloads import LAYOUTS, Workload, layers
 
 LAYOUT, DTYPE = "nhwc", "bfloat16"
 _LAYERS = 16  # in one backward pass, to spread the cost of starting it
 
 
-class Step(NamedTuple):
+class Routine(NamedTuple):
     """One contender's forward and backward pass, or its forward pass alone in inference."""
 
     run: Callable[[], object]
@@ -36,7 +35,7 @@ class Reading(NamedTuple):
     launches: float  # torch's kernels included
 
 
-def layer_step(workload: Workload, backend: str | None) -> Step:
+def layer_routine(workload: Workload, backend: str | None) -> Routine:
     """Return a step of a workload's layer: ours on `backend`, or stock's for None."""
     if backend is None and workload.layer == "CrossMapLRN2d":  # Stock's own is thousands of ops.
         workload = replace(workload, layer="LocalResponseNorm")
@@ -57,10 +56,10 @@ def layer_step(workload: Workload, backend: str | None) -> Step:
             outputs, tuple(grads), False, False, leaves, False, accumulate_grad=False
         )
 
-    return Step(run, backend or "auto", _LAYERS)
+    return Routine(run, backend or "auto", _LAYERS)
 
 
-def model_step(name: str, backend: str | None, training: bool = True) -> Step:
+def model_routine(name: str, backend: str | None, training: bool = True) -> Routine:
     """Return a model's step, less its loss and optimizer: fused on `backend`, or stock for None."""
     model: nn.Module = models.allocating(name, LAYOUTS[LAYOUT], "cuda").train(training)
     if backend:
@@ -75,10 +74,10 @@ def model_step(name: str, backend: str | None, training: bool = True) -> Step:
     def infer() -> None:
         model(images)
 
-    return Step(train if training else infer, backend or "auto", reset=model.zero_grad)
+    return Routine(train if training else infer, backend or "auto", reset=model.zero_grad)
 
 
-def read(step: Step) -> Reading:
+def read(step: Routine) -> Reading:
     """Run a step once. The clock counts all threads, since autograd runs backward on its own."""
     launches = ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "launches")
     # As GPU_NN2D_BACKEND does. `use_backend` would keep backward off autograd's thread.
@@ -94,7 +93,7 @@ def read(step: Step) -> Reading:
     return Reading(1e6 * seconds / step.calls, (launches.value - before) / step.calls)
 
 
-def compare(stock: Step, ours: Sequence[Step], rounds: int) -> list[Reading]:
+def compare(stock: Routine, ours: Sequence[Routine], rounds: int) -> list[Reading]:
     """Return the median reading of stock's step, and then of each of ours.
 
     A shared machine's speed can halve from one moment to the next. So the steps take turns, and each of ours
