@@ -21,7 +21,7 @@ def load(device: torch.device) -> Kernels | str:
     from .._cupy_kernels import source
 
     try:
-        source.read("batch_norm.cu")
+        source.read("batch_norm/kernels/forward.cu")
     except OSError as error:
         return f"CuPy cannot load the kernels, whose .cu and .cuh files it must be able to read ({error})"
     return _cupy_kernels

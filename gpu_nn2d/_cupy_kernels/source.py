@@ -16,7 +16,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 class Kernel(NamedTuple):
     """One instantiation of a kernel template."""
 
-    file: str  # in `cuda/`
+    file: str  # relative to this package
     name: str  # as C++ spells it
 
 
@@ -34,7 +34,7 @@ def read(file: str) -> str:
         if name in seen:
             return ""
         seen.add(name)
-        text = (resources.files(__package__) / "cuda" / name).read_text(encoding="utf-8")
+        text = (resources.files(__package__) / name).read_text(encoding="utf-8")
         return _INCLUDE.sub(lambda match: expand(match[1]), text)
 
     return expand(file)

@@ -32,11 +32,11 @@ def test_compiles_cleanly(kernel, capability):
 
 
 def test_the_list_has_every_template():
-    files = (Path(source.__file__).parent / "cuda").glob("*.cu")
+    files = Path(source.__file__).parent.rglob("*.cu")
     defined = {name for file in files for name in re.findall(r"^KERNEL\(.*?\) (\w+)", file.read_text(), re.M)}
     assert defined == {kernel.name.split("<")[0] for kernel in variants.ALL}
 
 
 def test_an_error_carries_the_compilers_log():
     with pytest.raises(RuntimeError, match=r"(?s)does not compile with .*sm_90.*no_such_type"):
-        compile_kernel(source.Kernel("pad.cu", "pad_forward<no_such_type>"), 90)
+        compile_kernel(source.Kernel("pad/kernels.cu", "pad_forward<no_such_type>"), 90)

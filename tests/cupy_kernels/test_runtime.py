@@ -7,7 +7,7 @@ from gpu_nn2d import functional, use_backend
 from gpu_nn2d._cupy_kernels import source
 
 
-@pytest.mark.parametrize("file", ["batch_norm.cu", "pool.cu"])
+@pytest.mark.parametrize("file", ["batch_norm/kernels/forward.cu", "pool/kernels.cu"])
 def test_a_source_is_self_contained(file):
     text = source.read(file)
     assert "#include" not in text

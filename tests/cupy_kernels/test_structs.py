@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from gpu_nn2d._cupy_kernels import batch_norm, source
+from gpu_nn2d._cupy_kernels import source
+from gpu_nn2d._cupy_kernels.batch_norm import launch as batch_norm
 
 
 def leading_fields(file, struct):
@@ -20,11 +21,11 @@ def leading_fields(file, struct):
 @pytest.mark.parametrize(
     ("group", "file", "struct"),
     [
-        (batch_norm.ForwardImages, "batch_norm.cu", "Forward"),
-        (batch_norm.Exchange, "batch_norm.cu", "Statistics"),
-        (batch_norm.ForwardLayer, "batch_norm.cu", "Layer"),
-        (batch_norm.BackwardImages, "batch_norm_backward.cu", "Backward"),
-        (batch_norm.BackwardLayer, "batch_norm_backward.cu", "Layer"),
+        (batch_norm.ForwardImages, "batch_norm/kernels/forward.cu", "Forward"),
+        (batch_norm.Exchange, "batch_norm/kernels/forward.cu", "Statistics"),
+        (batch_norm.ForwardLayer, "batch_norm/kernels/forward.cu", "Layer"),
+        (batch_norm.BackwardImages, "batch_norm/kernels/backward.cu", "Backward"),
+        (batch_norm.BackwardLayer, "batch_norm/kernels/backward.cu", "Layer"),
     ],
 )
 def test_a_group_mirrors_its_struct(group, file, struct):

@@ -12,25 +12,34 @@ def instantiations(op, dtype):
     if op == "batch_norm":
         walks = [(width, columns) for width in (pack, 1) for columns in (True, False)]
         return {
-            instantiate("batch_norm.cu", "batch_norm_statistics", dtype),
-            instantiate("batch_norm_backward.cu", "batch_norm_sums", dtype),
-            *(instantiate("batch_norm.cu", "batch_norm_forward", dtype, *walk) for walk in walks),
-            *(instantiate("batch_norm_backward.cu", "batch_norm_backward", dtype, *walk) for walk in walks),
+            instantiate("batch_norm/kernels/forward.cu", "batch_norm_statistics", dtype),
+            instantiate("batch_norm/kernels/backward.cu", "batch_norm_sums", dtype),
+            *(
+                instantiate("batch_norm/kernels/forward.cu", "batch_norm_forward", dtype, *walk)
+                for walk in walks
+            ),
+            *(
+                instantiate("batch_norm/kernels/backward.cu", "batch_norm_backward", dtype, *walk)
+                for walk in walks
+            ),
         }
     if op == "pad":
         bits = torch.float16 if dtype is torch.bfloat16 else dtype
-        return {instantiate("pad.cu", "pad_forward", bits), instantiate("pad.cu", "pad_backward", dtype)}
+        return {
+            instantiate("pad/kernels.cu", "pad_forward", bits),
+            instantiate("pad/kernels.cu", "pad_backward", dtype),
+        }
     if op == "pool":
         reductions = (pack, True), (pack, False), (1, True)
         return {
             *(
-                instantiate("pool.cu", f"pool_{n}", dtype)
+                instantiate("pool/kernels.cu", f"pool_{n}", dtype)
                 for n in ("forward", "backward", "merge", "broadcast")
             ),
-            *(instantiate("pool.cu", "pool_reduce", dtype, *reduction) for reduction in reductions),
+            *(instantiate("pool/kernels.cu", "pool_reduce", dtype, *reduction) for reduction in reductions),
         }
     return {
-        instantiate(f"{op}.cu", f"{op}_{direction}", dtype, output)
+        instantiate(f"{op}/kernels.cu", f"{op}_{direction}", dtype, output)
         for direction in ("forward", "backward")
         for output in (dtype, torch.promote_types(dtype, torch.float32))
     }

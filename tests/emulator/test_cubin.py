@@ -39,7 +39,9 @@ def test_waits_tell_a_chain_of_loads_from_a_batch(chained, waits, capability):
 
 @pytest.mark.parametrize("capability", [75, 90])
 def test_operations_and_branch_targets_are_those_of_the_disassembler(capability):
-    _, code = cupy_compiler.compile_kernel(instantiate("pool.cu", "pool_merge", torch.float32), capability)
+    _, code = cupy_compiler.compile_kernel(
+        instantiate("pool/kernels.cu", "pool_merge", torch.float32), capability
+    )
     listed = re.findall(r"/\*(\w{4})\*/\s+(?:@\S+ )?(\w+)(.*?);", cubin._dump(code, "-sass"))
     machine_code = cubin.instructions(code)
     for name, operation in ("LDG", cubin._GLOBAL_LOAD), ("BRA", cubin._BRANCH), ("EXIT", cubin._EXIT):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._gpu import Gpu
-from .._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two, round_up
-from .._schedule import Buffer
-from .planning import (
+from ..._gpu import Gpu
+from ..._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two, round_up
+from ..._schedule import Buffer
+from ..planning import (
     THREADS,
     THREADS_PER_PROCESSOR,
     WARP,
@@ -16,7 +16,7 @@ from .planning import (
     even_share,
     three_block_bytes,
 )
-from .source import Kernel, instantiate
+from ..source import Kernel, instantiate
 from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, block_threads, lay_out, preferred_bytes
 
 _FEWEST_PIXELS = THREADS // WARP  # A team is at most a warp, so fewer would leave warps idle.
@@ -83,9 +83,9 @@ def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], gpu: Gpu
     fields = pixels, channels, block_pixels, divisor(pieces), team, staged, stagings[0], *stagings[-2:]
     first, last = operands[0].dtype, operands[-1].dtype
     if len(operands) == 2:
-        kernel = instantiate(f"{op}.cu", f"{op}_forward", first, last)
+        kernel = instantiate(f"{op}/kernels.cu", f"{op}_forward", first, last)
     else:
-        kernel = instantiate(f"{op}.cu", f"{op}_backward", last, first)
+        kernel = instantiate(f"{op}/kernels.cu", f"{op}_backward", last, first)
     return PixelTiling(kernel, images * pieces, block, shared_bytes, team, by_pixel, fields)
 
 

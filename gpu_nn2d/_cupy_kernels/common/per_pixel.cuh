@@ -1,6 +1,6 @@
 // The frame of the ops that work along each pixel's channels: LRN and softmax.
 
-#include "tile.cuh"
+#include "common/tile.cuh"
 
 struct PixelTiling {
     Long pixels;

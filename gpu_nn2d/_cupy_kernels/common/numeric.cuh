@@ -3,7 +3,7 @@
 // A kernel takes one struct, made of 8-byte fields only: pointers, then doubles, then the plan's
 // integers. `Launch.pack` in plan.py writes them in that order.
 
-#include "intrinsics.cuh"
+#include "common/intrinsics.cuh"
 
 using Long = long long;
 

@@ -4,10 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._gpu import Gpu
-from .._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, iterations_per_program, round_up
-from .._schedule import accumulator
-from .planning import THREADS, WARP, Operand, blocks_per_sm, divisor
+from ..._gpu import Gpu
+from ..._plan_tools import (
+    LINE_BYTES,
+    SECTOR_BYTES,
+    cdiv,
+    floor_power_of_two,
+    iterations_per_program,
+    round_up,
+)
+from ..._schedule import accumulator
+from ..planning import THREADS, WARP, Operand, blocks_per_sm, divisor
 
 _TABLE_VALUES = 5  # as in batch_norm_walk.cuh
 _OCTET = 8  # Tiles start on a byte of the ReLU mask.

@@ -1,7 +1,7 @@
 // Batch norm's forward pass, fused with an add and an activation.
 
-#include "activation.cuh"
-#include "batch_norm_walk.cuh"
+#include "batch_norm/kernels/activation.cuh"
+#include "batch_norm/kernels/walk.cuh"
 
 // Sums of deviations from `centre`. Keeping the centre near the mean avoids cancellation, and the
 // first sum then holds what rounding took from it.

@@ -7,7 +7,7 @@
 //     c)
 // Every window is summed afresh, so a spike or a NaN reaches no other.
 
-#include "pixels.cuh"
+#include "common/per_pixel.cuh"
 
 constexpr int REACH = 2;  // Windows of up to five channels, the usual size, slide along in registers.
 constexpr int BATCH = 4;  // channels that a thread takes at a time

@@ -1,6 +1,6 @@
 // Adaptive average pooling.
 
-#include "gather.cuh"
+#include "common/gather.cuh"
 
 // Position i of `from` overlaps these positions of `to`. The relation is its own inverse.
 template <class Index>

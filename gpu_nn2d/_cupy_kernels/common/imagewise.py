@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._plan_tools import cdiv
-from .._schedule import Buffer, Schedule
-from .planning import INT32_LIMIT, Launch
+from ..._plan_tools import cdiv
+from ..._schedule import Buffer, Schedule
+from ..planning import INT32_LIMIT, Launch
 
 
 def launch(

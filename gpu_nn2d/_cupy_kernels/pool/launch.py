@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from .._gpu import Gpu
-from .._schedule import Buffer, Schedule, accumulator
-from . import imagewise, pool_plan
-from .pad import pad_forward
-from .planning import INT32_LIMIT
+from ..._gpu import Gpu
+from ..._schedule import Buffer, Schedule, accumulator
+from ..common import imagewise
+from ..pad import pad_forward
+from ..planning import INT32_LIMIT
+from . import plan as pool_plan
 
 
 def pool_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:

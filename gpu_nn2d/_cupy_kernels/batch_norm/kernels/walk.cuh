@@ -8,7 +8,7 @@
 // Otherwise a block owns one channel of some images, or a piece of one plane. Packs start at multiples
 // of 8 elements, and lanes that belong to a neighbouring plane are left out.
 
-#include "pack.cuh"
+#include "common/vector.cuh"
 
 // In the order of `Stage` in batch_norm_plan.py.
 enum Stage { REDUCE, APPLY, MERGE_AND_APPLY, WHOLE, FROZEN };

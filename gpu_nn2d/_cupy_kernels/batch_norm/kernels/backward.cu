@@ -1,7 +1,7 @@
 // Batch norm's backward pass. "dz" is the gradient before the activation.
 
-#include "activation.cuh"
-#include "batch_norm_walk.cuh"
+#include "batch_norm/kernels/activation.cuh"
+#include "batch_norm/kernels/walk.cuh"
 
 template <class A>
 struct alignas(2 * sizeof(A)) Sums {

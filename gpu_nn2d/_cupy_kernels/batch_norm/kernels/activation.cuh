@@ -1,7 +1,7 @@
 // The fused activations. The kind is a run-time value, which costs one uniform branch per pack and
 // spares a compilation per activation. Every kind passes NaN on.
 
-#include "numeric.cuh"
+#include "common/numeric.cuh"
 
 // In the order of ACTIVATIONS in batch_norm.py.
 enum Activation { IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU_TANH, GELU };

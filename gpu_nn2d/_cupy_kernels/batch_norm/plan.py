@@ -3,13 +3,13 @@
 import enum
 from typing import Any, NamedTuple
 
-from .._gpu import Gpu
-from .._plan_tools import cdiv, next_power_of_two
-from .._schedule import Buffer
-from . import batch_norm_tiling as tilings
-from .batch_norm_tiling import BACKWARD_WHOLE_STEPS, FORWARD_WHOLE_STEPS, Tiling
-from .planning import THREADS, Launch, Operand, divisor
-from .source import instantiate
+from ..._gpu import Gpu
+from ..._plan_tools import cdiv, next_power_of_two
+from ..._schedule import Buffer
+from ..planning import THREADS, Launch, Operand, divisor
+from ..source import instantiate
+from . import tiling as tilings
+from .tiling import BACKWARD_WHOLE_STEPS, FORWARD_WHOLE_STEPS, Tiling
 
 # In the order of `Activation` in activation.cuh.
 ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "hardswish", "silu", "gelu_tanh", "gelu")
@@ -69,8 +69,8 @@ class _Direction(NamedTuple):
         )
 
 
-_FORWARD = _Direction("batch_norm.cu", "batch_norm_forward", "batch_norm_statistics", 4)
-_BACKWARD = _Direction("batch_norm_backward.cu", "batch_norm_backward", "batch_norm_sums", 2)
+_FORWARD = _Direction("batch_norm/kernels/forward.cu", "batch_norm_forward", "batch_norm_statistics", 4)
+_BACKWARD = _Direction("batch_norm/kernels/backward.cu", "batch_norm_backward", "batch_norm_sums", 2)
 
 
 def forward(

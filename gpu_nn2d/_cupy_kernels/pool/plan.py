@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from .._gpu import Gpu
-from .._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two, round_up
-from .._schedule import Buffer
-from .gather_plan import Axis, gather
-from .planning import (
+from ..._gpu import Gpu
+from ..._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two, round_up
+from ..._schedule import Buffer
+from ..common.gather_plan import Axis, gather
+from ..planning import (
     INT32_LIMIT,
     THREADS,
     THREADS_PER_PROCESSOR,
@@ -17,9 +17,9 @@ from .planning import (
     clamp,
     divisor,
 )
-from .source import instantiate
+from ..source import instantiate
 
-_FILE = "pool.cu"
+_FILE = "pool/kernels.cu"
 _LARGE_WINDOW = 32  # Pixels. Below this, setting up a team costs more than its share of the sum.
 _AVERAGE_BATCH = 4  # as in pool.cu
 _BATCH = 4  # loads that a thread has in flight, as in `pool_reduce`

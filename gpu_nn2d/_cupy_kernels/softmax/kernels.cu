@@ -1,6 +1,6 @@
 // Softmax over channels. T is the input's type, and Y the output's.
 
-#include "pixels.cuh"
+#include "common/per_pixel.cuh"
 
 constexpr int BATCH = 4;  // channels between two tests for the end of a share
 constexpr int HELD = 40;  // channels that a thread can keep in registers

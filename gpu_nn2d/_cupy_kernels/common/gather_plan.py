@@ -6,9 +6,9 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._gpu import Gpu
-from .._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, round_up
-from .planning import (
+from ..._gpu import Gpu
+from ..._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, round_up
+from ..planning import (
     INT32_LIMIT,
     WARP,
     Launch,
@@ -17,7 +17,7 @@ from .planning import (
     divisor,
     even_share,
 )
-from .source import Kernel
+from ..source import Kernel
 from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, block_threads, lay_out, preferred_bytes
 
 # Channels in a tile of planes: one strip's worth, which leaves the most room for rows.

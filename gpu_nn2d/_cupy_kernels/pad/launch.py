@@ -2,12 +2,12 @@
 
 import torch
 
-from .._gpu import Gpu
-from .._schedule import Buffer, Schedule
-from . import imagewise
-from .gather_plan import Axis, gather
-from .planning import Launch, Operand
-from .source import instantiate
+from ..._gpu import Gpu
+from ..._schedule import Buffer, Schedule
+from ..common import imagewise
+from ..common.gather_plan import Axis, gather
+from ..planning import Launch, Operand
+from ..source import instantiate
 
 
 def pad_forward(schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int) -> None:
@@ -23,9 +23,11 @@ def _plan(tensors: tuple[Buffer, ...], top: int, left: int, forward: bool, gpu: 
     source, target = map(Operand.of, tensors)
     dtype = source.dtype
     if forward:  # It copies bits, so the half types share a kernel.
-        kernel = instantiate("pad.cu", "pad_forward", torch.float16 if dtype is torch.bfloat16 else dtype)
+        kernel = instantiate(
+            "pad/kernels.cu", "pad_forward", torch.float16 if dtype is torch.bfloat16 else dtype
+        )
     else:
-        kernel = instantiate("pad.cu", "pad_backward", dtype)
+        kernel = instantiate("pad/kernels.cu", "pad_backward", dtype)
     reach = _forward_reach if forward else _backward_reach
     return gather(kernel, source, target, reach, gpu, (top, left))
 

@@ -6,7 +6,7 @@
 //     AVERAGES: the sum is divided by the rectangle's area
 //     BATCH: channels that share the cost of walking a rectangle
 
-#include "tile.cuh"
+#include "common/tile.cuh"
 
 struct Axis {
     Divisor input, output;  // sizes

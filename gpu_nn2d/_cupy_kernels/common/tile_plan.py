@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .._gpu import Gpu
-from .._plan_tools import SECTOR_BYTES, cdiv, round_up
-from .planning import PACK_BYTES, THREADS, Operand, divisor
+from ..._gpu import Gpu
+from ..._plan_tools import SECTOR_BYTES, cdiv, round_up
+from ..planning import PACK_BYTES, THREADS, Operand, divisor
 
 # Six blocks of this size fit on an H100's processor, and keep over 64 KB of its loads in flight.
 _PREFERRED_BYTES = 36 * 1024

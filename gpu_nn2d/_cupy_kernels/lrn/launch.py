@@ -1,11 +1,11 @@
 """Local response normalisation's plan and launchers."""
 
-from .._gpu import Gpu
-from .._plan_tools import cdiv
-from .._schedule import Buffer, Schedule
-from . import imagewise
-from .pixels_plan import tiling
-from .planning import INT32_LIMIT, PACK_BYTES, Launch
+from ..._gpu import Gpu
+from ..._plan_tools import cdiv
+from ..._schedule import Buffer, Schedule
+from ..common import imagewise
+from ..common.per_pixel_plan import tiling
+from ..planning import INT32_LIMIT, PACK_BYTES, Launch
 
 # Channels for each thread. It also reads up to eight around its own, and has no upper limit.
 _SHARES = 8, INT32_LIMIT

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
-from .._plan_tools import cdiv, round_up
-from .._schedule import Buffer, Schedule
-from . import batch_norm_plan as plans
+from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
+from ..._plan_tools import cdiv, round_up
+from ..._schedule import Buffer, Schedule
+from . import plan as plans
 
 _WORD_BYTES = 4  # Atomics reach the mask's bytes through whole words.
 

@@ -5,7 +5,7 @@
 // pointers still move in whole packs. Threads then address single elements in any order, which is also
 // how one layout turns into the other.
 
-#include "pack.cuh"
+#include "common/vector.cuh"
 
 struct Staging {
     Strides strides;

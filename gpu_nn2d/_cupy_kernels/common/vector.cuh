@@ -1,6 +1,6 @@
 // Moves V elements at a time: 16 bytes, or else a single element.
 
-#include "numeric.cuh"
+#include "common/numeric.cuh"
 
 template <class T>
 constexpr int WIDE = 16 / sizeof(T);

@@ -1,6 +1,6 @@
 // Replication padding. An axis's `shift` is the padding before it, which may be negative.
 
-#include "gather.cuh"
+#include "common/gather.cuh"
 
 struct Replicate : PlainSum {
     static constexpr bool COPIES = true;

@@ -1,10 +1,10 @@
 """Softmax's plan and launchers."""
 
-from .._gpu import Gpu
-from .._schedule import Buffer, Schedule
-from . import imagewise
-from .pixels_plan import tiling
-from .planning import Launch
+from ..._gpu import Gpu
+from ..._schedule import Buffer, Schedule
+from ..common import imagewise
+from ..common.per_pixel_plan import tiling
+from ..planning import Launch
 
 # Channels for each thread. With fewer, shuffles outweigh its work; the most is HELD in softmax.cu.
 _SHARES = 4, 40

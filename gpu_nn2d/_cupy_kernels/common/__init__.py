@@ -1,0 +1,12 @@
+"""The code that several ops use. Each `*_plan.py` plans for the header of the same name.
+
+| File | Job | Used by |
+|---|---|---|
+| `intrinsics.cuh` | All inline PTX | every op |
+| `numeric.cuh` | Element types, fast division, strides, warp shuffles | every op |
+| `vector.cuh` | 16-byte loads and stores, of which only some elements may count | every op |
+| `tile.cuh` | Copies a tile between a tensor and shared memory | the next two |
+| `per_pixel.cuh` | Kernel body for ops that work along each pixel's channels | LRN, softmax |
+| `gather.cuh` | Kernel body for ops whose output pixel sums a rectangle of inputs | padding, pooling |
+| `imagewise.py` | Splits a batch that needs more blocks than a grid can have | all but batch norm |
+"""
