@@ -8,11 +8,15 @@ import triton.language as tl
 
 from .._gpu import Gpu
 from .._plan_tools import cdiv, next_power_of_two
-from .._schedule import Buffer, Schedule
-from . import tiles
-from .planning import VECTOR, Image, Launch, Shape, Tile, divisors, opaque
-from .resampling import plan_resampling
-from .tiles import Value
+from .._schedule import Buffer, Schedule, Shape
+from . import tiles, unspecialized
+from .channel_loop import GridSizes, program_region
+from .division import divide, divide_vectors
+from .matrix import VECTOR, PixelMatrix
+from .planning import Launch, TileSpec
+from .positional import Value, divisors, opaque
+from .resampling import plan_resampling, split_pixels
+from .tiles import Pixels
 
 _MOST_COPIES = 32  # of a border pixel along its row, that backward loads at once
 
@@ -40,20 +44,25 @@ def forward_kernel(
     Y: tl.constexpr,
 ) -> None:
     """A program writes some output pixels in a range of channels, and reads the source of each once."""
-    height, width, padded_height, top, left = tiles.reveal(geometry, TILE.wide)
-    (padded_width,) = tiles.reveal_divisors(row_divisor, TILE.wide)
-    x_strides, y_strides = tiles.reveal(x_strides, TILE.wide), tiles.reveal(y_strides, TILE.wide)
-    pixels, start, stop, channel_count, within = tiles.share_of(sizes, divisors, TILE)
+    height, width, padded_height, top, left = unspecialized.decode_ints(geometry, TILE.int64_offsets)
+    (padded_width,) = unspecialized.decode_divisors(row_divisor, TILE.int64_offsets)
+    x_strides, y_strides = (
+        tiles.decode_strides(x_strides, TILE.int64_offsets),
+        tiles.decode_strides(y_strides, TILE.int64_offsets),
+    )
+    pixels, start, stop, channel_count, within = program_region(sizes, divisors, TILE)
     _, image, exists = pixels
 
-    V: tl.constexpr = X.vector if X.unit == tiles.PIXELS else 1  # above 1 only where rows are copied whole
+    V: tl.constexpr = (
+        X.vector if X.contiguous_axis == tiles.PIXELS else 1
+    )  # above 1 only where rows are copied whole
     if V > 1:
         # From the pixel's own index, since Triton sees runs only in quotients of a whole range.
-        all_rows, column = tiles.divide_runs(pixels[0], padded_width, V)
+        all_rows, column = divide_vectors(pixels[0], padded_width, V)
         row = all_rows - image * padded_height
     else:
-        within, lane, per_pixel = tiles.split_pixels(within, inner, TILE.wide)
-        row, column = tiles.divide(within, padded_width)
+        within, lane, per_pixel = split_pixels(within, inner, TILE.int64_offsets)
+        row, column = divide(within, padded_width)
     row = image * height + tl.minimum(tl.maximum(row - top, 0), height - 1)
     if V > 1:
         source = row * (width // V * V) + column
@@ -62,7 +71,7 @@ def forward_kernel(
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
-        tile = tiles.load_raw(x, x_strides, channels, (source, image, exists), X)
+        tile = tiles.load_raw(x, x_strides, channels, Pixels(source, image, exists), X)
         tiles.store(y, y_strides, channels, pixels, tile, Y)
 
 
@@ -96,15 +105,17 @@ def backward_kernel(
     more than one of those. The pixels at the ends of rows are summed apart, in a small table, so that the
     others do not pay for their loops.
     """
-    padded_height, padded_width, top, left, tallest, turns_per_row = tiles.reveal(geometry, TILE.wide)
-    height, width = tiles.reveal_divisors(size_divisors, TILE.wide)
-    grad_strides = tiles.reveal(grad_strides, TILE.wide)
-    grad_input_strides = tiles.reveal(grad_input_strides, TILE.wide)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
+    padded_height, padded_width, top, left, tallest, turns_per_row = unspecialized.decode_ints(
+        geometry, TILE.int64_offsets
+    )
+    height, width = unspecialized.decode_divisors(size_divisors, TILE.int64_offsets)
+    grad_strides = tiles.decode_strides(grad_strides, TILE.int64_offsets)
+    grad_input_strides = tiles.decode_strides(grad_input_strides, TILE.int64_offsets)
+    pixels, start, stop, channel_count, _ = program_region(sizes, divisors, TILE)
     pixel, image, exists = pixels
 
-    V: tl.constexpr = GRAD.vector if GRAD.unit == tiles.PIXELS else 1  # above 1 only without sides
-    all_rows, column = tiles.divide_runs(pixel, width, V)  # Rows are counted through all images.
+    V: tl.constexpr = GRAD.vector if GRAD.contiguous_axis == tiles.PIXELS else 1  # above 1 only without sides
+    all_rows, column = divide_vectors(pixel, width, V)  # Rows are counted through all images.
     first_copy, copies = _copies(all_rows - image * height.size, height.size, top, padded_height)
     if SIDES.rows > 0:
         at_end = (column == 0) | (column == width.size - 1)
@@ -113,14 +124,16 @@ def backward_kernel(
     padded_width = padded_width // V * V
     source = (image * padded_height + first_copy) * padded_width + column
 
-    pixel_count = tiles.reveal(sizes, TILE.wide)[1]
+    grid = GridSizes(*unspecialized.decode_ints(sizes, TILE.int64_offsets))
+    pixel_count = grid.pixel_count
     first_pixel = (
-        tiles.divide(tl.program_id(0), tiles.reveal_divisors(divisors, TILE.wide)[0])[1] * TILE.pixels
+        divide(tl.program_id(0), unspecialized.decode_divisors(divisors, TILE.int64_offsets)[0])[1]
+        * TILE.pixels
     )
-    first_row = tiles.divide(first_pixel, width)[0]
+    first_row = divide(first_pixel, width)[0]
     last_pixel = first_pixel + tl.minimum(TILE.pixels, pixel_count - first_pixel) - 1
-    last_row = tiles.divide(last_pixel, width)[0]
-    row_in_plane = tiles.divide(first_row, height)[1]
+    last_row = divide(last_pixel, width)[0]
+    row_in_plane = divide(first_row, height)[1]
     has_border = (row_in_plane == 0) | (row_in_plane + last_row - first_row >= height.size - 1)
 
     if SIDES.rows > 0:
@@ -128,7 +141,7 @@ def backward_kernel(
         ENTRIES: tl.constexpr = 2 * SIDES.rows
         index = tl.arange(0, SIDES.copies * ENTRIES)
         end_rows, along = first_row + index // SIDES.copies // 2, index % SIDES.copies
-        end_image, end_row = tiles.divide(end_rows, height)
+        end_image, end_row = divide(end_rows, height)
         end_first_copy, end_copies = _copies(end_row, height.size, top, padded_height)
         end_column = tl.where(index // SIDES.copies % 2 == 0, 0, width.size - 1)
         first_along, length = _copies(end_column, width.size, left, padded_width)
@@ -142,18 +155,20 @@ def backward_kernel(
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
-        read = tiles.readable_channels(channels, channel_count, GRAD)
+        read = tiles.clamp_channels(channels, channel_count, GRAD)
         total = tiles.zeros(grad_output, TILE.channels, TILE.pixels)
         if SIDES.rows > 0:
             ends = tiles.zeros(grad_output, TILE.channels, SIDES.copies * ENTRIES)
         for copy in range(tl.where(has_border, tallest, 1)):
             down = copy * padded_width
             inside = tiles.load(
-                grad_output, grad_strides, read, (source + down, image, exists & (copy < copies)), GRAD
+                grad_output, grad_strides, read, Pixels(source + down, image, exists & (copy < copies)), GRAD
             )
             if SIDES.rows > 0:
                 for done in range(0, turns_per_row * SIDES.copies, SIDES.copies):
-                    places = end_source + down + done, end_image, (copy < end_copies) & (done < left_over)
+                    places = Pixels(
+                        end_source + down + done, end_image, (copy < end_copies) & (done < left_over)
+                    )
                     ends += tiles.load(grad_output, grad_strides, read, places, GRAD)
             total += inside
         if SIDES.rows > 0:
@@ -172,17 +187,17 @@ def _plan_forward(
     itemsize: int,
     gpu: Gpu,
 ) -> Launch:
-    x, y = Image.of(shape, strides), Image.of(padded, padded_strides)
+    x, y = PixelMatrix.of(shape, strides), PixelMatrix.of(padded, padded_strides)
     (height, width), (padded_height, padded_width) = shape[2:], padded[2:]
     if shape == padded and top == left == 0:  # a copy, of one long row per plane
         if x == y:  # or of all the memory, as up to four aligned rows
-            numel = x.channels * x.pixels
+            numel = x.channels * x.pixel_count
             rows = math.gcd(numel // math.gcd(numel, VECTOR), 4)
-            x = y = Image(1, rows, numel // rows, numel // rows, numel // rows, 1)
-        height, width = padded_height, padded_width = 1, x.plane
+            x = y = PixelMatrix(1, rows, numel // rows, numel // rows, numel // rows, 1)
+        height, width = padded_height, padded_width = 1, x.plane_size
     run = width if left == 0 and width == padded_width else 1
     geometry = opaque(height, width, padded_height, top, left), divisors(padded_width)
-    reach = max(abs(top), abs(left)) + y.plane
+    reach = max(abs(top), abs(left)) + y.plane_size
     return plan_resampling(forward_kernel, lambda tile: geometry, x, y, run, reach, itemsize, gpu)
 
 
@@ -196,7 +211,7 @@ def _plan_backward(grad_output: Buffer, grad_input: Buffer, top: int, left: int,
     has_sides = left != 0 or width != padded_width
     longest = _most_copies(width, left, padded_width)
 
-    def geometry(tile: Tile) -> tuple[object, ...]:
+    def geometry(tile: TileSpec) -> tuple[object, ...]:
         sides = Sides(rows=0, copies=0)
         if has_sides:
             rows = next_power_of_two(cdiv(tile.pixels - 1, width) + 1)
@@ -211,10 +226,10 @@ def _plan_backward(grad_output: Buffer, grad_input: Buffer, top: int, left: int,
         )
 
     source, result = (
-        Image.of(grad_output.shape, grad_output.strides),
-        Image.of(grad_input.shape, grad_input.strides),
+        PixelMatrix.of(grad_output.shape, grad_output.strides),
+        PixelMatrix.of(grad_input.shape, grad_input.strides),
     )
-    reach = max(abs(top), abs(left)) + source.plane
+    reach = max(abs(top), abs(left)) + source.plane_size
     run = 1 if has_sides else width
     return plan_resampling(
         backward_kernel,

@@ -1,251 +1,154 @@
-"""What all launch plans share: how a tensor is described to a kernel, and how tiles are chosen."""
+"""What the plans of all ops share: the `Launch` that they return, and the rules for tiles and registers."""
 
-import functools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .._gpu import Gpu
 from .._plan_tools import cdiv, iterations_per_program, next_power_of_two, round_up
+from .matrix import CHANNELS, PIXELS, Access
 
-# Elements per access that kernels are told they may use: 16 bytes of a half type, and a byte of bit mask.
-VECTOR = 8
 # Elements that a program holds at once. With 8 warps that is two 16-byte accesses per thread and tensor.
 TILE_ELEMENTS = 4096
 # Warps that an SM is sure to hold, at 128 registers a thread.
 RESIDENT_WARPS = 16
-_MANY_WAVES = 16  # From here on, the last one costs little however empty it is.
-# 32-bit offsets up to here. The margin is for lanes that a last tile has beyond the end.
-_NARROW_LIMIT = 2**31 - 2**20
-
-# Which axis of a tensor has stride 1.
-NEITHER, PIXELS, CHANNELS = range(3)
-
-Shape = tuple[int, ...]
-
-
-_REGISTERS_PER_PROCESSOR = 65536
-# Limits per thread. The first keeps 512 threads on a processor, enough to hide memory's latency. The second
-# is the hardware's, under which nothing spills. Most kernels stay below the first unasked.
-FEW_REGISTERS, ALL_REGISTERS = 128, 255
-
 MAX_PROGRAMS = 2**31 - 1  # in one launch
+
+_REGISTERS_PER_SM = 65536
+# Limits for each thread. 128 keeps 512 threads on an SM, enough to hide memory's latency, and most kernels
+# stay below it unasked. 255 is the hardware's limit, under which none of them spills.
+_OCCUPANCY_REGISTERS, MAX_REGISTERS = 128, 255
+
+_MANY_WAVES = 16  # With this many waves, the last one costs little however empty it is.
+# 32-bit offsets serve up to here. The margin is for the elements that a last tile has beyond the tensor.
+_INT32_OFFSET_LIMIT = 2**31 - 2**20
 
 
 class Launch(NamedTuple):
+    """One launch of a kernel, on a 1D grid.
+
+    A kernel's parameters come in two parts. First are the tensors and the layer's settings, which the op's
+    `launch.py` gives to the schedule. Last are the sizes, strides and tile, which are the plan's `arguments`.
+    """
+
     kernel: Any
     programs: int
     warps: int
-    arguments: tuple[Any, ...]  # the kernel's last arguments, which depend on the plan alone
-    registers: int = ALL_REGISTERS
+    arguments: tuple[Any, ...]
+    registers: int = MAX_REGISTERS  # the limit for each thread
 
-    def by_name(self, **named: Any) -> list[Any]:
-        """Return the kernel's first arguments in order, with None for each one that is not named."""
+    @classmethod
+    def of(
+        cls,
+        kernel: Any,
+        *,
+        programs: int,
+        warps: int,
+        arguments: dict[str, Any],
+        registers: int = MAX_REGISTERS,
+    ) -> "Launch":
+        """Take the kernel's last arguments by name."""
+        names = kernel.arg_names[len(kernel.arg_names) - len(arguments) :]
+        return cls(kernel, programs, warps, tuple(arguments[name] for name in names), registers)
+
+    def argument(self, name: str) -> Any:
+        """Return one of the plan's `arguments`."""
+        return dict(zip(reversed(self.kernel.arg_names), reversed(self.arguments), strict=False))[name]
+
+    def leading_arguments(self, **named: Any) -> list[Any]:
+        """Put the kernel's first arguments in order, with None for each one that is not named."""
         names = self.kernel.arg_names[: len(self.kernel.arg_names) - len(self.arguments)]
         if unknown := named.keys() - names:
             raise TypeError(f"{self.kernel.__name__} has no parameter {min(unknown)}")
         return [named.get(name) for name in names]
 
+    @property
+    def options(self) -> dict[str, int]:
+        """The compiler's options."""
+        return {
+            "num_warps": self.warps,
+            # Left to choose its own limit, ptxas sometimes spills to fit one more program on an SM.
+            "maxnreg": min(self.registers, _REGISTERS_PER_SM // (32 * self.warps)),
+            "enable_fp_fusion": True,  # It is not the default after Triton 3.9.
+            "sanitize_overflow": False,  # Triton would build these checks and, outside debugging, drop them.
+        }
 
-@functools.cache
-def options(warps: int, registers: int) -> dict[str, int]:
-    """Return the compiler's options.
 
-    Left to choose its own register limit, ptxas sometimes spills to fit one more program on a processor.
+class TileSpec(NamedTuple):
+    """A tile's shape, and what the compiler may assume about the sizes that mask it.
+
+    An access vectorizes only if its mask is the same for the whole vector. So the kernel has to be told that,
+    say, the channel count is a multiple of 8.
     """
-    limit = min(registers, _REGISTERS_PER_PROCESSOR // (32 * warps))
-    return {
-        "num_warps": warps,
-        "maxnreg": limit,
-        "enable_fp_fusion": True,  # It is not the default after Triton 3.9.
-        "sanitize_overflow": False,  # Triton would build these checks and then, outside debugging, drop them.
-    }
 
-
-class Access(NamedTuple):
-    """What the compiler may assume of one tensor."""
-
-    unit: int  # NEITHER, PIXELS or CHANNELS
-    vector: int  # runs of this many elements along `unit` start at offsets that are multiples of it
-    linear: bool  # whether each image continues the pixels of the last, so that no division is needed
-
-
-class Tile(NamedTuple):
     channels: int
     pixels: int
-    # Known factors of the channel count, the pixel count and the plane's size.
-    channel_vector: int
-    pixel_vector: int
-    plane_vector: int
-    wide: bool  # 64-bit offsets
+    channel_vector: int = 1  # a known factor of the channel count
+    pixel_vector: int = 1  # of the pixel count
+    plane_vector: int = 1  # of the plane's size
+    int64_offsets: bool = False
 
 
-class Image(NamedTuple):
-    """A tensor as `[images, channels, plane]`, with its strides."""
-
-    images: int
-    channels: int
-    plane: int
-    image_stride: int
-    channel_stride: int
-    pixel_stride: int
-
-    @classmethod
-    def of(cls, shape: Shape, strides: Shape) -> "Image":
-        """Describe a 4D tensor. Strides of dimensions of size 1 are arbitrary, so useful ones are chosen."""
-        images, channels, height, width = shape
-        image_stride, channel_stride, row_stride, column_stride = strides
-        plane = height * width
-        pixel_stride = column_stride if width > 1 else row_stride if height > 1 else image_stride
-        if images == 1:
-            pixel_stride = pixel_stride if plane > 1 else channels * channel_stride
-            image_stride = plane * pixel_stride
-        if channels == 1:
-            channel_stride = images * plane
-        return cls(images, channels, plane, image_stride, channel_stride, pixel_stride)
-
-    @property
-    def pixels(self) -> int:
-        return self.images * self.plane
-
-    @property
-    def skip(self) -> int:
-        """The gap from the end of one image's pixels to the start of the next one's."""
-        return self.image_stride - self.plane * self.pixel_stride
-
-    @property
-    def strides(self) -> Shape:
-        """As the kernels take them."""
-        return opaque(self.channel_stride, self.pixel_stride, self.skip)
-
-    @property
-    def access(self) -> Access:
-        linear = self.skip == 0
-        if self.channel_stride == 1 and self.channels > 1:
-            return Access(CHANNELS, math.gcd(VECTOR, self.channels, self.pixel_stride, self.skip), linear)
-        if self.pixel_stride == 1:
-            run = self.pixels if linear else self.plane
-            return Access(PIXELS, math.gcd(VECTOR, run, self.channel_stride, self.skip), linear)
-        return Access(NEITHER, 1, linear)
-
-    @property
-    def reach(self) -> int:
-        """A bound on every index and offset, and on each term of an offset."""
-        offsets = (self.channels - 1) * self.channel_stride + self.images * abs(self.skip)
-        return max(
-            self.pixels * self.channels,
-            self.pixels * self.pixel_stride,
-            offsets + self.plane * self.pixel_stride,
-        )
-
-    @property
-    def is_dense_by_pixel(self) -> bool:
-        """Whether it is channels_last with no gaps."""
-        return self.access.unit == CHANNELS and self.pixel_stride == self.channels and self.skip == 0
-
-    def as_one_plane(self) -> "Image":
-        size = self.plane * self.channels
-        return Image(self.images, 1, size, size, self.images * size, 1)
-
-    def can_merge_planes(self) -> bool:
-        """Whether the planes of all images and channels form one evenly spaced sequence."""
-        if self.access.unit == CHANNELS and self.plane > 1:
-            return False
-        return 1 in (self.images, self.channels) or self.image_stride == self.channels * self.channel_stride
-
-    def merge_planes(self, group: int = 1) -> "Image":
-        """See each `group` consecutive planes as the images of one channel."""
-        stride = self.channel_stride if self.channels > 1 else self.image_stride
-        pixel_stride = self.pixel_stride if self.plane > 1 else stride
-        image_stride = stride if group > 1 else self.plane * pixel_stride
-        channels = self.images * self.channels // group
-        return Image(group, channels, self.plane, image_stride, group * stride, pixel_stride)
+def make_tile(channels: int, pixels: int, accesses: Iterable[Access], int64_offsets: bool) -> TileSpec:
+    """Return a tile whose masks split no vector of any of these accesses."""
+    channel_vector = pixel_vector = plane_vector = 1
+    for access in accesses:
+        if access.contiguous_axis == CHANNELS:
+            channel_vector = max(channel_vector, access.vector)
+        elif access.contiguous_axis == PIXELS:
+            pixel_vector = max(pixel_vector, access.vector)
+            if not access.gapless:  # Then no vector may cross from one image into the next.
+                plane_vector = max(plane_vector, access.vector)
+    return TileSpec(channels, pixels, channel_vector, pixel_vector, plane_vector, int64_offsets)
 
 
-def opaque(*values: int) -> Shape:
-    """Encode run-time integers for `tiles.reveal`.
-
-    Triton compiles a kernel again when an integer turns 1 or a multiple of 16, and `do_not_specialize`
-    does not reach into tuples. `4 * value + 3` is never either, so sizes cause no recompilation.
-    """
-    return tuple(4 * value + 3 for value in values)
-
-
-def divisors(*values: int) -> tuple[Shape, ...]:
-    """Encode run-time divisors for `tiles.reveal_divisors`, each with its multiplier and shift.
-
-    A division costs 25 instructions, and `(n * multiplier) >> (31 + shift)` costs 3. With the multiplier
-    rounded up, they agree for all `n < 2**31` (Granlund and Montgomery).
-    """
-
-    def encode(value: int) -> Shape:
-        shift = (value - 1).bit_length()
-        return opaque(value, (2 ** (31 + shift) // value + 1) * 64 + shift)
-
-    return tuple(map(encode, values))
-
-
-def is_wide(*reaches: int) -> bool:
-    return max(reaches) >= _NARROW_LIMIT
-
-
-def best_block(size: int, blocks: Sequence[int], enough: float = 0.85) -> int:
-    """Return the first block that keeps `enough` of its lanes busy over `size`, or else the busiest."""
-    return max(blocks, key=lambda block: min(size / round_up(size, block), enough))
+def needs_int64(*max_offsets: int) -> bool:
+    return max(max_offsets) >= _INT32_OFFSET_LIMIT
 
 
 def tile_elements(itemsize: int) -> int:
-    return TILE_ELEMENTS // 2 if itemsize == 8 else TILE_ELEMENTS  # float64 takes two registers
+    return TILE_ELEMENTS // 2 if itemsize == 8 else TILE_ELEMENTS  # A float64 takes two registers.
 
 
-def registers(itemsize: int, wide: bool, plain: bool) -> int:
-    """Return the register limit of a kernel whose `plain` variants are known to fit in few.
+def best_tile_length(size: int, lengths: Sequence[int], min_utilization: float = 0.85) -> int:
+    """Choose a tile's length along an axis of `size` elements, from `lengths` in order of preference.
 
-    64-bit values and offsets take two each.
+    The last tile is padded, and utilization is the share of all tiles' elements that are real. Return the
+    first length that has `min_utilization`, or else the one with the most. For a size of 150, tiles of 64
+    use 150 of 192 elements, which is 78%, and tiles of 32 use 94%.
     """
-    return FEW_REGISTERS if plain and not wide and itemsize < 8 else ALL_REGISTERS
+    return max(lengths, key=lambda length: min(size / round_up(size, length), min_utilization))
 
 
-def make_tile(channels: int, pixels: int, accesses: Iterable[Access], wide: bool) -> Tile:
-    """Return a tile whose masks leave the vectors of all these accesses whole."""
-    channel_vector = pixel_vector = plane_vector = 1
-    for unit, vector, linear in accesses:
-        if unit == CHANNELS:
-            channel_vector = max(channel_vector, vector)
-        elif unit == PIXELS:
-            pixel_vector = max(pixel_vector, vector)
-            plane_vector = plane_vector if linear else max(plane_vector, vector)
-    return Tile(channels, pixels, channel_vector, pixel_vector, plane_vector, wide)
+def channels_last_tile_width(channels: int) -> int:
+    """Return a tile's channels: a 128-byte line of half values, unless the last tile would be too empty."""
+    if channels <= 32:
+        return next_power_of_two(channels)
+    return best_tile_length(channels, (64, 32), min_utilization=0.8)
 
 
-def channel_block(channels: int) -> int:
-    """Return a tile's width over adjacent channels: a 128-byte line of halves, unless that wastes lanes."""
-    return next_power_of_two(channels) if channels <= 32 else best_block(channels, (64, 32), enough=0.8)
+def register_limit(itemsize: int, *, int64_offsets: bool, fits_128: bool) -> int:
+    """Hold a kernel to 128 registers a thread, for occupancy, where that is known not to spill.
 
-
-def span(steps: int, programs: int, gpu: Gpu, resident: int, at_least: int = 1) -> int:
-    """Return how many of its `steps` a program takes, so that `programs` times the splits fill the GPU.
-
-    An SM should hold `resident` programs, and may hold three times as many. Give each program `at_least`
-    so many steps, to spread its set-up cost, unless that leaves half of the SMs without one.
+    `fits_128` is the plan's knowledge of its own variant with 32-bit values and offsets. 64-bit ones take two
+    registers each.
     """
-    many = _MANY_WAVES * resident * gpu.sm_count
-    if programs * (steps // at_least) >= many:  # Then short programs balance best.
-        return cdiv(steps, min(cdiv(many, programs), steps // at_least))
+    return _OCCUPANCY_REGISTERS if fits_128 and not int64_offsets and itemsize < 8 else MAX_REGISTERS
+
+
+def split_loops(iterations: int, loops: int, gpu: Gpu, *, resident: int, min_iterations: int = 1) -> int:
+    """Split `loops` loops of `iterations` over enough programs to fill the GPU. Return each one's iterations.
+
+    An SM should hold `resident` programs, and may hold three times as many. Each program gets at least
+    `min_iterations`, to spread its set-up cost, unless that leaves half of the SMs without one.
+    """
+    many_programs = _MANY_WAVES * resident * gpu.sm_count
+    max_splits = iterations // min_iterations
+    if loops * max_splits >= many_programs:  # With work for many waves, short programs balance best.
+        return cdiv(iterations, min(cdiv(many_programs, loops), max_splits))
     return iterations_per_program(
-        steps,
-        programs,
+        iterations,
+        loops,
         sm_count=gpu.sm_count,
         resident=range(resident, 3 * resident + 1),
-        min_iterations=at_least,
+        min_iterations=min_iterations,
     )
-
-
-def shares(image: Image, tile: Tile, steps: int) -> tuple[int, Shape, tuple[Shape, ...]]:
-    """Give each program a tile of pixels and `steps` tiles of channels.
-
-    Return the number of programs, and the sizes and divisors that `tiles.share_of` takes.
-    """
-    blocks = cdiv(image.pixels, tile.pixels)
-    programs = blocks * cdiv(image.channels, steps * tile.channels)
-    return programs, opaque(image.channels, image.pixels, steps), divisors(blocks, image.plane)

@@ -32,7 +32,7 @@ from .._schedule import (
     Variable,
 )
 from .._threads import warm_side_by_side
-from .planning import Launch, options
+from .planning import Launch
 
 # The parameters of the launchers that `_direct` is known to suit: Triton 3.6's, and those of 3.7 to 3.9.
 _KNOWN_LAUNCHERS = (
@@ -73,7 +73,7 @@ def _ordinary(step: KernelStep) -> TensorStep:
 
 
 def _launch(plan: Launch, *arguments: Any) -> None:
-    plan.kernel[(plan.programs,)](*arguments, *plan.arguments, **options(plan.warps, plan.registers))
+    plan.kernel[(plan.programs,)](*arguments, *plan.arguments, **plan.options)
 
 
 def _can_launch_directly(plan: Launch) -> bool:
@@ -108,7 +108,7 @@ def _kernel_of(step: KernelStep) -> Any:
 
     plan = step.plan
     arguments = *map(example, step.arguments), *plan.arguments
-    kernel = plan.kernel.warmup(*arguments, grid=(plan.programs,), **options(plan.warps, plan.registers))
+    kernel = plan.kernel.warmup(*arguments, grid=(plan.programs,), **plan.options)
     _ = kernel.run  # Reading it loads the code and, under Triton 3.6, runs gcc for the launcher.
     return kernel
 

@@ -7,25 +7,19 @@ import triton.language as tl
 
 from .._gpu import Gpu
 from .._plan_tools import SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two
-from .._schedule import Buffer, Schedule
-from . import tiles
+from .._schedule import Buffer, Schedule, Shape
+from . import tiles, unspecialized
+from .matrix import CHANNELS, VECTOR, Access, PixelMatrix
 from .planning import (
-    CHANNELS,
     RESIDENT_WARPS,
-    VECTOR,
-    Access,
-    Image,
     Launch,
-    Shape,
-    best_block,
-    divisors,
-    is_wide,
+    best_tile_length,
     make_tile,
-    opaque,
-    registers,
-    span,
+    needs_int64,
+    register_limit,
+    split_loops,
 )
-from .tiles import Value
+from .positional import Value, divisors, opaque
 
 _WARPS = 4
 # Values of each tensor that a thread holds. Backward holds two tensors, in about 128 registers.
@@ -50,7 +44,7 @@ class Chunks(NamedTuple):
 
 @triton.jit
 def _flat(block: Value, pixel_count: Value, TILE: tl.constexpr, C: tl.constexpr) -> Value:
-    """Return the flat offsets of a block of packed pixels, and their masks as `tiles.load_to_end` wants."""
+    """Return the flat offsets of a block of packed pixels, and their masks as `tiles.load_ragged` wants."""
     index = tl.arange(0, TILE.channels * TILE.pixels)
     where = block * (TILE.pixels * C) + index
     return (
@@ -64,7 +58,7 @@ def _flat(block: Value, pixel_count: Value, TILE: tl.constexpr, C: tl.constexpr)
 @triton.jit
 def _blocks(sizes: Value, TILE: tl.constexpr, CHUNKS: tl.constexpr) -> Value:
     """Return the channel count, the pixel count, and the first and the number of a program's blocks."""
-    channel_count, pixel_count, blocks, span = tiles.reveal(sizes, TILE.wide)
+    channel_count, pixel_count, blocks, span = unspecialized.decode_ints(sizes, TILE.int64_offsets)
     if CHUNKS.packed > 0:  # The compiler then drops the work of lanes beyond the last channel.
         channel_count = tl.full((), CHUNKS.packed, span.dtype)
     first = tl.program_id(0).to(span.dtype) * span
@@ -75,7 +69,7 @@ def _blocks(sizes: Value, TILE: tl.constexpr, CHUNKS: tl.constexpr) -> Value:
 @triton.jit
 def _strides(own: Value, first: Value, TILE: tl.constexpr) -> Value:
     """A tensor that is laid out like the first has no strides of its own, and so shares its offsets."""
-    return tiles.reveal(first if own is None else own, TILE.wide)
+    return tiles.decode_strides(first if own is None else own, TILE.int64_offsets)
 
 
 @triton.jit
@@ -90,15 +84,15 @@ def _load(
 ) -> Value:
     """Like `tiles.load`. Rows of 19 channels are never aligned, but a run of 8 such rows is."""
     pointer, strides, block, pixel_count = tensor
-    if CHUNKS.packed > 0 and ACCESS.unit == tiles.CHANNELS:
+    if CHUNKS.packed > 0 and ACCESS.contiguous_axis == tiles.CHANNELS:
         where, vectors, elements, at_end = _flat(block, pixel_count, TILE, CHUNKS.packed)
-        flat = tiles.load_to_end(pointer + where, vectors, elements, at_end)
+        flat = tiles.load_ragged(pointer + where, vectors, elements, at_end)
         index = tl.arange(0, TILE.channels * TILE.pixels)
         source = index % TILE.pixels * CHUNKS.packed + index // TILE.pixels
-        tile = tiles.widen(tl.gather(flat, source, 0)).reshape(TILE.channels, TILE.pixels)
+        tile = tiles.to_accumulator(tl.gather(flat, source, 0)).reshape(TILE.channels, TILE.pixels)
         tile = tl.where((tl.arange(0, TILE.channels) < CHUNKS.packed)[:, None], tile, other)
     else:
-        tile = tiles.widen(tiles.load_raw(pointer, strides, channels, pixels, ACCESS, other))
+        tile = tiles.to_accumulator(tiles.load_raw(pointer, strides, channels, pixels, ACCESS, other))
     return tile
 
 
@@ -113,7 +107,7 @@ def _store(
     ACCESS: tl.constexpr,
 ) -> None:
     pointer, strides, block, pixel_count = tensor
-    if CHUNKS.packed > 0 and ACCESS.unit == tiles.CHANNELS:
+    if CHUNKS.packed > 0 and ACCESS.contiguous_axis == tiles.CHANNELS:
         SIZE: tl.constexpr = TILE.channels * TILE.pixels
         index = tl.arange(0, SIZE)
         if CHUNKS.packed >= 8:  # One division serves a vector, which reaches at most into the next pixel.
@@ -127,7 +121,7 @@ def _store(
         source = tl.where(index < CHUNKS.packed * TILE.pixels, source, 0)
         flat = tl.gather(tile.to(pointer.dtype.element_ty).reshape(SIZE), source, 0)
         where, vectors, elements, at_end = _flat(block, pixel_count, TILE, CHUNKS.packed)
-        tiles.store_to_end(pointer + where, flat, vectors, elements, at_end)
+        tiles.store_ragged(pointer + where, flat, vectors, elements, at_end)
     else:
         tiles.store(pointer, strides, channels, pixels, tile, ACCESS)
 
@@ -219,11 +213,11 @@ def forward_kernel(
     NaN needs no care: whatever the maximum makes of it, it reaches the sum, as does `inf - inf`.
     """
     channel_count, pixel_count, first, count = _blocks(sizes, TILE, CHUNKS)
-    (plane,) = tiles.reveal_divisors(divisors, TILE.wide)
+    (plane,) = unspecialized.decode_divisors(divisors, TILE.int64_offsets)
     for step in tl.range(0, count, disable_licm=True):
         block = first + step
         pixels, _ = tiles.pixels_at(block, pixel_count, plane, TILE)
-        x = x_pointer, tiles.reveal(x_strides, TILE.wide), block, pixel_count
+        x = x_pointer, tiles.decode_strides(x_strides, TILE.int64_offsets), block, pixel_count
         y = y_pointer, _strides(y_strides, x_strides, TILE), block, pixel_count
         _forward(x, y, pixels, channel_count, TILE, CHUNKS, X, Y)
 
@@ -288,26 +282,26 @@ def backward_kernel(
 ) -> None:
     """Writes `y * (grad - sum(grad * y))`. A program owns and reads what it does in the forward pass."""
     channel_count, pixel_count, first, count = _blocks(sizes, TILE, CHUNKS)
-    (plane,) = tiles.reveal_divisors(divisors, TILE.wide)
+    (plane,) = unspecialized.decode_divisors(divisors, TILE.int64_offsets)
     for step in tl.range(0, count, disable_licm=True):
         block = first + step
         pixels, _ = tiles.pixels_at(block, pixel_count, plane, TILE)
-        grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), block, pixel_count
+        grad = grad_pointer, tiles.decode_strides(grad_strides, TILE.int64_offsets), block, pixel_count
         y = y_pointer, _strides(y_strides, grad_strides, TILE), block, pixel_count
         grad_input = grad_input_pointer, _strides(grad_input_strides, grad_strides, TILE), block, pixel_count
         _backward(grad, y, grad_input, pixels, channel_count, TILE, CHUNKS, GRAD, Y, GRAD_INPUT)
 
 
-def _shape(images: list[Image], itemsize: int, gpu: Gpu) -> tuple[int, int, int, Chunks]:
+def _shape(images: list[PixelMatrix], itemsize: int, gpu: Gpu) -> tuple[int, int, int, Chunks]:
     """Return a tile's channels and pixels, the warps, and the chunks."""
-    channels, pixels = images[0].channels, images[0].pixels
+    channels, pixels = images[0].channels, images[0].pixel_count
     accesses: list[Access] = [image.access for image in images]
-    rows = [image for image in images if image.access.unit == CHANNELS]
+    rows = [image for image in images if image.access.contiguous_axis == CHANNELS]
     per_thread = _PER_THREAD // 2 if itemsize == 8 else _PER_THREAD
     busy = len(images) * channels * pixels * itemsize >= gpu.saturation_bytes
     most_pixels = floor_power_of_two(2 * pixels // gpu.sm_count) if busy else 2**30
 
-    dense_rows = all(image.is_dense_by_pixel for image in rows)
+    dense_rows = all(image.is_dense_channels_last for image in rows)
     if rows and dense_rows and channels % VECTOR and channels <= _MAX_PACKED:
         block = next_power_of_two(channels)
         return block, floor_power_of_two(32 * _WARPS * per_thread // block), _WARPS, Chunks(1, channels)
@@ -323,7 +317,9 @@ def _shape(images: list[Image], itemsize: int, gpu: Gpu) -> tuple[int, int, int,
             # A chunk smaller than one access by every thread would be held twice.
             vector = min(max(access.vector for access in accesses), 16 // itemsize)
             block = max(32 * warps * vector // block_pixels, next_power_of_two(cdiv(channels, _MAX_CHUNKS)))
-            row_block = best_block(channels, (4 * VECTOR, 2 * VECTOR), enough=0.75) if rows else 1
+            row_block = (
+                best_tile_length(channels, (4 * VECTOR, 2 * VECTOR), min_utilization=0.75) if rows else 1
+            )
             block = min(max(block, row_block), next_power_of_two(channels))
             return block, block_pixels, warps, Chunks(cdiv(channels, block), 0)
     block_pixels = min(2 * fewest_pixels, most_pixels)
@@ -336,27 +332,30 @@ def _shape(images: list[Image], itemsize: int, gpu: Gpu) -> tuple[int, int, int,
 
 
 def _plan(kernel: object, shape: Shape, strides: tuple[Shape, ...], itemsize: int, gpu: Gpu) -> Launch:
-    images = [Image.of(shape, each) for each in strides]
+    images = [PixelMatrix.of(shape, each) for each in strides]
     accesses = [image.access for image in images]
     block, block_pixels, warps, chunks = _shape(images, itemsize, gpu)
-    tile = make_tile(block, block_pixels, accesses, is_wide(*(image.reach for image in images)))
+    tile = make_tile(block, block_pixels, accesses, needs_int64(*(image.max_offset for image in images)))
     first = images[0]
-    blocks = cdiv(first.pixels, block_pixels)
+    blocks = cdiv(first.pixel_count, block_pixels)
     # A run that starts partway through a sector shares it with the block before. Neighbouring blocks then go
     # to one program, which finds that sector in L1.
     straddles = any(
-        image.access.unit != CHANNELS and image.plane * itemsize % SECTOR_BYTES for image in images
+        image.access.contiguous_axis != CHANNELS and image.plane_size * itemsize % SECTOR_BYTES
+        for image in images
     )
     fewest = cdiv(_STRADDLING_RUN_BYTES, block_pixels * itemsize) if straddles and chunks.held else 1
     resident = RESIDENT_WARPS // warps
     blocks_each = fewest
     if chunks.held and blocks < _FEW_WAVES * fewest * resident * gpu.sm_count:
-        blocks_each = span(blocks, 1, gpu, resident, at_least=fewest)
+        blocks_each = split_loops(blocks, 1, gpu, resident=resident, min_iterations=fewest)
     chunks = chunks._replace(loops=blocks_each > 1)
-    sizes = opaque(first.channels, first.pixels, blocks, blocks_each), divisors(first.plane)
+    sizes = opaque(first.channels, first.pixel_count, blocks, blocks_each), divisors(first.plane_size)
     other_strides = (None if image == first else image.strides for image in images[1:])
     arguments = (*sizes, first.strides, *other_strides, tile, chunks, *accesses)
-    limit = registers(itemsize, tile.wide, plain=itemsize == 2 and warps > _WARPS)
+    limit = register_limit(
+        itemsize, int64_offsets=tile.int64_offsets, fits_128=itemsize == 2 and warps > _WARPS
+    )
     return Launch(kernel, cdiv(blocks, blocks_each), warps, arguments, limit)
 
 

@@ -13,8 +13,6 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import create_function_from_signature
 
-from gpu_nn2d.triton_kernels import planning
-
 from ..common.errors import UsageError
 from . import cache, ptx
 from .compilers import Compiled
@@ -82,7 +80,7 @@ def _stopping_at_ptx(capability: int) -> Iterator[None]:
 def compile_launch(launch: CaughtLaunch, capability: int) -> Compiled:
     plan = launch.plan
     _binder(plan.kernel)  # raises unless it can be compiled
-    arguments, options = (*launch.arguments, *plan.arguments), planning.options(plan.warps, plan.registers)
+    arguments, options = (*launch.arguments, *plan.arguments), plan.options
     with _stopping_at_ptx(capability):
         kernel = plan.kernel.warmup(*arguments, grid=(plan.programs,), **options)
     text = kernel.asm["ptx"]

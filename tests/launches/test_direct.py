@@ -19,7 +19,7 @@ from tests.support import layers
 from tests.support.checks import BatchNormCase, LayerCase
 from tests.support.layers import SHAPE
 from tests.triton_kernels.cases import CASES, SAMPLE
-from tests.triton_kernels.plans import wide_offsets
+from tests.triton_kernels.plans import int64_offsets
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def test_every_variant(case, small_device, received):
 
 @pytest.mark.parametrize(("case", "small_device"), list(chain(*SAMPLE.values())), ids=str)
 def test_every_kernel_with_64_bit_offsets(case, small_device, received):
-    with wide_offsets(True), both_ways(received, small_device):
+    with int64_offsets(True), both_ways(received, small_device):
         case.run("cuda")
 
 

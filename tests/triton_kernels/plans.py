@@ -8,11 +8,11 @@ from gpu_nn2d.triton_kernels import planning
 
 
 @contextmanager
-def wide_offsets(wide=True):
+def int64_offsets(forced=True):
     """Plan as if every tensor had more than 2^31 elements."""
     with ExitStack() as stack:
-        if wide:
-            stack.enter_context(mock.patch.object(planning, "_NARROW_LIMIT", 0))
+        if forced:
+            stack.enter_context(mock.patch.object(planning, "_INT32_OFFSET_LIMIT", 0))
             prepared.forget()
             stack.callback(prepared.forget)
         yield

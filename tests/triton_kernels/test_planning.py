@@ -6,14 +6,15 @@ import pytest
 
 pytest.importorskip("triton")
 
-from gpu_nn2d.triton_kernels import planning
+from gpu_nn2d.triton_kernels import unspecialized
+from gpu_nn2d.triton_kernels.division import Divisor
 
 
 def test_the_multiplier_divides_exactly():
     generator = random.Random(0)
     for divisor in (1, 2, 3, 7, 49, 4096, 4225, 2**30 + 1, 2**31 - 1):
-        ((_, encoded),) = planning.divisors(divisor)
-        multiplier, shift = divmod(encoded >> 2, 64)
+        encoded = unspecialized.encode(Divisor.of(divisor))
+        multiplier, shift = divmod(encoded.magic >> 2, 64)
         assert multiplier < 2**32
         multiples = [generator.randrange(2**31) // divisor * divisor for _ in range(200)]
         for n in {0, 2**31 - 1, *multiples, *(max(n - 1, 0) for n in multiples)}:
@@ -21,4 +22,4 @@ def test_the_multiplier_divides_exactly():
 
 
 def test_sizes_never_look_special_to_triton():
-    assert all(value != 1 and value % 16 for value in planning.opaque(*range(-64, 65)))
+    assert all(value != 1 and value % 16 for value in map(unspecialized.encode, range(-64, 65)))

@@ -15,7 +15,7 @@ from perf.emulator import compilers, cubin, launches
 from perf.workloads import layers
 from tests.support import targets
 from tests.triton_kernels.cases import CASES, SAMPLE
-from tests.triton_kernels.plans import wide_offsets
+from tests.triton_kernels.plans import int64_offsets
 
 # Tile sizes and other numbers that select no code.
 _SIZES = {"channels", "pixels", "columns", "rows", "held", "packed", "before", "after"}
@@ -23,33 +23,35 @@ _SIZES |= {"table", "plane_vectors", "merged_slots"}
 _SIZES |= {"SEGMENTS", "EVEN", "ENTRIES"}
 
 
-def _parameters(cases, wide=False, capability=90):
+def _parameters(cases, int64=False, capability=90):
     marks = [] if capability == 90 else [pytest.mark.offline]
     return [
-        pytest.param(case, small, wide, capability, id=f"{case}{'-wide' * wide}-sm_{capability}", marks=marks)
+        pytest.param(
+            case, small, int64, capability, id=f"{case}{'-int64' * int64}-sm_{capability}", marks=marks
+        )
         for group in cases.values()
         for case, small in group
     ]
 
 
-_FIELDS = "case", "small_device", "wide", "capability"
-_EXECUTED = _parameters(CASES) + _parameters(SAMPLE, wide=True) + _parameters(SAMPLE, capability=80)
+_FIELDS = "case", "small_device", "int64", "capability"
+_EXECUTED = _parameters(CASES) + _parameters(SAMPLE, int64=True) + _parameters(SAMPLE, capability=80)
 
 
 @pytest.mark.parametrize(_FIELDS, _EXECUTED)
-def test_executes(case, small_device, wide, capability):
-    with wide_offsets(wide), targets.activate("triton", small_device, capability=capability) as target:
+def test_executes(case, small_device, int64, capability):
+    with int64_offsets(int64), targets.activate("triton", small_device, capability=capability) as target:
         case.check(target)
 
 
 @pytest.mark.offline
 @pytest.mark.parametrize(_FIELDS, _EXECUTED + _parameters(SAMPLE, capability=100))
-def test_assembles_without_spills_or_atomics(request, case, small_device, wide, capability):
+def test_assembles_without_spills_or_atomics(request, case, small_device, int64, capability):
     if (compilers.version("triton"), capability, case) == ("triton 3.6.0", 100, SAMPLE["lrn"][0][0]):
         # A higher register limit would cure it, but leave an H100 room for three programs instead of four.
         reason = "CrossMapLRN2d's NCHW forward spills 16 bytes on sm_100 under Triton 3.6"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-    with wide_offsets(wide):
+    with int64_offsets(int64):
         found = _launches_of(case, small_device)
     assert found
     for launch in found:

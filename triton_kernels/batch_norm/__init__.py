@@ -19,7 +19,8 @@ from ..._gpu import Gpu
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv, round_up
 from ..._schedule import Buffer, Schedule
-from ..planning import Launch, Tile, is_wide, opaque
+from ..planning import Launch, TileSpec, needs_int64
+from ..positional import opaque
 from . import plan
 from .backward import fused_backward_kernel, gradient_kernel, sum_kernel
 from .cuts import Problem
@@ -35,7 +36,7 @@ def _merging(kernel: object, channels: int, slots: int, most_parts: int = 1) -> 
     """Plan to merge each channel's slots into at most `most_parts`. Also return how many are left."""
     part_slots = round_up(cdiv(slots, most_parts), _MERGE_SLOTS)
     parts = cdiv(slots, part_slots)
-    tile = Tile(_MERGE_CHANNELS, _MERGE_SLOTS, 1, 1, 1, is_wide(3 * channels * slots))
+    tile = TileSpec(_MERGE_CHANNELS, _MERGE_SLOTS, 1, 1, 1, needs_int64(3 * channels * slots))
     sizes = opaque(channels, slots, parts, part_slots)
     return Launch(kernel, parts * cdiv(channels, tile.channels), _MERGE_WARPS, (sizes, tile)), parts
 
@@ -48,7 +49,7 @@ def _walking(kernel: object, walk: Walk, slots: int | None = 0) -> Launch:
 
 def _launch(schedule: Schedule, plan: Launch, **named: Any) -> None:
     """The tensors that are not named are absent."""
-    schedule.launch(plan, *plan.by_name(**named))
+    schedule.launch(plan, *plan.leading_arguments(**named))
 
 
 def batch_norm_forward(

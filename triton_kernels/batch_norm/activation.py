@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..tiles import LOG2_E, Value
+from ..positional import Value
+from ..tiles import LOG2_E
 
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)

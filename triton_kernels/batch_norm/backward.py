@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from .. import tiles
-from ..tiles import Value
+from ..positional import Value
 from . import partials as slotted
 from . import strips
 from .activation import chain

@@ -19,7 +19,8 @@ from typing import NamedTuple
 
 from ..._plan_tools import cdiv, round_up
 from ..._schedule import Buffer
-from ..planning import CHANNELS, VECTOR, Image, is_wide
+from ..matrix import CHANNELS, VECTOR, PixelMatrix
+from ..planning import needs_int64
 
 ROWS, GROUPED, PLANES, ROUNDED = range(4)
 
@@ -34,20 +35,22 @@ _FEW_IMAGES = 4  # Fewer leave most rows of a GROUPED tile empty.
 class Problem(NamedTuple):
     """A dense x, and other tensors of its shape."""
 
-    x: Image
-    others: tuple[Image | None, ...]  # None for one that is absent or laid out like x
+    x: PixelMatrix
+    others: tuple[PixelMatrix | None, ...]  # None for one that is absent or laid out like x
     itemsize: int
     crowded: bool = False  # whether the kernel needs more than the usual registers
 
     @classmethod
     def of(cls, dense: Buffer, *others: Buffer | None) -> "Problem":
-        x = Image.of(dense.shape, dense.strides)
-        images = (None if other is None else Image.of(dense.shape, other.strides) for other in others)
+        x = PixelMatrix.of(dense.shape, dense.strides)
+        images = (None if other is None else PixelMatrix.of(dense.shape, other.strides) for other in others)
         return cls(x, tuple(None if other == x else other for other in images), dense.itemsize)
 
     @property
     def wide(self) -> bool:
-        return is_wide(self.x.channels * self.x.pixels, *(other.reach for other in self.others if other))
+        return needs_int64(
+            self.x.channels * self.x.pixel_count, *(other.max_offset for other in self.others if other)
+        )
 
 
 class Cut(NamedTuple):
@@ -55,7 +58,7 @@ class Cut(NamedTuple):
     columns: int
     rows: int
     inner: int = 1  # adjacent columns that belong to one channel; for GROUPED, vectors
-    others: tuple[Image | None, ...] = ()
+    others: tuple[PixelMatrix | None, ...] = ()
 
     @property
     def plane_vectors(self) -> int:
@@ -80,48 +83,50 @@ class Cut(NamedTuple):
 def plain_cut(problem: Problem) -> Cut:
     """One column per channel. It suits any strides, but odd sizes get narrow accesses."""
     x = problem.x
-    return Cut(ROWS if x.access.unit == CHANNELS else PLANES, x.channels, x.pixels, 1, problem.others)
+    return Cut(
+        ROWS if x.access.contiguous_axis == CHANNELS else PLANES, x.channels, x.pixel_count, 1, problem.others
+    )
 
 
 def vector_cut(problem: Problem, min_rows: int) -> Cut | None:
     """Return a cut with 16-byte accesses and full tiles, where the plain cut may lack them."""
     x, others = problem.x, problem.others
-    if x.access.unit == CHANNELS:
+    if x.access.contiguous_axis == CHANNELS:
         return _fold(x, others, 1, min_rows)
-    cut = _fold(x, others, x.plane, min_rows) if x.plane < _TINY_PLANE else None
-    if cut is None and x.plane % VECTOR and x.plane > VECTOR:
+    cut = _fold(x, others, x.plane_size, min_rows) if x.plane_size < _TINY_PLANE else None
+    if cut is None and x.plane_size % VECTOR and x.plane_size > VECTOR:
         if all(_is_uniform(other) or _is_aligned_slice(other, x) for other in others):
-            widened = round_up(x.plane + VECTOR - math.gcd(x.plane, VECTOR), VECTOR)
+            widened = round_up(x.plane_size + VECTOR - math.gcd(x.plane_size, VECTOR), VECTOR)
             others = tuple(map(_by_image, others))
             # With whole vectors in an image, a channel's plane has the same place in its vectors in each.
-            if widened <= SMALL_PLANE and x.channels * x.plane % VECTOR == 0 and x.images >= _FEW_IMAGES:
+            if widened <= SMALL_PLANE and x.channels * x.plane_size % VECTOR == 0 and x.images >= _FEW_IMAGES:
                 return Cut(GROUPED, x.channels, x.images, widened // VECTOR, others)
             return Cut(ROUNDED, x.channels, x.images * widened, 1, others)
     return cut
 
 
-def _is_aligned_slice(other: Image | None, x: Image) -> bool:
+def _is_aligned_slice(other: PixelMatrix | None, x: PixelMatrix) -> bool:
     """Whether it differs from NCHW x only by gaps of whole vectors between images, like a slice of `cat`."""
-    if other is None or (other.channel_stride, other.pixel_stride) != (x.plane, 1):
+    if other is None or (other.channel_stride, other.pixel_stride) != (x.plane_size, 1):
         return False
-    return other.image_stride % VECTOR == x.channels * x.plane % VECTOR == 0
+    return other.image_stride % VECTOR == x.channels * x.plane_size % VECTOR == 0
 
 
-def _by_image(other: Image | None) -> Image | None:
+def _by_image(other: PixelMatrix | None) -> PixelMatrix | None:
     """See each image of a slice as one plane, so that its `skip` is the gap between images."""
     if other is None or _is_uniform(other):
         return other
-    return other.as_one_plane()._replace(image_stride=other.image_stride)
+    return other.as_one_channel()._replace(image_stride=other.image_stride)
 
 
-def _is_uniform(other: Image | None) -> bool:
+def _is_uniform(other: PixelMatrix | None) -> bool:
     """Whether the tensor can follow any cut of x: it is laid out like x, or is one value expanded."""
     return other is None or other.channel_stride == other.pixel_stride == other.image_stride == 0
 
 
-def _fold(x: Image, others: tuple[Image | None, ...], inner: int, min_rows: int) -> Cut | None:
+def _fold(x: PixelMatrix, others: tuple[PixelMatrix | None, ...], inner: int, min_rows: int) -> Cut | None:
     """Cut into ROWS, of a whole number of periods: runs that pass through every channel once."""
-    period, periods = x.channels * inner, x.pixels // inner
+    period, periods = x.channels * inner, x.pixel_count // inner
     if not all(_is_uniform(other) for other in others):
         # Slices of a concatenation have gaps between images, so a row can hold just one.
         if inner == 1 or period % VECTOR or periods < min_rows:
@@ -131,7 +136,8 @@ def _fold(x: Image, others: tuple[Image | None, ...], inner: int, min_rows: int)
         ):
             return None
         rows = (
-            other and Image(periods, period, 1, other.image_stride, 1, other.image_stride) for other in others
+            other and PixelMatrix(periods, period, 1, other.image_stride, 1, other.image_stride)
+            for other in others
         )
         return Cut(ROWS, period, periods, inner, tuple(rows))
     # Rows of whole lines are best, and then rows of whole sectors, as long as there are plenty of them.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import tiles
-from ..tiles import Value
+from ..positional import Value
 from . import statistics, strips
 from .activation import activate
 
@@ -53,8 +53,8 @@ def _statistics(sources: Value, strip: Value, eps: Value, VIEW: tl.constexpr) ->
         if running_mean is None:
             mean, invstd = tl.load(stats + channel), tl.load(stats + strip.channels + channel)
         else:
-            mean = tiles.widen(tl.load(running_mean + channel))
-            invstd = statistics.inverse_std(tiles.widen(tl.load(running_var + channel)), eps)
+            mean = tiles.to_accumulator(tl.load(running_mean + channel))
+            invstd = statistics.inverse_std(tiles.to_accumulator(tl.load(running_var + channel)), eps)
         moments = tl.zeros_like(mean), mean, tl.zeros_like(mean)
     return moments, invstd
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .. import tiles
-from ..tiles import Value
+from .. import tiles, unspecialized
+from ..positional import Value
 
 
 @triton.jit
 def store(partials: Value, slots: Value, strip: Value, fields: Value, VIEW: tl.constexpr) -> None:
     """Write a strip's sums."""
-    (slot_count,) = tiles.reveal(slots, VIEW.wide)
+    (slot_count,) = unspecialized.decode_ints(slots, VIEW.wide)
     for field in tl.static_range(len(fields)):
         tl.store(partials + field * slot_count * strip.channels + strip.partial, fields[field], strip.exists)
 
@@ -23,7 +23,7 @@ def store(partials: Value, slots: Value, strip: Value, fields: Value, VIEW: tl.c
 @triton.jit
 def load(partials: Value, slots: Value, strip: Value, FIELDS: tl.constexpr, VIEW: tl.constexpr) -> Value:
     """Return all the slots of the channels in a strip's table: a `[channels, slots]` tile for each field."""
-    (slot_count,) = tiles.reveal(slots, VIEW.wide)
+    (slot_count,) = unspecialized.decode_ints(slots, VIEW.wide)
     slot = tl.arange(0, VIEW.merged_slots)
     where = strip.table[:, None] + (slot * strip.channels)[None, :]
     if VIEW.channel_vector == 1 and strip.table.shape[0] > 1:
@@ -51,7 +51,7 @@ class Share(NamedTuple):
 
 @triton.jit
 def share_of(sizes: Value, TILE: tl.constexpr) -> Value:
-    channels, slots, parts, part_slots = tiles.reveal(sizes, TILE.wide)
+    channels, slots, parts, part_slots = unspecialized.decode_ints(sizes, TILE.int64_offsets)
     block, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     channel, exists = tiles.channels_at(block * TILE.channels, channels, TILE)
     start = part * part_slots

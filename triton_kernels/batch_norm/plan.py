@@ -4,20 +4,9 @@ from typing import NamedTuple
 
 from ..._gpu import Gpu
 from ..._plan_tools import cdiv, iterations_per_program, round_up
-from ..planning import (
-    CHANNELS,
-    PIXELS,
-    RESIDENT_WARPS,
-    VECTOR,
-    Access,
-    Image,
-    best_block,
-    divisors,
-    is_wide,
-    opaque,
-    registers,
-    tile_elements,
-)
+from ..matrix import CHANNELS, PIXELS, VECTOR, Access, PixelMatrix
+from ..planning import RESIDENT_WARPS, best_tile_length, needs_int64, register_limit, tile_elements
+from ..positional import divisors, opaque
 from .cuts import GROUPED, LINE, PLANES, ROUNDED, ROWS, SMALL_PLANE, Cut, Problem, plain_cut, vector_cut
 
 _WARPS = 4  # Every thread repeats the set-up, so small layers cannot afford more.
@@ -83,12 +72,14 @@ class Walk(NamedTuple):
 def plan_single_launch(problem: Problem, tensors: int, gpu: Gpu) -> Walk | None:
     """Give each program whole channels, if that beats a second launch. `tensors` are read or written."""
     x, cut, elements = problem.x, plain_cut(problem), tile_elements(problem.itemsize)
-    small = tensors * x.channels * x.pixels * problem.itemsize < gpu.saturation_bytes
+    small = tensors * x.channels * x.pixel_count * problem.itemsize < gpu.saturation_bytes
     few_rows = cut.rows < _MIN_ROWS  # Partial sums would rival the data.
     warps = 2 * _WARPS
     if cut.kind == PLANES:
-        rows = best_block(
-            cut.rows, (elements, elements // 8, elements // 64), enough=0.25 if small else _BUSY_LANES
+        rows = best_tile_length(
+            cut.rows,
+            (elements, elements // 8, elements // 64),
+            min_utilization=0.25 if small else _BUSY_LANES,
         )
         columns = elements // rows
     elif small:
@@ -103,7 +94,9 @@ def plan_single_launch(problem: Problem, tensors: int, gpu: Gpu) -> Walk | None:
 
     tiles, programs = cdiv(cut.rows, rows), cdiv(cut.columns, columns)
     short = tiles <= _SINGLE_LAUNCH_TILES and (cut.kind == PLANES or cut.rows <= _SINGLE_LAUNCH_ROWS)
-    aligned = x.channels % VECTOR == 0 if cut.kind == ROWS else x.plane % VECTOR == 0 and x.plane >= LINE
+    aligned = (
+        x.channels % VECTOR == 0 if cut.kind == ROWS else x.plane_size % VECTOR == 0 and x.plane_size >= LINE
+    )
     efficient = aligned and cut.rows >= _BUSY_LANES * tiles * rows
     one_wave = gpu.sm_count / 2 <= programs <= gpu.sm_count * (RESIDENT_WARPS // warps)
     if short and (small or few_rows or (efficient and one_wave)):
@@ -139,14 +132,14 @@ def plan_walk(problem: Problem, work: Work, gpu: Gpu) -> Walk:
     return best
 
 
-def _tile_columns(x: Image, cut: Cut, elements: int) -> int:
+def _tile_columns(x: PixelMatrix, cut: Cut, elements: int) -> int:
     """There are few widths, so that a new image size rarely compiles a kernel."""
     if cut.kind == GROUPED:
         return 32 * _WARPS * VECTOR  # a vector for each thread
-    if cut.kind == ROWS or any(other and other.access.unit == CHANNELS for other in cut.others):
+    if cut.kind == ROWS or any(other and other.access.contiguous_axis == CHANNELS for other in cut.others):
         return LINE
     # Small planes need their neighbours in the tile, even at the cost of more idle lanes.
-    widths, enough = ((1, 8, 64), _BUSY_LANES) if x.plane >= SMALL_PLANE else ((8, 64, 1), 0.6)
+    widths, enough = ((1, 8, 64), _BUSY_LANES) if x.plane_size >= SMALL_PLANE else ((8, 64, 1), 0.6)
 
     def busy_lanes(columns: int) -> float:
         padded = round_up(cut.columns, columns) * round_up(cut.rows, 2 * elements // columns)
@@ -155,13 +148,13 @@ def _tile_columns(x: Image, cut: Cut, elements: int) -> int:
     return max(widths, key=busy_lanes)
 
 
-def _access(other: Image | None) -> Access | None:
+def _access(other: PixelMatrix | None) -> Access | None:
     if other is None:
         return None
     # Vectors of 2 and 4, and single images, would each be one more variant to compile.
     unit, vector, linear = other.access
     if unit == PIXELS:
-        return Access(unit, VECTOR if vector == VECTOR and other.plane % VECTOR == 0 else 1, False)
+        return Access(unit, VECTOR if vector == VECTOR and other.plane_size % VECTOR == 0 else 1, False)
     return Access(unit, VECTOR if vector == VECTOR else 1, linear)
 
 
@@ -169,16 +162,20 @@ def _walk(
     problem: Problem, cut: Cut, columns: int, rows: int, warps: int, tiles: int, single_launch: bool
 ) -> Walk:
     x = problem.x
-    numel = x.channels * x.pixels
+    numel = x.channels * x.pixel_count
     splits = cdiv(cut.rows, tiles * rows)
     slots = 0 if single_launch else splits * cut.columns // x.channels
-    wide = problem.wide or is_wide(cut.rows, 3 * x.channels * max(slots, 1))  # A slot has three statistics.
+    wide = problem.wide or needs_int64(
+        cut.rows, 3 * x.channels * max(slots, 1)
+    )  # A slot has three statistics.
     accesses = [_access(other) for other in cut.others]
-    units = {access.unit for access in accesses if access}
+    units = {access.contiguous_axis for access in accesses if access}
     whole_columns = cut.kind == GROUPED or (
         cut.columns % VECTOR == 0 and (cut.kind == ROWS or CHANNELS in units)
     )
-    whole_rows = cut.kind == ROUNDED or (x.plane % VECTOR == 0 and (cut.kind == PLANES or PIXELS in units))
+    whole_rows = cut.kind == ROUNDED or (
+        x.plane_size % VECTOR == 0 and (cut.kind == PLANES or PIXELS in units)
+    )
     ragged = numel % VECTOR != 0 and (cut.kind == ROUNDED or (cut.kind == ROWS and whole_columns))
     whole_channels = cut.kind == ROWS and cut.inner == 1 and x.channels % VECTOR == 0
     view = View(
@@ -198,13 +195,19 @@ def _walk(
     )
 
     blocks = cdiv(cut.columns, cut.block_columns(columns))
-    image_rows = cut.rows // x.images if cut.kind == ROUNDED else x.plane
+    image_rows = cut.rows // x.images if cut.kind == ROUNDED else x.plane_size
     counts = opaque(
-        x.plane, numel, cut.columns, cut.rows, tiles, cut.columns // x.channels, cut.block_columns(columns)
+        x.plane_size,
+        numel,
+        cut.columns,
+        cut.rows,
+        tiles,
+        cut.columns // x.channels,
+        cut.block_columns(columns),
     )
     sizes = counts, divisors(blocks, x.channels, cut.inner, image_rows)
     strides = [other and other.strides for other in cut.others]
     # With no limit, ptxas may take a few more registers, and fewer programs than planned would fit on an SM.
     plain = view.owns_mask_bytes and not (ragged or any(cut.others) or problem.crowded)
-    limit = registers(problem.itemsize, wide, plain)
+    limit = register_limit(problem.itemsize, int64_offsets=wide, fits_128=plain)
     return Walk(blocks * splits, warps, limit, slots, view, (sizes, *strides, view, *accesses))

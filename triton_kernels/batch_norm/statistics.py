@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from .. import tiles
-from ..tiles import Value
+from .. import tiles, unspecialized
+from ..positional import Value
 from . import partials as slotted
 from . import strips
 
@@ -34,7 +34,7 @@ def strip_moments(x: Value, strip: Value, VIEW: tl.constexpr) -> Value:
     the data lies from zero, and one outlier cannot move that centre far. It is found around a sample of the
     channel, so that a constant channel stays exact.
     """
-    sample = tiles.widen(tl.load(x + strips.sample_offsets(strip, VIEW)))
+    sample = tiles.to_accumulator(tl.load(x + strips.sample_offsets(strip, VIEW)))
     places, loaded = _two_tiles(x, strip, strip.start, VIEW)
     before = strips.count(strip, strip.start, VIEW)
     first_stop = tl.minimum(strip.start + VIEW.rows, strip.stop)
@@ -96,8 +96,8 @@ def publish(
         else:
             rate = 1 / tl.load(counter).to(mean.dtype)
         updates = exists & (count > 1)  # No single process can check the size of a joined batch.
-        old_mean = tiles.widen(tl.load(running_mean + channel, updates, other=0.0))
-        old_var = tiles.widen(tl.load(running_var + channel, updates, other=0.0))
+        old_mean = tiles.to_accumulator(tl.load(running_mean + channel, updates, other=0.0))
+        old_var = tiles.to_accumulator(tl.load(running_var + channel, updates, other=0.0))
         new_mean = ((1 - rate) * old_mean + rate * mean).to(old_mean.dtype)
         new_var = ((1 - rate) * old_var + rate * (m2 / (count - 1))).to(old_var.dtype)
         tl.store(running_mean + channel, new_mean.to(running_mean.dtype.element_ty), updates)
@@ -128,7 +128,9 @@ def _combine(parts: Value, total: Value, centre: Value) -> Value:
 def merge_few(partials: Value, slots: Value, strip: Value, VIEW: tl.constexpr) -> Value:
     """Return the moments of the strip's table, from the few partial ones in `partials[3, slots, C]`."""
     parts = slotted.load(partials, slots, strip, 3, VIEW)
-    first_mean = tl.load(partials + tiles.reveal(slots, VIEW.wide)[0] * strip.channels + strip.table)
+    first_mean = tl.load(
+        partials + unspecialized.decode_ints(slots, VIEW.wide)[0] * strip.channels + strip.table
+    )
     total = (strip.numel // strip.channels).to(first_mean.dtype) + tl.zeros_like(first_mean)
     # The first slot may hold an outlier, so its mean only serves to find a better centre.
     return _combine(parts, total, _mean_around(first_mean, parts[0], parts[1], total))

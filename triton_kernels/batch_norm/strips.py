@@ -5,8 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .. import tiles
-from ..tiles import Value
+from .. import tiles, unspecialized
+from ..division import divide, divide_vectors
+from ..positional import Value
 from . import cuts
 
 ROWS = tl.constexpr(cuts.ROWS)
@@ -37,7 +38,7 @@ class Strip(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where one tile lies. Tile-shaped fields are `[columns, rows]`."""
+    """Where one tile lies. TileSpec-shaped fields are `[columns, rows]`."""
 
     column: Value
     row: Value
@@ -63,13 +64,13 @@ class GroupColumns(NamedTuple):
 
 @triton.jit
 def strip_of(sizes: Value, VIEW: tl.constexpr, REVERSE: tl.constexpr) -> Value:
-    plane, numel, columns, rows, span, split_slots, block_columns = tiles.reveal(sizes[0], VIEW.wide)
-    blocks, channels, inner, image_rows = tiles.reveal_divisors(sizes[1], VIEW.wide)
+    plane, numel, columns, rows, span, split_slots, block_columns = unspecialized.decode_ints(
+        sizes[0], VIEW.wide
+    )
+    blocks, channels, inner, image_rows = unspecialized.decode_divisors(sizes[1], VIEW.wide)
     V: tl.constexpr = VIEW.channel_vector
     channel_count = channels.size // V * V
-    split, block = tiles.divide(
-        tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0), blocks
-    )
+    split, block = divide(tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0), blocks)
     start = split * span * VIEW.rows
     stop = start + tl.minimum(span * VIEW.rows, rows - start)
     if VIEW.kind == GROUPED:
@@ -85,11 +86,11 @@ def strip_of(sizes: Value, VIEW: tl.constexpr, REVERSE: tl.constexpr) -> Value:
 
     partial, leads = split * columns + column, exists
     if V > 1:
-        channel = tiles.divide_runs(column, channels, V)[1]
+        channel = divide_vectors(column, channels, V)[1]
         leads = column < channel_count
     elif VIEW.kind == ROWS:
-        plane_index, within = tiles.divide(column, inner)
-        period, channel = tiles.divide(plane_index, channels)
+        plane_index, within = divide(column, inner)
+        period, channel = divide(plane_index, channels)
         slot = period * inner.size + within
         partial, leads = (split * split_slots + slot) * channel_count + channel, slot == 0
     else:
@@ -167,7 +168,7 @@ def place(strip: Value, first_row: Value, VIEW: tl.constexpr, STEP: tl.constexpr
             strip.columns - strip.first_column <= VIEW.columns
         )
     else:
-        image, within = tiles.divide_runs(row, strip.image_rows, V if STEP == 1 else 1)
+        image, within = divide_vectors(row, strip.image_rows, V if STEP == 1 else 1)
         if VIEW.kind == ROWS:
             offsets = column[:, None] + (row * strip.columns)[None, :]
             if V == 1:  # The last row may be short.
@@ -241,7 +242,7 @@ def count(strip: Value, stop: Value, VIEW: tl.constexpr) -> Value:
         begin, end = _own_lanes(strip, VIEW)
         total = stop * (end - begin)
     elif VIEW.kind == ROUNDED:
-        image, within = tiles.divide(stop, strip.image_rows)
+        image, within = divide(stop, strip.image_rows)
         lead = (column + image * strip.channels) * strip.plane & 7
         total = image * strip.plane + tl.minimum(tl.maximum(within - lead, 0), strip.plane)
     else:
@@ -263,10 +264,10 @@ def by_channel(strip: Value, values: Value, VIEW: tl.constexpr) -> Value:
 def load(pointer: Value, at: Value, VIEW: tl.constexpr) -> Value:
     """Load a tile of a tensor that is laid out like x, in the accumulator type."""
     if VIEW.ragged:
-        tile = tiles.load_to_end(pointer + at.offsets, at.readable, at.in_range, at.at_end)
+        tile = tiles.load_ragged(pointer + at.offsets, at.readable, at.in_range, at.at_end)
     else:
         tile = tl.load(pointer + at.offsets, at.readable, other=0.0)
-    return tiles.widen(tile)
+    return tiles.to_accumulator(tile)
 
 
 @triton.jit
@@ -274,14 +275,16 @@ def load_other(pointer: Value, strides: Value, at: Value, VIEW: tl.constexpr, AC
     """Load a tile of a tensor that may have strides of its own."""
     if ACCESS is None:
         tile = load(pointer, at, VIEW)
-    elif (VIEW.kind == ROUNDED or VIEW.kind == GROUPED) and ACCESS.unit == tiles.PIXELS:
+    elif (VIEW.kind == ROUNDED or VIEW.kind == GROUPED) and ACCESS.contiguous_axis == tiles.PIXELS:
         # It is laid out like x, but with gaps between its images.
-        gap = tiles.reveal(strides, VIEW.wide)[2] // 8 * 8
-        tile = tiles.widen(tl.load(pointer + at.offsets + (at.image * gap)[None, :], at.readable, other=0.0))
+        gap = tiles.decode_strides(strides, VIEW.wide)[2] // 8 * 8
+        tile = tiles.to_accumulator(
+            tl.load(pointer + at.offsets + (at.image * gap)[None, :], at.readable, other=0.0)
+        )
     else:
-        where = tiles.offsets(tiles.reveal(strides, VIEW.wide), at.column, at.row, at.image, ACCESS)
+        where = tiles.offsets(tiles.decode_strides(strides, VIEW.wide), at.column, at.row, at.image, ACCESS)
         mask = at.readable & at.in_range if VIEW.ragged else at.readable
-        tile = tiles.widen(tl.load(pointer + where, mask, other=0.0))
+        tile = tiles.to_accumulator(tl.load(pointer + where, mask, other=0.0))
     return tile
 
 
@@ -289,7 +292,7 @@ def load_other(pointer: Value, strides: Value, at: Value, VIEW: tl.constexpr, AC
 def store(pointer: Value, at: Value, tile: Value, VIEW: tl.constexpr) -> None:
     tile = tile.to(pointer.dtype.element_ty)
     if VIEW.ragged:
-        tiles.store_to_end(pointer + at.offsets, tile, at.writable, at.in_range, at.at_end)
+        tiles.store_ragged(pointer + at.offsets, tile, at.writable, at.in_range, at.at_end)
     else:
         tl.store(pointer + at.offsets, tile, at.writable)
 

@@ -6,23 +6,19 @@ from typing import NamedTuple
 
 from ..._gpu import Gpu
 from ..._plan_tools import cdiv, next_power_of_two
-from ..._schedule import Buffer, Schedule, accumulator
+from ..._schedule import Buffer, Schedule, Shape, accumulator
+from ..channel_loop import plan_grid
+from ..matrix import CHANNELS, VECTOR, Access, PixelMatrix
 from ..planning import (
-    CHANNELS,
     RESIDENT_WARPS,
-    VECTOR,
-    Access,
-    Image,
     Launch,
-    Shape,
-    channel_block,
-    is_wide,
+    channels_last_tile_width,
     make_tile,
-    opaque,
-    registers,
-    shares,
-    span,
+    needs_int64,
+    register_limit,
+    split_loops,
 )
+from ..positional import opaque
 from . import long_windows, runs, walk
 from .formulas import Window
 
@@ -46,7 +42,7 @@ _WALKS_PER_PROCESSOR = 3  # as many as its registers hold in backward
 class _Pass(NamedTuple):
     """What the choice of a kernel and its tile depends on."""
 
-    x: Image
+    x: PixelMatrix
     accesses: list[Access]
     itemsize: int
     reach: int
@@ -90,7 +86,7 @@ def _walk_tile(work: _Pass, gpu: Gpu) -> _Choice:
         and segments < _MAX_SEGMENTS
         and x.channels >= 2 * segments * _SEGMENT_WINDOWS * max(work.reach, 1)
     ):
-        if x.pixels * segments >= gpu.sm_count * _WALK_THREADS * per_thread * _WALKS_PER_PROCESSOR:
+        if x.pixel_count * segments >= gpu.sm_count * _WALK_THREADS * per_thread * _WALKS_PER_PROCESSOR:
             break
         segments *= 2
     return _Choice(walk, turn, _WALK_THREADS * per_thread // segments, _WALK_THREADS // 32, (segments,))
@@ -98,9 +94,9 @@ def _walk_tile(work: _Pass, gpu: Gpu) -> _Choice:
 
 def _choose(work: _Pass, gpu: Gpu) -> _Choice:
     x, reach, itemsize = work.x, work.reach, work.itemsize
-    busy = len(work.accesses) * x.channels * x.pixels * itemsize >= gpu.saturation_bytes
-    most_pixels = max(1, 2 * x.pixels // gpu.sm_count) if work.all_channels and busy else math.inf
-    if reach <= _WALK_REACH and all(access.unit != CHANNELS for access in work.accesses):
+    busy = len(work.accesses) * x.channels * x.pixel_count * itemsize >= gpu.saturation_bytes
+    most_pixels = max(1, 2 * x.pixel_count // gpu.sm_count) if work.all_channels and busy else math.inf
+    if reach <= _WALK_REACH and all(access.contiguous_axis != CHANNELS for access in work.accesses):
         choice = _walk_tile(work, gpu)
         if choice.pixels <= most_pixels:
             return choice
@@ -109,7 +105,7 @@ def _choose(work: _Pass, gpu: Gpu) -> _Choice:
     warps = 4 if work.backward and work.narrow else 8
     two_runs = itemsize == 2 and (work.roomy if work.narrow else reach <= _WALK_REACH)
     elements = 32 * warps * runs.RUN.value * (2 if two_runs else 1)
-    block = max(channel_block(x.channels), runs.RUN.value)
+    block = max(channels_last_tile_width(x.channels), runs.RUN.value)
     while elements // block > most_pixels and block < min(elements, next_power_of_two(x.channels)):
         block *= 2
     return _Choice(long_windows if work.loops else runs, block, elements // block, warps)
@@ -118,30 +114,32 @@ def _choose(work: _Pass, gpu: Gpu) -> _Choice:
 def _plan(
     shape: Shape, strides: tuple[Shape, ...], window: Window, backward: bool, itemsize: int, gpu: Gpu
 ) -> Launch:
-    images = [Image.of(shape, each) for each in strides]
+    images = [PixelMatrix.of(shape, each) for each in strides]
     accesses = [image.access for image in images]
     x, reach = images[-1], window.before + window.after
-    wide = is_wide(*(image.reach for image in images))
+    wide = needs_int64(*(image.max_offset for image in images))
     # In backward, a general power or 64-bit offsets use up the spare registers.
     roomy = reach <= _ROOMY_REACH and (not backward or (window.three_quarters and not wide))
     work = _Pass(x, accesses, itemsize, reach, backward, window.keep_first, roomy)
     kernels, block, pixels, warps, trailing = _choose(work, gpu)
 
-    pixel_blocks, channel_blocks = cdiv(x.pixels, pixels), cdiv(x.channels, block)
+    pixel_blocks, channel_blocks = cdiv(x.pixel_count, pixels), cdiv(x.channels, block)
     fewest = cdiv(_WALK_WINDOWS * reach, block) if kernels is walk else cdiv(_RUNS_CHANNELS, block)
     steps = (
         channel_blocks
         if work.all_channels
-        else span(channel_blocks, pixel_blocks, gpu, RESIDENT_WARPS // warps, at_least=max(fewest, 1))
+        else split_loops(
+            channel_blocks, pixel_blocks, gpu, resident=RESIDENT_WARPS // warps, min_iterations=max(fewest, 1)
+        )
     )
     tile = make_tile(block, pixels, accesses, wide)
     leading: tuple[Shape, ...] = ()
     if kernels is long_windows:
         leading, window = (opaque(window.before, window.after),), window._replace(before=0, after=0)
-    programs, *sizes = shares(x, tile, steps)
+    programs, *sizes = plan_grid(x, tile, steps)
     arguments = (*leading, *sizes, *(image.strides for image in images), tile, window, *accesses, *trailing)
     plain = not backward and reach <= _WALK_REACH and (kernels is walk or not work.narrow)
-    limit = registers(itemsize, wide, plain)
+    limit = register_limit(itemsize, int64_offsets=wide, fits_128=plain)
     kernel = kernels.backward_kernel if backward else kernels.forward_kernel
     return Launch(kernel, programs, warps, arguments, limit)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..tiles import Value
+from ..positional import Value
 
 
 class Window(NamedTuple):

@@ -6,8 +6,9 @@ A program owns some pixels. It reads each element once for every window that hol
 import triton
 import triton.language as tl
 
-from .. import tiles
-from ..tiles import Value
+from .. import tiles, unspecialized
+from ..channel_loop import program_region
+from ..positional import Value
 from . import formulas
 from .runs import first_channel
 
@@ -67,9 +68,12 @@ def forward_kernel(
     Y: tl.constexpr,
 ) -> None:
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    reach = tiles.reveal(reach, TILE.wide)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
-    x_strides, y_strides = tiles.reveal(x_strides, TILE.wide), tiles.reveal(y_strides, TILE.wide)
+    reach = unspecialized.decode_ints(reach, TILE.int64_offsets)
+    pixels, start, stop, channel_count, _ = program_region(sizes, divisors, TILE)
+    x_strides, y_strides = (
+        tiles.decode_strides(x_strides, TILE.int64_offsets),
+        tiles.decode_strides(y_strides, TILE.int64_offsets),
+    )
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
         factor, _inverse = _power(
@@ -111,10 +115,13 @@ def backward_kernel(
     Recomputing them instead would take time quadratic in the window's length.
     """
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    reach = tiles.reveal(reach, TILE.wide)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
-    grad_strides, x_strides = tiles.reveal(grad_strides, TILE.wide), tiles.reveal(x_strides, TILE.wide)
-    strides = tiles.reveal(grad_input_strides, TILE.wide)
+    reach = unspecialized.decode_ints(reach, TILE.int64_offsets)
+    pixels, start, stop, channel_count, _ = program_region(sizes, divisors, TILE)
+    grad_strides, x_strides = (
+        tiles.decode_strides(grad_strides, TILE.int64_offsets),
+        tiles.decode_strides(x_strides, TILE.int64_offsets),
+    )
+    strides = tiles.decode_strides(grad_input_strides, TILE.int64_offsets)
     x = x_pointer, x_strides, channel_count, pixels
 
     later = tiles.zeros(x_pointer, TILE.channels, TILE.pixels)

@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 
 from .. import tiles
-from ..tiles import Value
+from ..channel_loop import program_region
+from ..positional import Value
+from ..tiles import Channels
 from . import formulas
 
 RUN = tl.constexpr(8)
@@ -50,12 +52,14 @@ def _load_around(
     """Return the channels from BEFORE ahead of each run to AFTER behind it."""
     pointer, strides, channel_count, pixels = tensor
     # Loads along channels stay aligned. Others may start anywhere, which saves a tile.
-    AHEAD: tl.constexpr = (BEFORE + RUN - 1) // RUN * RUN if ACCESS.unit == tiles.CHANNELS else BEFORE
+    AHEAD: tl.constexpr = (
+        (BEFORE + RUN - 1) // RUN * RUN if ACCESS.contiguous_axis == tiles.CHANNELS else BEFORE
+    )
     values = ()
     for shift in tl.static_range(-AHEAD, RUN + AFTER, RUN):
         channels = tiles.channels_at(first + shift, channel_count, TILE)
         values += _unzip(tiles.load_raw(pointer, strides, channels, pixels, ACCESS), TILE)
-    return [tiles.widen(value) for value in values[AHEAD - BEFORE : AHEAD + RUN + AFTER]]
+    return [tiles.to_accumulator(value) for value in values[AHEAD - BEFORE : AHEAD + RUN + AFTER]]
 
 
 @triton.jit
@@ -69,7 +73,7 @@ def first_channel(tensor: Value, ACCESS: tl.constexpr) -> Value:
     """Return channel 0 as `[1, pixels]`."""
     pointer, strides, _, pixels = tensor
     channel = tl.arange(0, 1)
-    return tiles.load(pointer, strides, (channel, channel == 0), pixels, ACCESS)
+    return tiles.load(pointer, strides, Channels(channel, channel == 0), pixels, ACCESS)
 
 
 @triton.jit
@@ -89,9 +93,9 @@ def forward_kernel(
     Y: tl.constexpr,
 ) -> None:
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
-    x = x_pointer, tiles.reveal(x_strides, TILE.wide), channel_count, pixels
-    y_strides = tiles.reveal(y_strides, TILE.wide)
+    pixels, start, stop, channel_count, _ = program_region(sizes, divisors, TILE)
+    x = x_pointer, tiles.decode_strides(x_strides, TILE.int64_offsets), channel_count, pixels
+    y_strides = tiles.decode_strides(y_strides, TILE.int64_offsets)
     first_x = first_channel(x, X) if WINDOW.keep_first else tiles.zeros(x_pointer, 1, TILE.pixels)
     first_squared = first_x * first_x
 
@@ -131,10 +135,10 @@ def backward_kernel(
     REACH: tl.constexpr = WINDOW.before + WINDOW.after
     V: tl.constexpr = TILE.channel_vector
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
-    grad = grad_pointer, tiles.reveal(grad_strides, TILE.wide), channel_count, pixels
-    x = x_pointer, tiles.reveal(x_strides, TILE.wide), channel_count, pixels
-    grad_input_strides = tiles.reveal(grad_input_strides, TILE.wide)
+    pixels, start, stop, channel_count, _ = program_region(sizes, divisors, TILE)
+    grad = grad_pointer, tiles.decode_strides(grad_strides, TILE.int64_offsets), channel_count, pixels
+    x = x_pointer, tiles.decode_strides(x_strides, TILE.int64_offsets), channel_count, pixels
+    grad_input_strides = tiles.decode_strides(grad_input_strides, TILE.int64_offsets)
     first_x = first_channel(x, X) if WINDOW.keep_first else tiles.zeros(x_pointer, 1, TILE.pixels)
     first_squared = first_x * first_x
     later = tiles.zeros(x_pointer, TILE.channels // RUN, TILE.pixels)

@@ -9,14 +9,15 @@ import triton
 import triton.language as tl
 
 from .. import tiles
-from ..tiles import Value
+from ..channel_loop import program_region
+from ..positional import Value
 from . import formulas
 
 
 @triton.jit
 def _line(pointer: Value, strides: Value, pixels: Value, WIDE: tl.constexpr, ACCESS: tl.constexpr) -> Value:
     """Return the pointers to these pixels in channel 0, their mask, and the step to the next channel."""
-    strides = tiles.reveal(strides, WIDE)
+    strides = tiles.decode_strides(strides, WIDE)
     where = tiles.offsets(strides, tl.arange(0, 1), pixels[0], pixels[1], ACCESS)
     return pointer + where, pixels[2][None, :], strides[0] // ACCESS.vector * ACCESS.vector
 
@@ -32,7 +33,7 @@ def _segments(start: Value, stop: Value, SEGMENTS: tl.constexpr) -> Value:
 @triton.jit
 def _load(line: Value, channel: Value, stop: Value) -> Value:
     pointers, mask, stride = line
-    return tiles.widen(
+    return tiles.to_accumulator(
         tl.load(pointers + channel * stride, mask & (channel >= 0) & (channel < stop), other=0.0)
     )
 
@@ -62,11 +63,11 @@ def forward_kernel(
 ) -> None:
     TURN: tl.constexpr = TILE.channels
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
+    pixels, start, stop, channel_count, _ = program_region(sizes, divisors, TILE)
     start, stop, length = _segments(start, stop, SEGMENTS)
     x, y = (
-        _line(x_pointer, x_strides, pixels, TILE.wide, X),
-        _line(y_pointer, y_strides, pixels, TILE.wide, Y),
+        _line(x_pointer, x_strides, pixels, TILE.int64_offsets, X),
+        _line(y_pointer, y_strides, pixels, TILE.int64_offsets, Y),
     )
     first = (
         _load(x, tl.zeros((1, 1), tl.int32), channel_count)
@@ -117,11 +118,11 @@ def backward_kernel(
     REACH: tl.constexpr = WINDOW.before + WINDOW.after
     TURN: tl.constexpr = TILE.channels
     numbers = formulas.constants(x_pointer, coefficient, beta, k)
-    pixels, start, stop, channel_count, _ = tiles.share_of(sizes, divisors, TILE)
+    pixels, start, stop, channel_count, _ = program_region(sizes, divisors, TILE)
     start, stop, length = _segments(start, stop, SEGMENTS)
-    grad = _line(grad_pointer, grad_strides, pixels, TILE.wide, GRAD)
-    x = _line(x_pointer, x_strides, pixels, TILE.wide, X)
-    grad_input = _line(grad_input_pointer, grad_input_strides, pixels, TILE.wide, GRAD_INPUT)
+    grad = _line(grad_pointer, grad_strides, pixels, TILE.int64_offsets, GRAD)
+    x = _line(x_pointer, x_strides, pixels, TILE.int64_offsets, X)
+    grad_input = _line(grad_input_pointer, grad_input_strides, pixels, TILE.int64_offsets, GRAD_INPUT)
     zero = tiles.zeros(x_pointer, SEGMENTS, TILE.pixels)
     first = _load(x, tl.zeros((1, 1), tl.int32), channel_count) if WINDOW.keep_first else zero
     first_squared = first * first

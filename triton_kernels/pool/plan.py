@@ -5,24 +5,20 @@ from typing import NamedTuple
 
 from ..._gpu import Gpu
 from ..._plan_tools import cdiv, next_power_of_two, round_up
+from ..._schedule import Shape
+from ..matrix import CHANNELS, PIXELS, VECTOR, PixelMatrix
 from ..planning import (
-    CHANNELS,
     MAX_PROGRAMS,
-    PIXELS,
-    VECTOR,
-    Image,
     Launch,
-    Shape,
-    Tile,
-    best_block,
-    channel_block,
-    divisors,
-    is_wide,
+    TileSpec,
+    best_tile_length,
+    channels_last_tile_width,
     make_tile,
-    opaque,
-    span,
+    needs_int64,
+    split_loops,
     tile_elements,
 )
+from ..positional import divisors, opaque
 from ..resampling import MAX_PIXELS, plan_resampling
 from . import windows
 from .reductions import band_kernel, finish_kernel, planes_kernel
@@ -62,9 +58,9 @@ def _reach(shape: Shape, pooled: Shape) -> int:
 
 def _plan_gather(
     shape: Shape,
-    source: Image,
+    source: PixelMatrix,
     result_shape: Shape,
-    result: Image,
+    result: PixelMatrix,
     backward: bool,
     itemsize: int,
     gpu: Gpu,
@@ -94,38 +90,42 @@ def _splits(steps: int, programs: int, gpu: Gpu, windows: int = 1) -> int:
     """
     if programs >= 2 * _RESIDENT * gpu.sm_count:
         return 1
-    splits = cdiv(steps, span(steps, programs, gpu, _RESIDENT, at_least=_LARGE_STEPS * windows))
+    splits = cdiv(
+        steps, split_loops(steps, programs, gpu, resident=_RESIDENT, min_iterations=_LARGE_STEPS * windows)
+    )
     saved_steps = steps - cdiv(steps, splits)
     enough_programs = 2 * programs >= gpu.sm_count or programs * steps * _TILE_BYTES < gpu.saturation_bytes
     return 1 if saved_steps < _SMALL_STEPS and enough_programs else splits
 
 
-def _with_finish(pool: Launch, y: Image, splits: int, inner: int) -> Plan:
+def _with_finish(pool: Launch, y: PixelMatrix, splits: int, inner: int) -> Plan:
     if splits == 1:
         return Plan(pool)
-    count = y.channels * y.pixels
+    count = y.channels * y.pixel_count
     # The tile holds most of an output's partial sums, so a program waits for memory only once or twice.
     outputs, at_once = (512, 4) if splits <= 4 else (32, 32) if splits <= 32 else (8, 512)
-    tile = Tile(outputs, at_once, 1, 1, 1, is_wide(count * splits))
+    tile = TileSpec(outputs, at_once, 1, 1, 1, needs_int64(count * splits))
     finish = Launch(finish_kernel, cdiv(count, tile.channels), 4, (opaque(count, splits, inner), tile))
     return Plan(pool, splits, finish)
 
 
-def _plan_planes(x: Image, y: Image, itemsize: int, gpu: Gpu) -> Plan:
+def _plan_planes(x: PixelMatrix, y: PixelMatrix, itemsize: int, gpu: Gpu) -> Plan:
     planes, elements = x.images * x.channels, tile_elements(itemsize)
-    length = round_up(x.plane + VECTOR - math.gcd(x.plane, VECTOR), VECTOR)
+    length = round_up(x.plane_size + VECTOR - math.gcd(x.plane_size, VECTOR), VECTOR)
     # Long tiles hold few planes each, so they are for filling the GPU when there are few.
     enough = _RESIDENT * gpu.sm_count * elements
     blocks = [block for block in (elements, 1024) if planes * block // 4 < enough] + [256, 64, 16]
-    pixels = best_block(length, blocks, enough=0.75)
+    pixels = best_tile_length(length, blocks, min_utilization=0.75)
     if itemsize == 2 and length <= pixels <= 256 and planes * pixels >= 2 * elements * gpu.sm_count:
         elements *= 2  # A program has one turn, and its set-up would cost as much as that.
-    vector = VECTOR if x.plane % VECTOR == 0 else 1
-    wide = is_wide(planes * x.plane + elements * x.plane // pixels)
-    tile = Tile(elements // pixels, pixels, channel_vector=1, pixel_vector=vector, plane_vector=1, wide=wide)
+    vector = VECTOR if x.plane_size % VECTOR == 0 else 1
+    wide = needs_int64(planes * x.plane_size + elements * x.plane_size // pixels)
+    tile = TileSpec(
+        elements // pixels, pixels, channel_vector=1, pixel_vector=vector, plane_vector=1, int64_offsets=wide
+    )
     programs, steps = cdiv(planes, tile.channels), cdiv(length, pixels)
     splits = _splits(steps, programs, gpu)
-    sizes = opaque(planes, x.plane, length, cdiv(steps, splits)), divisors(splits)
+    sizes = opaque(planes, x.plane_size, length, cdiv(steps, splits)), divisors(splits)
     return _with_finish(Launch(planes_kernel, programs * splits, 4, (*sizes, tile)), y, splits, 1)
 
 
@@ -153,46 +153,59 @@ def _band_channels(channels: int, window_pixels: int) -> int:
     if channels % (2 * VECTOR):  # Pixels straddle sectors, so narrow pieces of them would waste much.
         return min(next_power_of_two(channels), 128)
     # A wider tile gives each thread more of a small window, and leaves less to add up across threads.
-    return 128 if window_pixels <= _LARGE_WINDOW and channels >= 512 else channel_block(channels)
+    return 128 if window_pixels <= _LARGE_WINDOW and channels >= 512 else channels_last_tile_width(channels)
 
 
 def _plan_band(
-    shape: Shape, x: Image, pooled: Shape, y: Image, even: int, backward: bool, itemsize: int, gpu: Gpu
+    shape: Shape,
+    x: PixelMatrix,
+    pooled: Shape,
+    y: PixelMatrix,
+    even: int,
+    backward: bool,
+    itemsize: int,
+    gpu: Gpu,
 ) -> Plan:
     (height, width), (pooled_height, pooled_width) = shape[2:], pooled[2:]
     if pooled_width == 1 and height % pooled_height == 0:  # Each window is one run of pixels.
-        height, width = pooled_height, x.plane // pooled_height
+        height, width = pooled_height, x.plane_size // pooled_height
     if x.can_merge_planes() and y.can_merge_planes():
         x, y = x.merge_planes(), y.merge_planes()
     read, elements = x.access, tile_elements(itemsize)
     longest = _longest_window(pooled_width, width)
-    if read.unit == CHANNELS:
+    if read.contiguous_axis == CHANNELS:
         window_pixels = longest * _longest_window(pooled_height, height)
         widest, group = elements // _band_channels(x.channels, window_pixels), 1
-        columns = best_block(longest, [widest >> shift for shift in range(8) if widest >> shift], 0.65)
+        columns = best_tile_length(longest, [widest >> shift for shift in range(8) if widest >> shift], 0.65)
     else:
         read = read._replace(vector=math.gcd(read.vector, width))
         columns, group = _band_columns(width, pooled_width, read.vector)
         if even:
-            columns = best_block(width, (512, 256, 128, 64))
+            columns = best_tile_length(width, (512, 256, 128, 64))
             group = columns // even
     block = min(elements // columns, next_power_of_two(x.channels))
 
     channel_blocks, groups = cdiv(x.channels, block), cdiv(pooled_width, group)
     programs = channel_blocks * groups * pooled_height * x.images
     # A window's first vector may start before it, unless all windows start on one.
-    lead = 0 if read.unit == CHANNELS or width % (pooled_width * read.vector) == 0 else read.vector - 1
+    lead = (
+        0
+        if read.contiguous_axis == CHANNELS or width % (pooled_width * read.vector) == 0
+        else read.vector - 1
+    )
     chunks = 1 if group > 1 else cdiv(min(longest + lead, width), columns)
     steps = _longest_window(pooled_height, height) * chunks
     splits = 1 if even else _splits(steps, programs, gpu, group)
-    inner = y.channels if y.access.unit == CHANNELS and y.pixels > 1 else 1
+    inner = y.channels if y.access.contiguous_axis == CHANNELS and y.pixel_count > 1 else 1
     target = y
     if splits > 1:
-        plane = y.plane * splits
+        plane = y.plane_size * splits
         strides = (1, inner) if inner > 1 else (plane, 1)
-        target = Image(y.images, y.channels, plane, y.channels * plane, *strides)
+        target = PixelMatrix(y.images, y.channels, plane, y.channels * plane, *strides)
     write = target.access._replace(vector=1)
-    tile = make_tile(block, columns, (read,), is_wide(x.reach, target.reach, _reach(shape, pooled)))
+    tile = make_tile(
+        block, columns, (read,), needs_int64(x.max_offset, target.max_offset, _reach(shape, pooled))
+    )
     sizes = opaque(x.channels, group, cdiv(steps, splits))
     counts = divisors(height, width, pooled_height, pooled_width, channel_blocks, splits, groups, chunks)
     warps = min(max(block * columns // 1024, 1), 4)
@@ -208,9 +221,14 @@ def _plan_band(
 def plan_forward(
     shape: Shape, strides: Shape, pooled: Shape, pooled_strides: Shape, itemsize: int, gpu: Gpu
 ) -> Plan:
-    x, y = Image.of(shape, strides), Image.of(pooled, pooled_strides)
-    along_rows = x.access.unit == PIXELS
-    if y.plane == 1 and along_rows and x.can_merge_planes() and x.merge_planes().channel_stride == x.plane:
+    x, y = PixelMatrix.of(shape, strides), PixelMatrix.of(pooled, pooled_strides)
+    along_rows = x.access.contiguous_axis == PIXELS
+    if (
+        y.plane_size == 1
+        and along_rows
+        and x.can_merge_planes()
+        and x.merge_planes().channel_stride == x.plane_size
+    ):
         return _plan_planes(x, y, itemsize, gpu)
 
     tallest, widest = map(_longest_window, pooled[2:], shape[2:])
@@ -228,9 +246,9 @@ def plan_forward(
 
 def _plan_windows(
     shape: Shape,
-    source: Image,
+    source: PixelMatrix,
     result_shape: Shape,
-    result: Image,
+    result: PixelMatrix,
     backward: bool,
     itemsize: int,
     gpu: Gpu,
@@ -238,11 +256,11 @@ def _plan_windows(
     """Sum each window by a thread or, if windows are large or few, by a program."""
     tallest, widest = map(_longest_window, result_shape[2:], shape[2:])
     gather = _plan_gather(shape, source, result_shape, result, backward, itemsize, gpu)
-    busy = source.channels * source.pixels * itemsize >= gpu.saturation_bytes
+    busy = source.channels * source.pixel_count * itemsize >= gpu.saturation_bytes
     starved = (2 * gather.programs < gpu.sm_count and busy) or (
         gather.programs < gpu.sm_count and tallest * widest >= _LARGE_WINDOW
     )
-    if widest >= _WIDE_WINDOW or (result.plane == 1 and not backward) or starved:
+    if widest >= _WIDE_WINDOW or (result.plane_size == 1 and not backward) or starved:
         band = _plan_band(shape, source, result_shape, result, 0, backward, itemsize, gpu)
         if band.pool.programs <= MAX_PROGRAMS:  # or else the windows are tiny
             return band
@@ -266,7 +284,7 @@ def _table_size(shape: Shape, pooled: Shape) -> int:
 def plan_backward(
     pooled: Shape, pooled_strides: Shape, shape: Shape, strides: Shape, itemsize: int, gpu: Gpu
 ) -> Plan:
-    grad, grad_input = Image.of(pooled, pooled_strides), Image.of(shape, strides)
+    grad, grad_input = PixelMatrix.of(pooled, pooled_strides), PixelMatrix.of(shape, strides)
     if pooled[2] > shape[2] or pooled[3] > shape[3]:
         return _plan_windows(pooled, grad, shape, grad_input, True, itemsize, gpu)
     kinds = tuple(map(_kind, shape[2:], pooled[2:]))
@@ -287,7 +305,7 @@ def plan_backward(
         )
 
     # Along channels, one load serves a whole vector. Along pixels, each element would take up to four.
-    if overlaps and grad_input.access.unit == PIXELS and (entries := _table_size(shape, pooled)):
+    if overlaps and grad_input.access.contiguous_axis == PIXELS and (entries := _table_size(shape, pooled)):
         tabled = spread(entries, tile_divisor=1)
         *_, tile, _, _ = tabled.arguments
         if tile.pixels == MAX_PIXELS:

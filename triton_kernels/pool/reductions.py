@@ -7,8 +7,10 @@ with the splits of each pixel side by side, and `finish_kernel` adds them.
 import triton
 import triton.language as tl
 
-from .. import tiles
-from ..tiles import Value
+from .. import tiles, unspecialized
+from ..division import divide
+from ..positional import Value
+from ..tiles import Pixels
 from .windows import window, window_size
 
 
@@ -18,9 +20,9 @@ def planes_kernel(x: Value, y: Value, sizes: Value, divisors: Value, TILE: tl.co
 
     Each plane's range is widened to 16-byte bounds, and its neighbours' elements are dropped afterwards.
     """
-    plane_count, plane, length, steps = tiles.reveal(sizes, TILE.wide)
-    (splits,) = tiles.reveal_divisors(divisors, TILE.wide)
-    block, split = tiles.divide(tl.program_id(0), splits)
+    plane_count, plane, length, steps = unspecialized.decode_ints(sizes, TILE.int64_offsets)
+    (splits,) = unspecialized.decode_divisors(divisors, TILE.int64_offsets)
+    block, split = divide(tl.program_id(0), splits)
     first_plane = block * TILE.channels
     index, exists = tiles.channels_at(first_plane, plane_count, TILE)
     begin = (index * plane)[:, None]
@@ -33,15 +35,17 @@ def planes_kernel(x: Value, y: Value, sizes: Value, divisors: Value, TILE: tl.co
     start = split * steps * TILE.pixels
     for first in range(start, tl.minimum(start + steps * TILE.pixels, length), TILE.pixels):
         where = (begin >> 3) * 8 + (first + tl.arange(0, TILE.pixels))[None, :]
-        tile = tiles.widen(tl.load(x + where, where < readable, other=0.0))
+        tile = tiles.to_accumulator(tl.load(x + where, where < readable, other=0.0))
         if TILE.pixel_vector == 1:  # One unsigned comparison tests both ends.
-            tile = tl.where((where - begin).to(tl.uint64 if TILE.wide else tl.uint32) < plane, tile, 0.0)
+            tile = tl.where(
+                (where - begin).to(tl.uint64 if TILE.int64_offsets else tl.uint32) < plane, tile, 0.0
+            )
         total += tl.sum(tile.reshape(TILE.channels, TILE.pixels // 8, 8), 2)
     result = tl.sum(total, 1)
     if (split == 0) & (tl.minimum(first_plane + TILE.channels, plane_count) * plane > whole):
         rest = whole + tl.arange(0, 8)[None, :]
         in_plane = (rest >= begin) & (rest < end)
-        result += tl.sum(tiles.widen(tl.load(x + rest + 0 * begin, in_plane, other=0.0)), 1)
+        result += tl.sum(tiles.to_accumulator(tl.load(x + rest + 0 * begin, in_plane, other=0.0)), 1)
     tl.store(y + index * splits.size + split, (result / plane).to(y.dtype.element_ty), exists)
 
 
@@ -65,14 +69,17 @@ def band_kernel(
     if one tile is wide enough for them all. EVEN is their width, if they tile it exactly, and else 0.
     BACKWARD, for an output larger than the input, weighs the terms as `gather_kernel` does.
     """
-    channel_count, group, share = tiles.reveal(sizes, TILE.wide)
-    counts = tiles.reveal_divisors(divisors, TILE.wide)
+    channel_count, group, share = unspecialized.decode_ints(sizes, TILE.int64_offsets)
+    counts = unspecialized.decode_divisors(divisors, TILE.int64_offsets)
     height, width, pooled_height, pooled_width, channel_blocks, splits, groups, chunks = counts
-    x_strides, y_strides = tiles.reveal(x_strides, TILE.wide), tiles.reveal(y_strides, TILE.wide)
-    rest, block = tiles.divide(tl.program_id(0), channel_blocks)
-    rest, split = tiles.divide(rest, splits)
-    rest, group_index = tiles.divide(rest, groups)
-    image, output_row = tiles.divide(rest, pooled_height)
+    x_strides, y_strides = (
+        tiles.decode_strides(x_strides, TILE.int64_offsets),
+        tiles.decode_strides(y_strides, TILE.int64_offsets),
+    )
+    rest, block = divide(tl.program_id(0), channel_blocks)
+    rest, split = divide(rest, splits)
+    rest, group_index = divide(rest, groups)
+    image, output_row = divide(rest, pooled_height)
     channels = tiles.channels_at(block * TILE.channels, channel_count, TILE)
     first_output = group_index * group
     last_output = tl.minimum(first_output + group, pooled_width.size)
@@ -86,11 +93,11 @@ def band_kernel(
 
     total = tiles.zeros(x, TILE.channels, TILE.pixels)
     for step in range(split * share, tl.minimum((split + 1) * share, (bottom - top) * chunks.size)):
-        row, chunk = tiles.divide(step, chunks)
+        row, chunk = divide(step, chunks)
         column = columns + chunk * TILE.pixels
         origin = (image * height.size + top + row) * (width.size // V * V)
         tile = tiles.load(
-            x, x_strides, channels, (origin + column, images, column < (right + V - 1) // V * V), X
+            x, x_strides, channels, Pixels(origin + column, images, column < (right + V - 1) // V * V), X
         )
         if V > 1 and EVEN == 0:
             tile = tl.where(((column >= left) & (column < right))[None, :], tile, 0.0)
@@ -103,18 +110,18 @@ def band_kernel(
     if EVEN > 0:
         output = first_output + tl.arange(0, TILE.pixels // EVEN)
         sums = tl.sum(total.reshape(TILE.channels, TILE.pixels // EVEN, EVEN), 2)
-        pixels = origin + output, image + tl.zeros_like(output), output < pooled_width.size
+        pixels = Pixels(origin + output, image + tl.zeros_like(output), output < pooled_width.size)
         tiles.store(y, y_strides, channels, pixels, sums * (1 / ((bottom - top) * EVEN).to(sums.dtype)), Y)
     else:
         for output in range(first_output, last_output):
             start, stop = window(output, pooled_width, width)
-            if X.unit == tiles.CHANNELS:  # one window to a program
+            if X.contiguous_axis == tiles.CHANNELS:  # one window to a program
                 sums = tl.sum(total, 1)
             else:
                 inside = ((columns >= start) & (columns < stop)) | (group == 1)
                 sums = tl.sum(tl.where(inside[None, :], total, 0.0), 1)
             pixel = (origin + output) * splits.size + split + tl.arange(0, 1)
-            pixels = pixel, image + tl.zeros_like(pixel), pixel >= 0
+            pixels = Pixels(pixel, image + tl.zeros_like(pixel), pixel >= 0)
             if not BACKWARD:
                 sums *= 1 / ((bottom - top) * (stop - start)).to(sums.dtype)
             tiles.store(y, y_strides, channels, pixels, sums[:, None], Y)
@@ -123,7 +130,7 @@ def band_kernel(
 @triton.jit
 def finish_kernel(partials: Value, y: Value, sizes: Value, TILE: tl.constexpr) -> None:
     """A program adds the partial results of some outputs, in `partials[outputs / inner, splits, inner]`."""
-    count, splits, inner = tiles.reveal(sizes, TILE.wide)
+    count, splits, inner = unspecialized.decode_ints(sizes, TILE.int64_offsets)
     output, exists = tiles.channels_at(tl.program_id(0).to(count.dtype) * TILE.channels, count, TILE)
     origin = output // inner * splits * inner + output % inner
     total = tiles.zeros(partials, TILE.pixels, TILE.channels)

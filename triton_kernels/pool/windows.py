@@ -5,8 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .. import tiles
-from ..tiles import Value
+from .. import tiles, unspecialized
+from ..channel_loop import program_region
+from ..division import divide
+from ..positional import Value
+from ..resampling import split_pixels
+from ..tiles import Pixels
 
 # How an axis's windows lie, where it has no more outputs than inputs.
 SINGLE = tl.constexpr(0)  # one window
@@ -30,7 +34,7 @@ def window(index: Value, count: Value, length: Value) -> Value:
     `count` and `length` are divisors.
     """
     start = index * length.size
-    return tiles.divide(start, count)[0], tiles.divide(start + length.size + count.size - 1, count)[0]
+    return divide(start, count)[0], divide(start + length.size + count.size - 1, count)[0]
 
 
 @triton.jit
@@ -61,21 +65,21 @@ def gather_kernel(
     Forward, it divides each sum by its window's area. BACKWARD, it divides each term by the area that the
     term averaged.
     """
-    tallest, widest = tiles.reveal(longest, TILE.wide)
-    height, width, source_height, source_width = tiles.reveal_divisors(geometry, TILE.wide)
-    source_strides = tiles.reveal(source_strides, TILE.wide)
-    result_strides = tiles.reveal(result_strides, TILE.wide)
-    pixels, start, stop, channel_count, within = tiles.share_of(sizes, divisors, TILE)
+    tallest, widest = unspecialized.decode_ints(longest, TILE.int64_offsets)
+    height, width, source_height, source_width = unspecialized.decode_divisors(geometry, TILE.int64_offsets)
+    source_strides = tiles.decode_strides(source_strides, TILE.int64_offsets)
+    result_strides = tiles.decode_strides(result_strides, TILE.int64_offsets)
+    pixels, start, stop, channel_count, within = program_region(sizes, divisors, TILE)
     _, image, exists = pixels
-    within, lane, per_pixel = tiles.split_pixels(within, inner, TILE.wide)
-    row, column = tiles.divide(within, width)
+    within, lane, per_pixel = split_pixels(within, inner, TILE.int64_offsets)
+    row, column = divide(within, width)
     top, bottom = window(row, height, source_height)
     left, right = window(column, width, source_width)
     corner = ((image * source_height.size + top) * source_width.size + left) * per_pixel + lane
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
-        read = tiles.readable_channels(channels, channel_count, SOURCE)
+        read = tiles.clamp_channels(channels, channel_count, SOURCE)
         total = tiles.zeros(source, TILE.channels, TILE.pixels)
         # A loop of one constant turn vanishes. Offsets and weights then stay in registers across channels.
         for first_i in range(0, 1 if TAPS.whole else tallest, TAPS.rows):
@@ -84,7 +88,7 @@ def gather_kernel(
                 for tap in tl.static_range(TAPS.rows * TAPS.columns):
                     i, j = first_i + tap // TAPS.columns, first_j + tap % TAPS.columns
                     in_window = exists & (top + i < bottom) & (left + j < right)
-                    places = corner + (i * source_width.size + j) * per_pixel, image, in_window
+                    places = Pixels(corner + (i * source_width.size + j) * per_pixel, image, in_window)
                     terms += (tiles.load(source, source_strides, read, places, SOURCE),)
                 for tap in tl.static_range(TAPS.rows * TAPS.columns):
                     term = terms[tap]
@@ -104,9 +108,9 @@ def _feeds(index: Value, inputs: Value, outputs: Value, KIND: tl.constexpr) -> V
     if KIND == SINGLE:
         taps = ((tl.zeros_like(index), inputs.size),)
     else:
-        first = tiles.divide(index * outputs.size, inputs)[0]
+        first = divide(index * outputs.size, inputs)[0]
         if KIND == DISJOINT:
-            taps = ((first, tiles.divide(inputs.size, outputs)[0]),)
+            taps = ((first, divide(inputs.size, outputs)[0]),)
         else:
             # An input in one window takes half of it twice, which spares the loop a mask for each tap.
             size = window_size(first, outputs, inputs)
@@ -130,7 +134,7 @@ def _zone(index: Value, inputs: Value, outputs: Value) -> Value:
 def _member(zone: Value, inputs: Value, outputs: Value) -> Value:
     """Return the first input of a zone, or any input if the zone is empty."""
     start = ((zone + 1) >> 1) * inputs.size + tl.where(zone & 1 == 0, outputs.size - 1, 0)
-    return tl.minimum(tiles.divide(start, outputs)[0], inputs.size - 1)
+    return tl.minimum(divide(start, outputs)[0], inputs.size - 1)
 
 
 @triton.jit
@@ -143,8 +147,8 @@ def _tabulate(places: Value, sizes: Value, ENTRIES: tl.constexpr) -> Value:
     entry = (band - first_band) * (2 * pooled_width.size) + _zone(column, width, pooled_width)
 
     index = tl.arange(0, ENTRIES)
-    bands = first_band + tiles.divide(index >> 1, pooled_width)[0]
-    images = tiles.divide(bands >> 1, pooled_height)[0]
+    bands = first_band + divide(index >> 1, pooled_width)[0]
+    images = divide(bands >> 1, pooled_height)[0]
     rows = _member(bands - images * (2 * pooled_height.size), height, pooled_height)
     columns = _member(index - (bands - first_band) * (2 * pooled_width.size), width, pooled_width)
     return (images, rows, columns, index <= tl.max(tl.where(exists, entry, 0), 0)), entry.to(tl.int32)
@@ -172,14 +176,14 @@ def spread_kernel(
     An input feeds at most four outputs, so their places and weights stay in registers across channels.
     With ENTRIES, windows are so large that few pixels differ. It computes a table of those, and looks up all.
     """
-    axes = tiles.reveal_divisors(geometry, TILE.wide)
+    axes = unspecialized.decode_divisors(geometry, TILE.int64_offsets)
     height, width, pooled_height, pooled_width = axes
-    grad_strides = tiles.reveal(grad_strides, TILE.wide)
-    grad_input_strides = tiles.reveal(grad_input_strides, TILE.wide)
-    pixels, start, stop, channel_count, within = tiles.share_of(sizes, divisors, TILE)
+    grad_strides = tiles.decode_strides(grad_strides, TILE.int64_offsets)
+    grad_input_strides = tiles.decode_strides(grad_input_strides, TILE.int64_offsets)
+    pixels, start, stop, channel_count, within = program_region(sizes, divisors, TILE)
     _, image, exists = pixels
-    within, lane, per_pixel = tiles.split_pixels(within, inner, TILE.wide)
-    row, column = tiles.divide(within, width)
+    within, lane, per_pixel = split_pixels(within, inner, TILE.int64_offsets)
+    row, column = divide(within, width)
     if ENTRIES > 0:
         places, entry = _tabulate((image, row, column, exists), axes, ENTRIES)
         image, row, column, exists = places
@@ -195,14 +199,14 @@ def spread_kernel(
         for j in tl.static_range(len(columns)):
             output = (image * pooled_height.size + rows[i][0]) * pooled_width.size + columns[j][0]
             weight = one / (one * rows[i][1] * columns[j][1])
-            taps += (((output * per_pixel + lane, image, exists), weight),)
+            taps += ((Pixels(output * per_pixel + lane, image, exists), weight),)
 
     for first in range(start, stop, TILE.channels):
         channels = tiles.channels_at(first, channel_count, TILE)
-        read = tiles.readable_channels(channels, channel_count, GRAD)
-        total = tiles.load(grad_output, grad_strides, read, taps[0][0], GRAD) * taps[0][1]
+        read = tiles.clamp_channels(channels, channel_count, GRAD)
+        total = tiles.load(grad_output, grad_strides, read, Pixels(*taps[0][0]), GRAD) * taps[0][1]
         for tap in tl.static_range(1, len(taps)):
-            total += tiles.load(grad_output, grad_strides, read, taps[tap][0], GRAD) * taps[tap][1]
+            total += tiles.load(grad_output, grad_strides, read, Pixels(*taps[tap][0]), GRAD) * taps[tap][1]
         if ENTRIES > 0:
             table = total.to(grad_input.dtype.element_ty).reshape(TILE.channels * ENTRIES)
             total = tl.gather(table, entry, 0).reshape(TILE.channels, TILE.pixels)
