@@ -27,10 +27,12 @@ HAS_GPU = torch.cuda.is_available()
 MODEL = "resnet18.a1_in1k"
 TABBY_CAT = 281  # among ImageNet's classes
 DEVICE = "cuda" if HAS_GPU else "cpu"
-# Of the largest value: float32 rounding through 18 layers stays well below it.
+# The largest difference from stock, relative to the largest value. The rounding of float32 through 18 layers
+# stays well below it.
 TOLERANCE = 1e-3
-# Of the norm. Rounding can put a few of two million ReLU inputs on the other side of zero, and each of those
-# changes the gradients before it.
+# The same for gradients, relative to their norm. It is looser because rounding can put a few of the two
+# million ReLU inputs on the other side of zero, and each of those changes the gradients of all earlier
+# layers.
 GRADIENT_TOLERANCE = 1e-2
 
 
@@ -62,28 +64,29 @@ def milliseconds(call: Callable[[], object], repeats: int = 20) -> float:
 
 
 def difference(ours: Tensor, stock: Tensor) -> float:
+    """Return the largest difference, relative to stock's largest value."""
     return ((ours - stock).abs().max() / stock.abs().max()).item()
 
 
-class Pass(NamedTuple):
+class PassResults(NamedTuple):
     logits: Tensor
     gradients: Tensor  # of all the parameters, end to end
     statistics: Tensor  # all the running means and variances afterwards
 
 
-def run_pass(model: nn.Module, photograph: Tensor) -> Pass:
+def run_pass(model: nn.Module, photograph: Tensor) -> PassResults:
     """Run forward, and backward from the loss of calling the photograph a tabby cat."""
     logits = model(photograph)
     loss = nn.functional.cross_entropy(logits, torch.tensor([TABBY_CAT], device=logits.device))
     gradients = torch.autograd.grad(loss, list(model.parameters()))
-    return Pass(
+    return PassResults(
         logits.detach(),
         torch.cat([gradient.flatten() for gradient in gradients]),
         torch.cat([buffer for buffer in model.buffers() if buffer.is_floating_point()]),
     )
 
 
-def gradient_difference(ours: Pass, stock: Pass) -> float:
+def gradient_difference(ours: PassResults, stock: PassResults) -> float:
     return ((ours.gradients - stock.gradients).double().norm() / stock.gradients.double().norm()).item()
 
 
@@ -128,6 +131,7 @@ def forward_and_backward(layer: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def compare_layers(photograph: Tensor) -> bool:
+    """Run each layer alone, ours and stock's, and return whether they agree."""
     print("\nThe photograph through each layer. Differences from stock, relative to the largest value:\n")
     times = "stock ms  our ms (batch of 64)" if HAS_GPU else ""
     print(f"{'layer':<19}{'backend':<9}{'output':<9}{'gradient':<10}{times}")
@@ -144,10 +148,11 @@ def compare_layers(photograph: Tensor) -> bool:
         output, gradient = map(
             difference, *(forward_and_backward(layer, photograph) for layer in (ours, stock))
         )
-        known = isinstance(stock, nn.CrossMapLRN2d)
-        agree &= output < TOLERANCE and (known or gradient < TOLERANCE)
+        known_wrong = isinstance(stock, nn.CrossMapLRN2d)
+        agree &= output < TOLERANCE and (known_wrong or gradient < TOLERANCE)
         backend = gpu_nn2d.explain(ours, photograph)[0].backend
-        line = f"{type(stock).__name__:<19}{backend:<9}{output:<9.0e}{f'{gradient:.0e}' + '*' * known:<10}"
+        gradient_text = f"{gradient:.0e}" + "*" * known_wrong
+        line = f"{type(stock).__name__:<19}{backend:<9}{output:<9.0e}{gradient_text:<10}"
         if HAS_GPU:
             batch = photograph.repeat(64, 1, 1, 1)
             for layer in (stock, ours):
@@ -158,7 +163,7 @@ def compare_layers(photograph: Tensor) -> bool:
 
 
 def choose_backends() -> dict[str, Callable[[str], AbstractContextManager[Any]]]:
-    """Return the backends to show, each with what selects it and makes it run on this machine."""
+    """Return the backends to show, each with a context that selects it and lets it run on this machine."""
     if HAS_GPU:
         torch.backends.cudnn.allow_tf32 = False  # so that differences come from our layers alone
         print(f"Running on {torch.cuda.get_device_name()}.")

@@ -18,7 +18,7 @@ CLASSES = 4
 STEPS = 30
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     """An ordinary residual block, with nothing of gpu_nn2d in it."""
 
     def __init__(self, channels: int) -> None:
@@ -46,14 +46,14 @@ def main() -> None:
 
     network = nn.Sequential(
         nn.Conv2d(CLASSES, 16, 1),
-        Block(16),
-        Block(16),
+        ResidualBlock(16),
+        ResidualBlock(16),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Linear(16, CLASSES),
     )
     model = nn.parallel.DistributedDataParallel(gpu_nn2d.fuse(network.to(device)))
-    # After wrapping, because on the CPU DDP refuses a model that already holds a SyncBatchNorm.
+    # Convert only after wrapping, because on the CPU, DDP refuses a model that already holds a SyncBatchNorm.
     gpu_nn2d.SyncBatchNorm.convert_sync_batchnorm(network)
     report = gpu_nn2d.explain(network, batch(device)[0])
     if dist.get_rank() == 0:

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .bench import comparison, sync_batch_norm
+from .bench import comparison, sync_batch_norm, tables
 from .bench import run as benchmark
 from .bench.clock import GpuClock, RehearsalClock
 from .common.errors import UsageError
@@ -41,7 +41,7 @@ def _bench(options: argparse.Namespace) -> bool:
     )
     folder = options.results or (Path(tempfile.mkdtemp()) if options.rehearse else RESULTS)
     rows = benchmark.run(selection, clock, folder, options.again)
-    print(*comparison.failure_lines(rows), comparison.summary(rows), sep="\n")
+    print(*tables.failure_lines(rows), tables.summary(rows), sep="\n")
     return not any(row.contender in comparison.OURS for row in comparison.failures(rows))
 
 

@@ -1,4 +1,4 @@
-"""Checks the model of bytes against what whole launches touch, on shapes small enough to execute in full."""
+"""Tests the model of bytes against the emulator's count, on shapes small enough to execute in full."""
 
 from collections.abc import Sequence
 
@@ -6,18 +6,23 @@ import torch
 
 from ..emulator import execution, launches
 from ..workloads import Workload, layers
+from .records import ByteCheck
 from .traffic import launch_bytes
 
-# The model takes all of a per-channel tensor, once. Kernels skip rows of `stats`, and both read and write
-# the running statistics: in a forward and backward pass, up to this many float32 vectors and the counter.
-_VECTORS_OFF = 6
+# The model counts every per-channel tensor once and in full. Batch norm's kernels differ from that a little:
+# they skip some rows of `stats`, and they both read and write the running statistics. Over a forward and a
+# backward pass, the difference is at most this many float32 values per channel, plus the 8-byte counter.
+_MAX_CHANNEL_VALUES_OFF = 6
 
 
 def count(
     workloads: Sequence[Workload], layouts: Sequence[str], dtype: str, backend: str
-) -> dict[str, list[int]]:
-    """Return modelled bytes, counted bytes and the allowed difference, for one workload of each kind."""
-    kinds = {(each.layer, each.group, each.training, each.residual): each for each in reversed(workloads)}
+) -> dict[str, ByteCheck]:
+    """Check the first workload of each kind, in each layout."""
+    kinds = {
+        (workload.layer, workload.group, workload.training, workload.residual): workload
+        for workload in reversed(workloads)
+    }
     return {
         f"{workload.id} {layout} {backend}": _count(workload.shrunk(), layout, dtype, backend)
         for workload in reversed(kinds.values())
@@ -25,20 +30,20 @@ def count(
     }
 
 
-def _count(workload: Workload, layout: str, dtype: str, backend: str) -> list[int]:
+def _count(workload: Workload, layout: str, dtype: str, backend: str) -> ByteCheck:
     function, parameters = layers.ours(workload, "cpu")
     inputs = layers.empty_inputs(workload, layout, dtype, "cpu")
-    for each in inputs:
-        each.detach().normal_()
+    for tensor in inputs:
+        tensor.detach().normal_()
     modelled: list[int] = []
     counted: list[int] = []
 
     def execute(launch: launches.CaughtLaunch) -> None:
         modelled.append(launch_bytes(launch.tensors))
-        counted.extend(each.read + each.written for each in execution.execute(launch).tensors)
+        counted.extend(tensor.read + tensor.written for tensor in execution.execute(launch).tensors)
 
     with launches.diverted(backend, execute, launches.small_device(backend)):
         output = function(*inputs)
         torch.autograd.grad(output, (*inputs, *parameters), torch.ones_like(output))
-    allowed = 4 * _VECTORS_OFF * workload.shape[1] + 8 if workload.is_batch_norm else 0
-    return [sum(modelled), sum(counted), allowed]
+    allowed = 4 * _MAX_CHANNEL_VALUES_OFF * workload.shape[1] + 8 if workload.is_batch_norm else 0
+    return ByteCheck(sum(modelled), sum(counted), allowed)

@@ -1,4 +1,4 @@
-"""Every batch norm of the benchmark's models, at each of its batch sizes, as workloads."""
+"""Every batch norm of the benchmark's models, at each of the benchmark's batch sizes, as a workload."""
 
 from collections.abc import Iterator
 
@@ -10,18 +10,18 @@ from ..bench.models import BATCH, MODELS, SMALL_BATCHES
 from ..emulator import models
 from ..workloads import Workload
 
-PREFIX = "model_bn_"  # of their names
+PREFIX = "model_bn_"  # of these workloads' names
 BATCHES = tuple(sorted((*SMALL_BATCHES, BATCH[0])))
 
 
 def load() -> list[Workload]:
-    """Return each distinct one, fused as `fuse` does, under a name like `model_bn_32x64x56x56_add_relu`."""
-    calls = sorted({call for name in MODELS for call in _calls(name)})
-    return [_workload((images, *shape), fused) for images in BATCHES for shape, fused in calls]
+    """Return each distinct batch norm as `fuse` runs it, named like `model_bn_32x64x56x56_add_relu`."""
+    norms = sorted({norm for name in MODELS for norm in _batch_norms(name)})
+    return [_workload((images, *shape), fused) for images in BATCHES for shape, fused in norms]
 
 
-def _calls(name: str) -> Iterator[tuple[tuple[int, ...], tuple[str, ...]]]:
-    """Yield each batch norm's shape for one image, and what is fused with it."""
+def _batch_norms(name: str) -> Iterator[tuple[tuple[int, ...], tuple[str, ...]]]:
+    """Yield each batch norm's shape for one image, and the names of the ops that are fused with it."""
     model = gpu_nn2d.fuse(models.allocating(name, torch.contiguous_format, "meta"))
     for row in gpu_nn2d.explain(model, torch.empty(BATCH, device="meta")):
         if "BatchNorm" in row.kind:
@@ -35,6 +35,6 @@ def _workload(shape: tuple[int, ...], fused: tuple[str, ...]) -> Workload:
         shape=shape,
         args={"num_features": shape[1]},
         training=True,
-        activation=next((step for step in fused if step != "add"), None),
+        activation=next((op for op in fused if op != "add"), None),
         residual="add" in fused,
     )

@@ -40,30 +40,36 @@ class AuditSelection(NamedTuple):
 def run(selection: AuditSelection) -> Audit:
     chosen = _workloads(selection.patterns)
     layouts, dtypes = selection.layouts or tuple(LAYOUTS), selection.dtypes or ("bfloat16",)
-    names, card = _backends(selection), selection.card
-    for backend in names:
+    backends, card = _backends(selection), selection.card
+    for backend in backends:
         execution.require(backend)
 
     in_models = [] if selection.patterns else model_layers.load()
-    audited = audit_passes([*chosen, *in_models], layouts, dtypes, names, card)
-    model_ids = {each.id for each in in_models}
-    audit = Audit([each for each in audited if each.workload not in model_ids])
-    for backend in names:
+    every_pass = _audit_passes(
+        [*chosen, *in_models], layouts=layouts, dtypes=dtypes, backends=backends, card=card
+    )
+    model_ids = {workload.id for workload in in_models}
+    audit = Audit([audited for audited in every_pass if audited.workload not in model_ids])
+    for backend in backends:
         audit.byte_checks |= byte_checks.count(chosen, layouts, dtypes[0], backend)
-        if own := [each for each in audited if each.workload in model_ids and each.backend == backend]:
-            audit.model_passes[backend] = len(own)
-            audit.model_misses[backend] = [each for each in own if each.findings]
-    for layout, backend in itertools.product(() if selection.patterns else layouts, names):
-        for scenario, count in variants.count(layout, backend, card).items():
-            audit.variants.setdefault(scenario, {})[backend] = count
+        of_models = [
+            audited for audited in every_pass if audited.workload in model_ids and audited.backend == backend
+        ]
+        if of_models:
+            audit.model_passes[backend] = len(of_models)
+            audit.model_misses[backend] = [audited for audited in of_models if audited.findings]
+    if not selection.patterns:
+        for layout, backend in itertools.product(layouts, backends):
+            for scenario, count in variants.count(layout, backend, card).items():
+                audit.variants.setdefault(scenario, {})[backend] = count
     return audit
 
 
 def _workloads(patterns: Sequence[str]) -> list[Workload]:
-    """The models' batch norms can be named too, by patterns that start as their names do."""
-    known = {each.id: each for each in workloads.load()}
+    """Return the matching workloads. Only a pattern that starts with "model_bn_" adds the models' layers."""
+    known = {workload.id: workload for workload in workloads.load()}
     if any(pattern.startswith(model_layers.PREFIX) for pattern in patterns):
-        known |= {each.id: each for each in model_layers.load()}
+        known |= {workload.id: workload for workload in model_layers.load()}
     return [known[name] for name in workloads.matching(patterns, known)]
 
 
@@ -75,44 +81,60 @@ def _backends(selection: AuditSelection) -> Sequence[str]:
     return ("cupy",)
 
 
-def audit_passes(
+def _audit_passes(
     chosen: Sequence[Workload],
     layouts: Sequence[str],
     dtypes: Sequence[str],
-    names: Sequence[str],
-    card: Card = H100_CARD,
+    backends: Sequence[str],
+    card: Card,
 ) -> list[AuditedPass]:
-    cases = list(itertools.product(chosen, layouts, dtypes, names))
-    traces = [passes.trace(*case, card) for case in cases]
-    launches = [launch for case in traces for trace in case for launch in trace.launches]
+    """Audit both passes of every combination. All launches are caught first, to be sampled in parallel."""
+    cases = list(itertools.product(chosen, layouts, dtypes, backends))
+    traces_by_case = [passes.trace(*case, card) for case in cases]
+    launches = [launch for traces in traces_by_case for trace in traces for launch in trace.launches]
     samples = sampling.sample_all(launches, card)
-    eager = {(each.id, dtype): traffic.eager(each, dtype) for each in chosen for dtype in dtypes}
+    eager_costs = {
+        (workload.id, dtype): traffic.eager(workload, dtype) for workload in chosen for dtype in dtypes
+    }
 
-    audited = []
-    for (workload, layout, dtype, backend), both in zip(cases, traces, strict=True):
-        for index, (direction, trace) in enumerate(zip(DIRECTIONS, both, strict=True)):
-            steps = [passes.summarize(workload, launch, samples[id(launch)]) for launch in trace.launches]
-            found = AuditedPass(
-                *(workload.id, workload.group, layout, dtype, backend, direction, compilers.version(backend)),
-                workload.input_bytes(dtype),
-                workload.floor_bytes(dtype, direction),
-                *eager[workload.id, dtype][index],
-                trace.torch_ops,
-                [step.figures for step in steps],
+    every_pass = []
+    for (workload, layout, dtype, backend), traces in zip(cases, traces_by_case, strict=True):
+        for direction, trace, eager in zip(DIRECTIONS, traces, eager_costs[workload.id, dtype], strict=True):
+            sampled_launches = [
+                passes.summarize(workload, launch, samples[id(launch)]) for launch in trace.launches
+            ]
+            audited = AuditedPass(
+                workload=workload.id,
+                group=workload.group,
+                layout=layout,
+                dtype=dtype,
+                backend=backend,
+                direction=direction,
+                compiler=compilers.version(backend),
+                input_bytes=workload.input_bytes(dtype),
+                floor_bytes=workload.floor_bytes(dtype, direction),
+                eager_bytes=eager.bytes,
+                eager_ops=eager.ops,
+                torch_ops=trace.torch_ops,
+                launches=[sampled.figures for sampled in sampled_launches],
                 method=EXECUTED,
             )
-            found.findings = list(findings.find(workload, found, steps, card))
-            audited.append(found)
-    return audited
+            audited.findings = list(findings.find(workload, audited, sampled_launches, card))
+            every_pass.append(audited)
+    return every_pass
 
 
 def _show(audit: Audit, every_pass: bool) -> None:
-    for backend in tables.backends(audit) if every_pass else ():
-        own = [each for each in audit.passes if each.backend == backend]
-        print(f"{backend}, compiled by {own[0].compiler}", tables.passes(own, True), sep="\n\n", end="\n\n")
-        print(tables.misses([*own, *audit.model_misses.get(backend, ())]), end="\n\n")
-    summaries = tables.rules(audit, True), tables.targets(audit, True), tables.byte_checks(audit)
-    print(*([tables.legend(audit)] if every_pass else []), *summaries, sep="\n\n")
+    if every_pass:
+        for backend in audit.backends:
+            own = audit.passes_on(backend)
+            print(f"{backend}, compiled by {own[0].compiler}", end="\n\n")
+            print(tables.passes(own, aligned=True), end="\n\n")
+            print(tables.misses([*own, *audit.model_misses.get(backend, ())]), end="\n\n")
+        print(tables.legend(audit), end="\n\n")
+    print(tables.rules(audit, aligned=True), end="\n\n")
+    print(tables.variants(audit, aligned=True), end="\n\n")
+    print(tables.byte_checks(audit))
 
 
 def command(selection: AuditSelection, folder: Path, check: bool, update: bool) -> bool:
@@ -120,8 +142,9 @@ def command(selection: AuditSelection, folder: Path, check: bool, update: bool) 
     if selection.card != H100_CARD and (check or update):
         raise UsageError("the stored audit is an H100's, so --gpu goes with neither --check nor --update")
     path = folder / records.FILE_NAME
-    partial = selection.patterns or selection.layouts or selection.dtypes or selection.backends
-    merges = update and partial and path.exists()
+    # An update of the whole audit replaces the file. An update of a part keeps the rest of the file.
+    is_part = selection.patterns or selection.layouts or selection.dtypes or selection.backends
+    merges = update and is_part and path.exists()
     stored = records.read(path) if check or merges else Audit()
     audit = run(selection)
     _show(audit, every_pass=not check)
@@ -130,9 +153,9 @@ def command(selection: AuditSelection, folder: Path, check: bool, update: bool) 
         print(f"\nWrote {path}")
     worse = list(regressions.find(audit, stored)) if check else []
     if check:
-        comparable = {each.compiler for each in stored.passes if each.method == EXECUTED}
-        for name in sorted({each.compiler for each in audit.passes} - comparable):
+        comparable = {audited.compiler for audited in stored.passes if audited.method == EXECUTED}
+        for name in sorted({audited.compiler for audited in audit.passes} - comparable):
             print(f"\nNothing stored comes from executing the code of {name}, so that is not compared.")
         advice = "\nIf that is intended, run `python -m perf audit --update` and `python -m perf report`."
         print("", *worse, advice if worse else "No figure is worse than the stored one.", sep="\n")
-    return not worse and not tables.wrong_models(audit)
+    return not worse and not tables.failed_byte_checks(audit)

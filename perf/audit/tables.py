@@ -2,38 +2,39 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from ..common.text import figure, table
 from . import findings
-from .records import MODELLED, SAMPLED_BLOCKS, Audit, AuditedPass
+from .records import MAX_SAMPLED_BLOCKS, MIN_SAMPLED_BLOCKS, MODELLED, Audit, AuditedPass, LaunchFigures
 
-VARIANT_LIMIT = 40
+MAX_VARIANTS = 40
 _NEWER_RULES = ("waves", "sectors", "lines", "waits", "banks", "round trips")  # Older files lack the figures.
 
 _LEGEND = f"""\
-- **Counted** from the launch plans: launches, programs, kernel variants, and eager's ops.
-- **Counted** in the machine code: registers, spilled bytes, programs resident on an SM, and waits, the most
-  round trips to memory in a stretch with no branch, barrier or store.
-- **Counted** by executing {SAMPLED_BLOCKS[0]} to {SAMPLED_BLOCKS[1]} blocks of each launch as PTX: access
-  width, sectors used, lines looked up against the fewest, bank conflicts for each 128 bytes moved,
-  a program's round trips, and instructions a byte. Moves are left out, and what the assembler makes of the
-  rest is not seen. Width and sectors are those of the image that does worst.
-- **Modelled**: bytes, as each tensor argument read or written once, so one launch that makes both of batch
-  norm's passes falls below the floor. Eager's bytes are a lower bound, from its ops' arguments."""
+- **Counted** from the launch plans: launches, programs, kernel variants, and the ops of eager torch.
+- **Counted** in the machine code: registers, spilled bytes, the programs resident on an SM, and *waits*.
+  Those are the most round trips to memory in a row, in a stretch with no branch, barrier or store.
+- **Counted** by executing {MIN_SAMPLED_BLOCKS} to {MAX_SAMPLED_BLOCKS} blocks of each launch as PTX:
+  the bytes of one access (*width*), the fraction of the touched sectors that is used, the cache lines looked
+  up as a multiple of the fewest possible, bank conflicts for every 128 bytes moved, a program's round trips,
+  and instructions per byte. Moves do not count as instructions, and what the assembler makes of the rest is
+  not seen. Width and sectors are those of the worst *image*: a tensor about as large as the input or output.
+- **Modelled**: bytes. Each tensor argument counts as read or written once, so a single launch that reads
+  batch norm's input twice comes out below the floor. Eager's bytes are a lower bound, from its ops'
+  arguments."""
 
 
 def legend(audit: Audit) -> str:
-    modelled = sum(each.method == MODELLED for each in audit.passes)
+    modelled = sum(audited.method == MODELLED for audited in audit.passes)
     older = f"\n- In {modelled} older passes, widths and instructions are **modelled** from the machine code."
     return _LEGEND + older * bool(modelled)
 
 
-def _each(audited: AuditedPass, cell: Callable[[Any], object]) -> str:
+def _per_launch(audited: AuditedPass, cell: Callable[[LaunchFigures], object]) -> str:
     return ", ".join("-" if (value := cell(launch)) is None else str(value) for launch in audited.launches)
 
 
-def passes(audited: Iterable[AuditedPass], aligned: bool = False) -> str:
+def passes(every_pass: Iterable[AuditedPass], aligned: bool = False) -> str:
     """One line for each pass. A cell with several figures has one for each launch."""
     header = (
         *("Workload", "Layout", "Pass", "Launches", "Eager ops", "Bytes / floor", "Eager / bytes"),
@@ -42,94 +43,105 @@ def passes(audited: Iterable[AuditedPass], aligned: bool = False) -> str:
     )
     lines = [
         (
-            each.workload if each.dtype == "bfloat16" else f"{each.workload} {each.dtype}",
-            each.layout,
-            each.direction,
-            len(each.launches),
-            each.eager_ops,
-            f"{each.bytes / each.floor_bytes:.2f}",
-            f"{each.eager_bytes / each.bytes:.2f}",
-            _each(each, lambda launch: launch.programs),
-            _each(each, lambda launch: launch.resident),
-            _each(each, lambda launch: launch.registers),
-            sum(launch.spill_bytes for launch in each.launches),
-            _each(each, lambda launch: launch.load_width),
-            _each(each, lambda launch: launch.store_width),
-            _each(each, lambda launch: figure(launch.sector_use, "{:.0%}")),
-            _each(each, lambda launch: launch.lines),
-            _each(each, lambda launch: launch.bank_passes),
-            _each(each, lambda launch: launch.waits),
-            _each(each, lambda launch: figure(launch.round_trips, "{:.0f}")),
-            _each(each, lambda launch: figure(launch.per_byte, "{:.1f}")),
+            audited.workload if audited.dtype == "bfloat16" else f"{audited.workload} {audited.dtype}",
+            audited.layout,
+            audited.direction,
+            len(audited.launches),
+            audited.eager_ops,
+            f"{audited.bytes / audited.floor_bytes:.2f}",
+            f"{audited.eager_bytes / audited.bytes:.2f}",
+            _per_launch(audited, lambda launch: launch.programs),
+            _per_launch(audited, lambda launch: launch.resident),
+            _per_launch(audited, lambda launch: launch.registers),
+            sum(launch.spill_bytes for launch in audited.launches),
+            _per_launch(audited, lambda launch: launch.load_width),
+            _per_launch(audited, lambda launch: launch.store_width),
+            _per_launch(audited, lambda launch: figure(launch.sector_use, "{:.0%}")),
+            _per_launch(audited, lambda launch: launch.lines),
+            _per_launch(audited, lambda launch: launch.bank_passes),
+            _per_launch(audited, lambda launch: launch.waits),
+            _per_launch(audited, lambda launch: figure(launch.round_trips, "{:.0f}")),
+            _per_launch(audited, lambda launch: figure(launch.per_byte, "{:.1f}")),
         )
-        for each in audited
+        for audited in every_pass
     ]
     return table(header, lines, aligned)
 
 
-def backends(audit: Audit) -> list[str]:
-    return list(dict.fromkeys(each.backend for each in audit.passes))
+def count_verdicts(rule: str, every_pass: Sequence[AuditedPass]) -> Counter[str] | None:
+    """Return how many passes have each verdict on a rule, or None if they lack the figures for that rule."""
+    if rule in _NEWER_RULES and any(audited.launches[0].resident is None for audited in every_pass):
+        return None
+    counts: Counter[str] = Counter()
+    for audited in every_pass:
+        counts.update({finding.verdict for finding in audited.findings if finding.rule == rule})
+    return counts
 
 
 def rules(audit: Audit, aligned: bool = False) -> str:
-    """How many passes miss each tuning point, of the workloads' and of those of the models' batch norms."""
+    """How many passes miss each rule. Each backend has a column for the workloads, and one for the models."""
     columns = {}
-    for backend in backends(audit):
-        own = [each for each in audit.passes if each.backend == backend]
-        columns[f"{backend}: {len(own)} of the workloads"] = own
+    for backend in audit.backends:
+        own = audit.passes_on(backend)
+        columns[f"{backend}: {len(own)} passes of the workloads"] = own
         if backend in audit.model_passes:
-            columns[f"{backend}: {audit.model_passes[backend]} of the models"] = audit.model_misses[backend]
+            title = f"{backend}: {audit.model_passes[backend]} passes of the models"
+            columns[title] = audit.model_misses[backend]
 
-    def verdict(rule: str, audited: Sequence[AuditedPass]) -> str:
-        if rule in _NEWER_RULES and any(each.launches[0].resident is None for each in audited):
+    def cell(rule: str, column: Sequence[AuditedPass]) -> str:
+        passes_by_verdict = count_verdicts(rule, column)
+        if passes_by_verdict is None:
             return "not counted"
-        found = ({each.verdict for each in one.findings if each.rule == rule} for one in audited)
-        counts = Counter(name for names in found for name in names)
-        return "; ".join(f"{name} in {count}" for name, count in sorted(counts.items())) or "holds"
+        parts = (f"{verdict} in {count}" for verdict, count in sorted(passes_by_verdict.items()))
+        return "; ".join(parts) or "holds"
 
     lines = [
-        (text, *(verdict(rule, own) for own in columns.values())) for rule, text in findings.RULES.items()
+        (text, *(cell(rule, column) for column in columns.values())) for rule, text in findings.RULES.items()
     ]
-    return table(("Tuning point, and passes that miss it", *columns), lines, aligned)
+    return table(("Rule, and the passes that miss it", *columns), lines, aligned)
 
 
-def misses(audited: Sequence[AuditedPass], aligned: bool = False) -> str:
-    """Every finding. Workloads that share one are on one line."""
-    places = defaultdict(list)
-    for each in audited:
-        for found in each.findings:
-            key = found.verdict, found.rule, found.kernel, each.direction, found.reason
-            places[key].append(f"{each.workload} {each.layout} ({found.figure})")
-    lines = [(*key, ", ".join(dict.fromkeys(found))) for key, found in sorted(places.items())]
-    header = "Verdict", "Point", "Kernel", "Pass", "Reason", "Workloads"
-    return table(header, lines, aligned) if lines else "Every tuning point holds."
+def misses(every_pass: Sequence[AuditedPass], aligned: bool = False) -> str:
+    """Every finding. Workloads that miss the same rule for the same reason are on one line."""
+    workloads = defaultdict(list)
+    for audited in every_pass:
+        for finding in audited.findings:
+            key = finding.verdict, finding.rule, finding.kernel, audited.direction, finding.reason
+            workloads[key].append(f"{audited.workload} {audited.layout} ({finding.figure})")
+    lines = [(*key, ", ".join(dict.fromkeys(names))) for key, names in sorted(workloads.items())]
+    header = "Verdict", "Rule", "Kernel", "Pass", "Reason", "Workloads"
+    return table(header, lines, aligned) if lines else "Every rule holds."
 
 
-def targets(audit: Audit, aligned: bool = False) -> str:
-    def line(name: str, figures: dict[str, Any], limit: float) -> tuple[object, ...]:
-        found = (figures.get(backend) for backend in backends(audit))
-        return name, limit, *(f"{each} (missed)" if each and each > limit else each for each in found)
+def variants(audit: Audit, aligned: bool = False) -> str:
+    """The kernel variants that each scenario compiles."""
 
-    lines = [line(f"Variants: {name}", each, VARIANT_LIMIT) for name, each in audit.variants.items()]
-    return table(("Target", "At most", *backends(audit)), lines, aligned)
+    def cell(count: int | None) -> object:
+        return f"{count} (missed)" if count and count > MAX_VARIANTS else count
+
+    lines = [
+        (scenario, MAX_VARIANTS, *(cell(counts.get(backend)) for backend in audit.backends))
+        for scenario, counts in audit.variants.items()
+    ]
+    return table(("Kernel variants to compile", "At most", *audit.backends), lines, aligned)
 
 
-def wrong_models(audit: Audit) -> list[str]:
+def failed_byte_checks(audit: Audit) -> list[str]:
     return [
-        f"{name}: {modelled:,} bytes are modelled, but the kernels touch {counted:,}"
-        for name, (modelled, counted, allowed) in audit.byte_checks.items()
-        if abs(modelled - counted) > allowed
+        f"{name}: {check.modelled:,} bytes are modelled, but the kernels touch {check.counted:,}"
+        for name, check in audit.byte_checks.items()
+        if abs(check.modelled - check.counted) > check.allowed
     ]
 
 
 def byte_checks(audit: Audit) -> str:
     if not audit.byte_checks:
         return "Modelled bytes were not checked."
-    wrong, checks = wrong_models(audit), audit.byte_checks.values()
-    exact = sum(modelled == counted for modelled, counted, _ in checks)
+    failed, checks = failed_byte_checks(audit), audit.byte_checks.values()
+    exact = sum(check.modelled == check.counted for check in checks)
     verdict = (
-        f"Modelled bytes against what the kernels touch in {len(checks)} small cases: "
-        f"{exact} equal, {len(checks) - exact - len(wrong)} within batch norm's per-channel vectors, "
-        f"{len(wrong)} wrong."
+        f"The modelled bytes were compared with what the kernels touch in {len(checks)} small cases: "
+        f"{exact} are equal, {len(checks) - exact - len(failed)} differ only by batch norm's "
+        f"per-channel values, and {len(failed)} are wrong."
     )
-    return "\n- ".join((verdict, *wrong))
+    return "\n- ".join((verdict, *failed))

@@ -1,4 +1,8 @@
-"""Counts the kernel variants that whole training steps would compile. Nothing is compiled or computed."""
+"""Counts the kernel variants that whole training steps would compile. Nothing is compiled or computed.
+
+Every variant costs the user a compilation at first use, so a model should need few of them, and a new image
+size should seldom need more.
+"""
 
 from collections.abc import Hashable
 
@@ -18,8 +22,9 @@ _MODELS = {"resnet50": "ResNet-50", "densenet121": "DenseNet-121"}
 _OTHER_SIZES = range(128, 428, 15)
 
 
-def _step(model: nn.Module, size: int, backend: str, card: Card) -> set[Hashable]:
-    images = torch.empty((*BATCH[:2], size, size), dtype=torch.bfloat16, device="meta")
+def _variants_of_step(model: nn.Module, size: int, backend: str, card: Card) -> set[Hashable]:
+    batch_size, channels, _, _ = BATCH
+    images = torch.empty((batch_size, channels, size, size), dtype=torch.bfloat16, device="meta")
     with collecting(backend, card.gpu) as launches:
         scores = model(images)
         scores.backward(torch.empty_like(scores))
@@ -32,9 +37,9 @@ def count(layout: str, backend: str, card: Card = H100_CARD) -> dict[str, int]:
     counts = {}
     for name, title in _MODELS.items():
         model = gpu_nn2d.fuse(models.allocating(name, LAYOUTS[layout], "meta"))
-        first = _step(model, BATCH[2], backend, card)
+        first = _variants_of_step(model, BATCH[-1], backend, card)
         counts[f"{title} step, {layout}"] = len(first)
         if name == "resnet50":
-            others = set().union(*(_step(model, size, backend, card) for size in _OTHER_SIZES))
+            others = set().union(*(_variants_of_step(model, size, backend, card) for size in _OTHER_SIZES))
             counts[f"{title}, added by {len(_OTHER_SIZES)} image sizes, {layout}"] = len(others - first)
     return counts

@@ -1,4 +1,4 @@
-"""A layer workload as a benchmark case: its samples and its contenders."""
+"""A layer workload as a benchmark case: its inputs and its contenders."""
 
 import functools
 import math
@@ -11,32 +11,39 @@ from torch import Tensor
 
 import gpu_nn2d
 
-from ..workloads import BACKENDS, DTYPES, LRN_LAYERS, Workload, layers
+from ..workloads import BACKENDS, DIRECTIONS, DTYPES, LRN_LAYERS, Workload, layers
 from . import verify
 from .clock import Clock
 from .measure import Contender, InputPool
 
 CONTENDERS = (*BACKENDS, "eager", "functional", "compile", "copy")
 
-# Two keep a backward pass from following its own forward pass. More spread the cost of starting a graph.
-_FEWEST_SAMPLES, _MOST_SAMPLES = 2, 32
-# At the usual alpha of 1e-4, smaller values would hide a wrong window. Larger ones overflow stock's float16.
+# A case has enough distinct inputs to fill the L2 cache four times, within these limits. With two, a backward
+# pass never directly follows its own forward pass. More of them spread the cost of starting a graph.
+_MIN_INPUTS, _MAX_INPUTS = 2, 32
+# The standard deviation of LRN's inputs. At the usual alpha of 1e-4, smaller inputs would hardly be
+# normalised at all, which would hide a wrong window. Larger ones would overflow stock's float16.
 _LRN_DEVIATION = 25.0
 
 
 @dataclass
 class LayerBenchCase:
+    """One layer, timed forward and backward. `ModelBenchCase` has the same methods."""
+
     workload: Workload
     layout: str
     dtype: str
     kind = "layer"
 
     def names(self) -> list[str]:
-        """The contenders. LocalResponseNorm's eager form is the functional one already."""
+        """Return the contenders. Only CrossMapLRN2d has a functional form that differs from its eager one."""
         return [name for name in CONTENDERS if name != "functional" or self.workload.layer == "CrossMapLRN2d"]
 
     def slow_names(self) -> tuple[str, ...]:
-        """What a quick run leaves out. Stock CrossMapLRN2d's backward is tens of thousands of ops."""
+        """Return the contenders that a quick run leaves out.
+
+        The backward pass of stock's CrossMapLRN2d is tens of thousands of ops.
+        """
         return ("eager",) if self.workload.layer == "CrossMapLRN2d" else ()
 
     def call_once(self, name: str, device: torch.device) -> None:
@@ -48,6 +55,7 @@ class LayerBenchCase:
         torch.autograd.grad(output, (*inputs, *parameters), torch.empty_like(output))
 
     def columns(self) -> dict[str, Any]:
+        """Return the columns that describe this case in a row."""
         return {
             "workload": self.workload.id,
             "group": self.workload.group,
@@ -56,24 +64,26 @@ class LayerBenchCase:
         }
 
     def floors(self, name: str) -> dict[str, int | None]:
-        """The directions in which a contender is timed, and the least bytes that each moves."""
+        """Return the directions in which a contender is timed, each with its floor in bytes."""
         if name == "copy":
             return {"forward": 2 * self.workload.input_bytes(self.dtype)}
-        return {each: self.workload.floor_bytes(self.dtype, each) for each in ("forward", "backward")}
+        return {direction: self.workload.floor_bytes(self.dtype, direction) for direction in DIRECTIONS}
 
     def build(self, names: Sequence[str], clock: Clock) -> tuple[list[Contender], InputPool]:
-        samples = self._samples(clock)
+        """Return the contenders of these names, and the inputs that they all run on."""
+        pool = self._input_pool(clock)
 
         @functools.cache
         def expected(layer: str) -> list[Tensor]:
             workload = replace(self.workload, layer=layer)
-            return verify.reference(workload, samples.inputs[0], samples.grad_outputs[0])
+            return verify.reference(workload, pool.inputs[0], pool.grad_outputs[0])
 
         def contender(name: str) -> Contender:
             if name == "copy":
-                x = samples.inputs[0][0].detach()
+                x = pool.inputs[0][0].detach()
                 return Contender(name, _copy, lambda got: verify.compare(got, [x]), directions=("forward",))
-            workload, note, checked = self.workload, "", None
+            workload, note = self.workload, ""
+            checked = None  # how many of the results are compared: all, or 1 for the output alone
             if workload.layer == "CrossMapLRN2d" and name in ("functional", "compile"):
                 # Compiling the stock module would unroll a Python loop over images and channels.
                 workload, note = replace(workload, layer="LocalResponseNorm"), "F.local_response_norm"
@@ -89,25 +99,25 @@ class LayerBenchCase:
             backend = name if name in BACKENDS else "auto"
             return Contender(name, function, check, parameters, backend=backend, note=note)
 
-        return [contender(name) for name in names], samples
+        return [contender(name) for name in names], pool
 
-    def _samples(self, clock: Clock) -> InputPool:
+    def _input_pool(self, clock: Clock) -> InputPool:
         workload, device = self.workload, clock.device
         count = math.ceil(4 * clock.cache_bytes / workload.input_bytes(self.dtype))
         generator = torch.Generator(device).manual_seed(0)
         deviation = _LRN_DEVIATION if workload.layer in LRN_LAYERS else 1.7
-        samples = InputPool([])
-        for _ in range(min(max(count, _FEWEST_SAMPLES), _MOST_SAMPLES) if clock.is_gpu else 1):
+        pool = InputPool([])
+        for _ in range(min(max(count, _MIN_INPUTS), _MAX_INPUTS) if clock.is_gpu else 1):
             inputs = layers.empty_inputs(workload, self.layout, self.dtype, device)
-            for each in inputs:
-                each.detach().normal_(0.3, deviation, generator=generator)
+            for tensor in inputs:
+                tensor.detach().normal_(0.3, deviation, generator=generator)
             grad = torch.empty(workload.output_shape, dtype=DTYPES[self.dtype], device=device)
-            samples.inputs.append(inputs)
-            samples.grad_outputs.append(grad.normal_(generator=generator))
-        verify.silence_kinks(workload, samples.inputs[0], samples.grad_outputs[0])
-        return samples
+            pool.inputs.append(inputs)
+            pool.grad_outputs.append(grad.normal_(generator=generator))
+        verify.silence_kinks(workload, pool.inputs[0], pool.grad_outputs[0])
+        return pool
 
 
 def _copy(x: Tensor, residual: Tensor | None = None) -> Tensor:
-    """Copy with a kernel, like those it is held against. `clone` would be captured as a memcpy node."""
+    """Copy with a kernel, as the other contenders do. `clone` would be captured as a memcpy node."""
     return x.detach() * 1

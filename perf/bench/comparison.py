@@ -1,47 +1,50 @@
-"""Turns benchmark rows into the comparisons that the terminal and the report show."""
+"""Groups benchmark rows by case, and computes speed-ups and bandwidths from them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..common.text import figure, table
 from ..workloads import BACKENDS, DIRECTIONS
-from .results import FAILED, OK, REHEARSED, WRONG, Row
+from .results import FAILED, OK, WRONG, Row
 
+# The contenders that run our kernels. If one of them fails, the command fails.
 OURS = (*BACKENDS, "converted", "fused", "fused-graph")
-_SWEEP_MARGIN = 1.03  # Smaller gains are within the noise between runs.
 
 
 @dataclass
 class Comparison:
-    """The newest rows of one case."""
+    """The newest rows of one case. Its methods return None where a figure was not measured."""
 
     rows: dict[tuple[str, str], Row]  # by contender and direction
 
     @property
-    def about(self) -> Row:
-        """Any row, for the columns that they share."""
+    def first_row(self) -> Row:
+        """Any of the rows will do for the columns that describe the case."""
         return next(iter(self.rows.values()))
 
     @property
     def label(self) -> str:
-        return f"{self.about.workload} {self.about.layout} {self.about.dtype}"
+        return f"{self.first_row.workload} {self.first_row.layout} {self.first_row.dtype}"
 
     @property
     def contenders(self) -> list[str]:
         return list(dict.fromkeys(name for name, _ in self.rows))
 
     def total(self, name: str, column: str = "device_us", direction: str | None = None) -> float | None:
-        """Return a column in one direction, or summed over all. "stock" is the faster eager form."""
+        """Return a contender's figure in one direction, or by default its sum over all directions.
+
+        The name "stock" stands for the contender that `stock` chooses.
+        """
         if name == "stock":
             return self.total(self.stock, column, direction)
-        directions = (direction,) if direction else ("step",) if self.about.kind == "model" else DIRECTIONS
-        rows = [self.rows.get((name, each)) for each in directions]
+        all_directions = ("step",) if self.first_row.kind == "model" else DIRECTIONS
+        rows = [self.rows.get((name, summed)) for summed in ((direction,) if direction else all_directions)]
         values = [getattr(row, column) for row in rows if row and row.status == OK]
         return sum(values) if len(values) == len(rows) and None not in values else None
 
     @property
     def stock(self) -> str:
+        """The faster of torch's two eager forms, so that a speed-up is never over a needlessly slow one."""
         return min(("eager", "functional"), key=lambda name: self.total(name) or float("inf"))
 
     def speedup(
@@ -51,17 +54,22 @@ class Comparison:
         return theirs / ours if ours and theirs else None
 
     def bandwidth(self, name: str, direction: str | None = None) -> float | None:
-        """Bytes of the floor per microsecond."""
+        """Return the floor's bytes per microsecond. A contender gets no credit for moving more than those."""
         floor, time = self.total(name, "floor_bytes", direction), self.total(name, "device_us", direction)
         return floor / time if floor and time else None
 
-    def copy_share(self, name: str, direction: str | None = None) -> float | None:
+    def copy_fraction(self, name: str, direction: str | None = None) -> float | None:
+        """Return a contender's bandwidth as a fraction of a copy's, which is the ceiling."""
         ours, ceiling = self.bandwidth(name, direction), self.bandwidth("copy", "forward")
         return ours / ceiling if ours and ceiling else None
 
 
 def compare(rows: Iterable[Row], kind: str) -> list[Comparison]:
-    """Group the rows of one GPU by case. A case keeps only its last setup, and there its last rows."""
+    """Group one GPU's rows of this kind by case.
+
+    Rows are in the order in which they were written. A case keeps only the rows of its last setup, and of
+    those the last for each contender and direction.
+    """
     by_case: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in rows:
         if row.kind == kind:
@@ -76,79 +84,5 @@ def failures(rows: Sequence[Row]) -> list[Row]:
     """Return one row for each contender whose newest result in a case is wrong or an error."""
     cases = [case for kind in ("layer", "model", "sweep") for case in compare(rows, kind)]
     newest = (row for case in cases for row in case.rows.values())
+    # A failure is recorded in both directions, so the backward rows would only repeat the forward ones.
     return [row for row in newest if row.status in (WRONG, FAILED) and row.direction != "backward"]
-
-
-def _layer_lines(cases: Sequence[Comparison], aligned: bool) -> str:
-    def cell(case: Comparison, name: str, direction: str) -> str | None:
-        row = case.rows.get((name, direction))
-        if row is None or row.status != OK:
-            return row.status if row else None
-        speedup = figure(case.speedup(name, direction=direction), " ({:.2f}x)") if name in OURS else None
-        return None if row.device_us is None else f"{row.device_us:.1f}{speedup or ''}"
-
-    header = ["Case", *(f"{name} {short}" for name in ("stock", *BACKENDS) for short in ("fwd", "bwd"))]
-    lines = [
-        [case.label, *(cell(case, name, each) for name in (case.stock, *BACKENDS) for each in DIRECTIONS)]
-        for case in cases
-    ]
-    return table(header, lines, aligned)
-
-
-def _model_lines(cases: Sequence[Comparison], aligned: bool) -> str:
-    lines = [
-        [
-            f"{case.label} {case.about.shape}",
-            name,
-            figure(case.total(name), "{:,.0f}") or case.rows[name, "step"].status,
-            figure(case.speedup(name), "{:.2f}x"),
-            figure(case.total(name, "wall_us"), "{:,.0f}"),
-            figure(case.speedup(name, column="wall_us"), "{:.2f}x"),
-            figure(case.total(name, "first_call_us"), "{:,.0f}"),
-            figure(case.total(name, "peak_bytes"), "{:,}"),
-        ]
-        for case in cases
-        for name in case.contenders
-    ]
-    header = "Model", "Form", "Device", "Speed-up", "Wall", "Speed-up", "First step", "Peak bytes"
-    return table(header, lines, aligned)
-
-
-def _sweep_lines(cases: Sequence[Comparison], aligned: bool) -> str:
-    losses = []
-    for case in cases:
-        for direction in DIRECTIONS:
-            gain, name = max(
-                (case.speedup(n, "triton", direction=direction) or 0, n) for n in case.contenders
-            )
-            if gain >= _SWEEP_MARGIN:
-                losses.append((gain, case.label, direction, name))
-    lines = [(*rest, f"{gain:.2f}x") for gain, *rest in sorted(losses, reverse=True)]
-    timed = sum(case.total("triton") is not None for case in cases)
-    verdict = f"A setting beats the heuristics by 3% or more in {len(losses)} of {2 * timed} timed passes."
-    return (
-        f"{verdict}\n\n{table(('Case', 'Pass', 'Best setting', 'Gain'), lines, aligned)}"
-        if lines
-        else verdict
-    )
-
-
-def summary(
-    rows: Sequence[Row], kinds: Sequence[str] = ("layer", "model", "sweep"), aligned: bool = True
-) -> str:
-    """Return a table for each of these kinds of case."""
-    writers = {
-        "layer": ("Device time in microseconds, and speed-up over stock.", _layer_lines),
-        "model": ("Training steps, in microseconds.", _model_lines),
-        "sweep": ("Sweep.", _sweep_lines),
-    }
-    parts = ["Rehearsal: nothing was timed."] if any(row.status == REHEARSED for row in rows) else []
-    for kind in kinds:
-        if cases := compare(rows, kind):
-            title, write = writers[kind]
-            parts += [title, write(cases, aligned)]
-    return "\n\n".join(parts)
-
-
-def failure_lines(rows: Sequence[Row]) -> list[str]:
-    return [f"- {' '.join(row.case[1:])}, {row.contender}: {row.note}" for row in failures(rows)]

@@ -19,7 +19,8 @@ def setup_columns(gpu: str) -> dict[str, str]:
 def _versions() -> str:
     versions = {"torch": torch.__version__, "cuda": torch.version.cuda}
     versions["cudnn"] = str(torch.backends.cudnn.version())
-    versions["cudnn.benchmark"] = "True"  # Rows from before the benchmark set it must not be resumed.
+    # Older rows were timed without this flag. Listing it gives them another setup, so they are not resumed.
+    versions["cudnn.benchmark"] = "True"
     for name in ("triton", "cupy", "gpu_nn2d"):
         try:
             versions[name] = importlib.import_module(name).__version__
@@ -39,7 +40,11 @@ def _commit() -> str:
 
 
 def _source_digest() -> str:
-    """Tells uncommitted edits apart, so that a resumed run never mixes two versions of a kernel."""
+    """Return a hash of the package's sources.
+
+    Unlike the commit, it changes with uncommitted edits, so a resumed run never mixes two versions of a
+    kernel.
+    """
     folders = _PACKAGE, _PACKAGE / "triton_kernels"
     paths = {path.resolve() for folder in folders for path in folder.rglob("*")}
     sources = sorted(path.read_bytes() for path in paths if path.suffix in (".py", ".cu", ".cuh"))

@@ -1,4 +1,8 @@
-"""Checks and times contenders side by side."""
+"""Checks and times contenders side by side.
+
+Each contender goes through the same phases: a first call whose results are checked, a call that measures
+memory, eager calls for the wall time, and replays of a CUDA graph for the device time.
+"""
 
 import time
 from collections import defaultdict
@@ -24,22 +28,25 @@ class WrongResult(Exception):
 
 @dataclass
 class Contender:
+    """One implementation of a case."""
+
     name: str
     function: Callable[..., Tensor]
-    # Takes the first sample's output and then its gradients, and raises WrongResult.
+    # Takes the output and then the gradients for the pool's first input. It may raise WrongResult.
     verify: Callable[[list[Tensor]], None]
     parameters: tuple[Tensor, ...] = ()
     directions: tuple[str, ...] = DIRECTIONS
     backend: str = "auto"
+    # For a sweep: the context in which the contender is planned and launched.
     tuning: Callable[[], AbstractContextManager[Any]] = nullcontext
     note: str = ""
-    # It replays CUDA graphs of its own, which cannot be captured again and whose memory is not seen.
+    # Whether it replays CUDA graphs of its own. Those cannot be captured again, and their memory is not seen.
     has_graphs: bool = False
 
 
 @dataclass
 class InputPool:
-    """Distinct inputs, used in turn, so that no call finds its data in cache."""
+    """Distinct inputs, which are used one after another so that no call finds its data in cache."""
 
     inputs: list[tuple[Tensor, ...]]
     grad_outputs: list[Tensor] = field(default_factory=list)
@@ -57,32 +64,36 @@ class InputPool:
 
 
 class Measurement:
-    """One contender's progress and figures."""
+    """One contender's status and readings. Each public method but `figures` and `catching` is a phase."""
 
-    def __init__(self, contender: Contender, samples: InputPool, clock: Clock) -> None:
-        self.contender, self.samples, self.clock = contender, samples, clock
+    def __init__(self, contender: Contender, pool: InputPool, clock: Clock) -> None:
+        self.contender, self.pool, self.clock = contender, pool, clock
         self.status, self.note = OK, contender.note
-        self.readings: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self.readings: dict[tuple[str, str], list[float]] = defaultdict(list)  # by direction and column
         self._replays: list[Work] = []
         self._timers: list[tuple[str, Callable[[], float]]] = []
 
     def _passes(self, count: int, results: list[Tensor]) -> dict[str, Work]:
-        """Return each direction's work on `count` samples. It puts outputs, then gradients, in `results`."""
-        contender, inputs = self.contender, self.samples.inputs[:count]
+        """Return a function for each direction, which runs it on the pool's first `count` inputs.
+
+        The forward function fills `results` with the outputs, and the backward one appends the gradients.
+        """
+        contender, inputs = self.contender, self.pool.inputs[:count]
 
         def forward() -> None:
             results.clear()
             with gpu_nn2d.use_backend(contender.backend) if contender.backend != "auto" else nullcontext():
-                results.extend([contender.function(*each) for each in inputs])
+                results.extend([contender.function(*arguments) for arguments in inputs])
 
         def backward() -> None:
-            grads = self.samples.grads_like(results[0])
-            for each, output, grad in zip(inputs, results[:count], grads, strict=False):
-                results.extend(torch.autograd.grad(output, (*each, *contender.parameters), grad))
+            grads = self.pool.grads_like(results[0])
+            for arguments, output, grad in zip(inputs, results[:count], grads, strict=False):
+                results.extend(torch.autograd.grad(output, (*arguments, *contender.parameters), grad))
 
         return dict(zip(contender.directions, (forward, backward), strict=False))
 
     def _time_on_host(self, name: str, count: int) -> list[Tensor]:
+        """Add one call's wall time in each direction to the readings of `name`, and return the results."""
         results: list[Tensor] = []
         for direction, work in self._passes(count, results).items():
             self.clock.synchronize()
@@ -102,10 +113,10 @@ class Measurement:
             self.readings[direction, "peak_bytes"].append(peak())
 
     def wall_time(self) -> None:
-        self._time_on_host("wall_us", len(self.samples.inputs))
+        self._time_on_host("wall_us", len(self.pool.inputs))
 
     def capture(self) -> None:
-        passes = list(self._passes(len(self.samples.inputs), []).values())
+        passes = list(self._passes(len(self.pool.inputs), []).values())
         self._replays = passes if self.contender.has_graphs else self.clock.capture(passes)
         for replay in self._replays:  # The first replay uploads the graph.
             replay()
@@ -117,7 +128,7 @@ class Measurement:
     def read_timers(self) -> None:
         self.clock.synchronize()
         for direction, timer in self._timers:
-            self.readings[direction, "device_us"].append(timer() / len(self.samples.inputs))
+            self.readings[direction, "device_us"].append(timer() / len(self.pool.inputs))
 
     def figures(self, direction: str) -> dict[str, Any]:
         """Return the measured columns of a row."""
@@ -125,7 +136,7 @@ class Measurement:
             return {}
         low, middle, high = np.percentile(self.readings[direction, "device_us"], (10, 50, 90))
         times = {"device_p10_us": low, "device_us": middle, "device_p90_us": high}
-        if self.contender.tuning is nullcontext:  # A patched planner distorts the host's times.
+        if self.contender.tuning is nullcontext:  # A sweep's patches would distort the host's times.
             times |= {
                 name: np.median(self.readings[direction, name]) for name in ("wall_us", "first_call_us")
             }
@@ -135,6 +146,7 @@ class Measurement:
 
     @contextmanager
     def catching(self) -> Iterator[None]:
+        """Turn an error into this contender's status, so that the other contenders can go on."""
         try:
             yield
         except Exception as error:
@@ -146,24 +158,26 @@ def error_note(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
-def measure(contenders: Sequence[Contender], samples: InputPool, clock: Clock) -> list[Measurement]:
-    """Return an entry for each contender or, if an error has left the GPU unusable, for those that failed.
+def measure(contenders: Sequence[Contender], pool: InputPool, clock: Clock) -> list[Measurement]:
+    """Measure every contender. If an error leaves the GPU unusable, return only the failed measurements.
 
-    Each step goes round all contenders, so that drift in clock speed and temperature hits them alike.
+    Each phase goes through all contenders, so that drift in clock speed and temperature affects them alike.
     """
-    entries = [Measurement(contender, samples, clock) for contender in contenders]
-    eager_steps = [
+    measurements = [Measurement(contender, pool, clock) for contender in contenders]
+    eager_phases = [
         Measurement.first_call,
         Measurement.peak_memory,
         *[Measurement.wall_time] * clock.wall_rounds,
         Measurement.capture,
     ]
-    for step in (*eager_steps, *[Measurement.replay] * clock.device_rounds, Measurement.read_timers):
-        for entry in entries:
-            if entry.status != OK:
+    for phase in (*eager_phases, *[Measurement.replay] * clock.device_rounds, Measurement.read_timers):
+        for measurement in measurements:
+            if measurement.status != OK:
                 continue
-            with entry.catching(), entry.contender.tuning() if step in eager_steps else nullcontext():
-                step(entry)
-            if entry.status != OK and not clock.is_usable():
-                return [entry for entry in entries if entry.status != OK]
-    return entries
+            # A replay plans nothing, so only the eager phases need the contender's tuning.
+            tuning = measurement.contender.tuning if phase in eager_phases else nullcontext
+            with measurement.catching(), tuning():
+                phase(measurement)
+            if measurement.status != OK and not clock.is_usable():
+                return [measurement for measurement in measurements if measurement.status != OK]
+    return measurements

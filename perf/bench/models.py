@@ -24,8 +24,9 @@ SMALL_BATCHES = (32, 16)  # The host's work stays the same as the batch shrinks,
 # Stock batch norm uses cuDNN for float16 but never for bfloat16, which alone would flatter us.
 HALF_DTYPES = ("bfloat16", "float16")
 
+# What each of our contenders does to the stock model.
 _CHANGES = {"converted": gpu_nn2d.convert, "fused": gpu_nn2d.fuse, "fused-graph": gpu_nn2d.fuse}
-_STEPS = 3  # in a row, so that the host can run ahead of the GPU as it does in training
+_STEPS = 3  # are timed in a row, so that the host can run ahead of the GPU as it does in training
 _LOSS_TOLERANCE = 0.05  # The contenders round differently and draw different dropout masks.
 
 TrainingStep = Callable[[Tensor, Tensor], Tensor]  # from images and labels to the loss
@@ -40,6 +41,8 @@ def build_model(name: str) -> nn.Module:
 
 @dataclass
 class ModelBenchCase:
+    """An SGD step of a torchvision model. `LayerBenchCase` explains the methods that the two share."""
+
     model: str
     dtype: str
     shape: tuple[int, ...]
@@ -50,7 +53,7 @@ class ModelBenchCase:
         return list(CONTENDERS)
 
     def slow_names(self) -> tuple[str, ...]:
-        """What a quick run leaves out. Inductor takes minutes over a whole model."""
+        """Inductor takes minutes to compile a whole model."""
         return COMPILED
 
     def call_once(self, name: str, device: torch.device) -> None:
@@ -94,7 +97,7 @@ class ModelBenchCase:
         half = self.dtype != "float32"
         # Autocast's cache of cast weights cannot be captured in a graph.
         with torch.autocast(
-            images.device.type, DTYPES[self.dtype] if half else None, half, cache_enabled=False
+            images.device.type, DTYPES[self.dtype] if half else None, enabled=half, cache_enabled=False
         ):
             return F.cross_entropy(model(images).float(), labels)
 
@@ -140,7 +143,8 @@ class _GraphedStep:
             self._loss = self._step(images, labels)
 
         initial = copy.deepcopy(self._model.state_dict())
-        work()  # It compiles, and makes the optimizer's state. Neither can be captured.
-        self._model.load_state_dict(initial)  # So the first replay's loss can be held against stock's.
+        work()  # This compiles kernels and creates the optimizer's state, neither of which can be captured.
+        # Undo that step, so that the first replay's loss can be compared with stock's.
+        self._model.load_state_dict(initial)
         (replay,) = self._clock.capture([work])
         return replay

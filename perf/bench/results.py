@@ -1,7 +1,7 @@
 """Benchmark rows, and the CSV files that hold them.
 
-The files are a stored format. Columns may be added at the end, with a default. Any other change raises
-`FORMAT`, and `read` must go on opening the earlier ones.
+The files are a stored format. A column may be added at the end, if it has a default. Any other change must
+increase `FORMAT`, and `read` must go on opening the earlier formats.
 """
 
 import csv
@@ -19,7 +19,7 @@ from ..common.errors import UsageError
 FORMAT = 1
 
 OK, WRONG, FAILED, REHEARSED = "ok", "wrong", "failed", "rehearsed"
-# A row with any other value would be missing from every table.
+# A row with any other value in these columns would be missing from every table, so reading it is an error.
 _CHOICES = {
     "kind": ("layer", "model", "sweep"),
     "direction": ("forward", "backward", "step"),
@@ -57,7 +57,7 @@ class Row:
 
     @property
     def setup(self) -> tuple[str, str, str]:
-        """Rows can be compared, and a run resumed, only within one of these."""
+        """The GPU, libraries and code. Rows can be compared, and a run resumed, only within one setup."""
         return self.gpu, self.versions, self.source
 
     @property
@@ -68,22 +68,31 @@ class Row:
 _NAMES = tuple(field.name for field in fields(Row))
 
 
+def file_stem(gpu: str) -> str:
+    """Return a GPU's name as it appears in file names: "NVIDIA H100 PCIe" gives "nvidia-h100-pcie"."""
+    return re.sub("[^a-z0-9]+", "-", gpu.lower()).strip("-")
+
+
 def path_for(folder: Path, gpu: str) -> Path:
-    return folder / f"{re.sub('[^a-z0-9]+', '-', gpu.lower()).strip('-')}.csv"
+    return folder / f"{file_stem(gpu)}.csv"
 
 
 class _Contents(NamedTuple):
-    columns: list[str]  # empty if the file is
+    """A parsed results file, with what `append` needs to know about how the file ends."""
+
+    columns: list[str]  # empty if the file is empty
     rows: list[Row]
-    last_line: str  # if it has no line end, and otherwise ""
-    is_cut_short: bool  # whether that line is only part of a row, as a killed run may leave
+    unterminated_line: str  # the last line if it has no line end, and otherwise ""
+    is_cut_short: bool  # whether that line is only part of a row, as a killed run may leave it
 
 
 def read(path: Path) -> list[Row]:
     """Return the rows of a file, or none if it does not exist."""
     contents = _load(path)
     if contents.is_cut_short:
-        warnings.warn(f"{path} ends in part of a row, which is left out: {contents.last_line}", stacklevel=2)
+        warnings.warn(
+            f"{path} ends in part of a row, which is left out: {contents.unterminated_line}", stacklevel=2
+        )
     return contents.rows
 
 
@@ -100,12 +109,12 @@ def append(path: Path, rows: Iterable[Row]) -> None:
     added = io.StringIO()
     columns = contents.columns or ["format", *_NAMES]
     writer = csv.DictWriter(added, columns, extrasaction="ignore", lineterminator="\n")
-    if contents.last_line and not contents.is_cut_short:
+    if contents.unterminated_line and not contents.is_cut_short:
         added.write("\n")
     if not contents.columns:
         writer.writeheader()
     writer.writerows({"format": FORMAT, **asdict(row)} for row in rows)
-    partial_row = contents.last_line.encode() if contents.is_cut_short else b""
+    partial_row = contents.unterminated_line.encode() if contents.is_cut_short else b""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     with path.open("r+b") as file:
@@ -122,24 +131,24 @@ def _load(path: Path) -> _Contents:
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error}); save it as CSV in UTF-8") from error
 
-    last_line = lines[-1] if lines and not lines[-1].endswith(("\n", "\r")) else ""
+    unterminated_line = lines[-1] if lines and not lines[-1].endswith(("\n", "\r")) else ""
     columns: list[str] = []
     rows: list[Row] = []
-    reader, start = csv.reader(lines), 1  # A quoted cell may span lines, and `start` is a row's first.
+    reader, start = csv.reader(lines), 1  # `start` is a row's first line: a quoted cell may span several.
     try:
         for cells in reader:
             if not "".join(cells).strip():
                 pass
             elif not columns:
                 columns = _parse_header(path, cells)
-            elif last_line and start == len(lines) and len(cells) < len(columns):
-                return _Contents(columns, rows, last_line, is_cut_short=True)
+            elif unterminated_line and start == len(lines) and len(cells) < len(columns):
+                return _Contents(columns, rows, unterminated_line, is_cut_short=True)
             else:
                 rows.append(_parse_row(path, columns, cells))
             start = reader.line_num + 1
     except (csv.Error, ValueError) as error:
         raise UsageError(f"{path}, line {start}, is damaged: {error}") from error
-    return _Contents(columns, rows, last_line, is_cut_short=False)
+    return _Contents(columns, rows, unterminated_line, is_cut_short=False)
 
 
 def _parse_header(path: Path, cells: list[str]) -> list[str]:
@@ -183,7 +192,7 @@ def _parse_cell(name: str, text: str) -> Any:
 
 
 def _parse_number(name: str, text: str) -> float | None:
-    """Times are floats and the rest are integers, which spreadsheets and pandas write as 1E+08 or 100.0."""
+    """Parse a time as a float, and the rest as integers, which other tools may save as 1E+08 or 100.0."""
     if not text.strip():
         return None
     try:

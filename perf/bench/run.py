@@ -21,7 +21,7 @@ from .measure import error_note, measure
 from .models import ModelBenchCase
 from .results import FAILED, OK, REHEARSED, Row
 
-Case = LayerBenchCase | ModelBenchCase
+BenchCase = LayerBenchCase | ModelBenchCase
 CONTENDERS = tuple(dict.fromkeys((*cases.CONTENDERS, *models.CONTENDERS)))
 
 # A large workload for each layer.
@@ -33,7 +33,8 @@ QUICK_LAYERS = (
     "pad_video_vae",
     "pool_psp_6_overlap",
 )
-# A quick run starts no case after this, which leaves the last one over a minute of the six.
+# A quick run must end within six minutes. It starts no case after this time, which leaves its last case more
+# than a minute.
 _QUICK_SECONDS = 280
 
 
@@ -46,38 +47,47 @@ class BenchSelection:
     dtypes: Sequence[str] = ()
     contenders: Sequence[str] = ()
     quick: bool = False
-    sweep: Sequence[str] | None = None
-    without: Sequence[str] = ()  # contenders
+    sweep: Sequence[str] | None = None  # None: no sweep. Empty: a sweep of the default settings.
+    without: Sequence[str] = ()  # contenders to leave out
 
-    def cases(self, full_size: bool) -> list[Case]:
-        known = {each.id: each if full_size else each.shrunk() for each in workloads.load()}
+    def cases(self, full_size: bool) -> list[BenchCase]:
+        """Return the cases in the order in which they run. A rehearsal does not use `full_size`."""
+        known = {workload.id: workload if full_size else workload.shrunk() for workload in workloads.load()}
         patterns = self.patterns or ((*QUICK_LAYERS, models.MODELS[0]) if self.quick else ())
         names = workloads.matching(patterns, (*known, *models.MODELS))
         layouts = self.layouts or tuple(workloads.LAYOUTS)
-        usual = models.HALF_DTYPES if self.quick else tuple(workloads.DTYPES)
-        dtypes = self.dtypes or (usual if self.sweep is None else usual[:1])
+        usual_dtypes = models.HALF_DTYPES if self.quick else tuple(workloads.DTYPES)
+        dtypes = self.dtypes or (usual_dtypes if self.sweep is None else usual_dtypes[:1])
         # Workloads vary fastest, so that a run which is cut short has seen every layer.
-        grid = [(known[n], layout, d) for d in dtypes for layout in layouts for n in names if n in known]
+        combinations = [
+            (known[name], layout, dtype)
+            for dtype in dtypes
+            for layout in layouts
+            for name in names
+            if name in known
+        ]
         if self.sweep is not None:
-            from . import sweep
+            from . import sweep  # It imports Triton.
 
             for setting in self.sweep:
-                sweep.parse(setting)
-            return [sweep.SweepBenchCase(*each, self.sweep or sweep.DEFAULT_SETTINGS) for each in grid]
-        layer_cases = [LayerBenchCase(*each) for each in grid]
-        batches = (models.BATCH[0], *models.SMALL_BATCHES)
-        shapes = [(batch, *models.BATCH[1:]) for batch in batches] if full_size else [models.REHEARSAL_BATCH]
-        steps = [
+                sweep.parse(setting)  # A bad setting is reported before anything is timed.
+            settings = self.sweep or sweep.DEFAULT_SETTINGS
+            return [sweep.SweepBenchCase(*combination, settings) for combination in combinations]
+        layer_cases = [LayerBenchCase(*combination) for combination in combinations]
+        batch_size, *image_shape = models.BATCH
+        full_shapes = [(images, *image_shape) for images in (batch_size, *models.SMALL_BATCHES)]
+        model_cases = [
             ModelBenchCase(name, dtype, shape)
-            for shape in shapes
+            for shape in (full_shapes if full_size else [models.REHEARSAL_BATCH])
             for dtype in self.dtypes or models.HALF_DTYPES
             for name in names
             if name not in known and ModelBenchCase.layout in layouts
         ]
         # A quick run may not get to its last cases, and training steps are what users ask about first.
-        return [*steps, *layer_cases] if self.quick else [*layer_cases, *steps]
+        return [*model_cases, *layer_cases] if self.quick else [*layer_cases, *model_cases]
 
-    def names(self, case: Case) -> list[str]:
+    def names(self, case: BenchCase) -> list[str]:
+        """Return the contenders of a case that are selected."""
         names = [name for name in case.names() if name not in self.without]
         if self.contenders and case.kind != "sweep":
             return [name for name in names if name in self.contenders]
@@ -85,7 +95,7 @@ class BenchSelection:
 
 
 def run(selection: BenchSelection, clock: Clock, folder: Path, again: bool = False) -> list[Row]:
-    """Return the selection's rows: those measured now, and those of an earlier run of the same setup."""
+    """Measure the selection, and return its rows, including those that an earlier run of this setup wrote."""
     deadline = time.monotonic() + (_QUICK_SECONDS if selection.quick else math.inf)
     chosen = [case for case in selection.cases(clock.is_gpu) if selection.names(case)]
     if not chosen:
@@ -95,19 +105,20 @@ def run(selection: BenchSelection, clock: Clock, folder: Path, again: bool = Fal
     setup = common["gpu"], common["versions"], common["source"]
     earlier = [row for row in results.read(path) if row.setup == setup and not again]
 
-    def rows_of(case: Case) -> list[Row]:
+    def rows_of(case: BenchCase) -> list[Row]:
         columns = case.columns()
         key = case.kind, columns["workload"], columns["shape"], case.layout, case.dtype
         return [row for row in earlier if row.case == key]
 
     pending = [(case, _pending(case, selection.names(case), rows_of(case))) for case in chosen]
     if selection.quick and clock.is_gpu:
-        # A graph replays the kernels of "fused". A sweep's contenders compile under their own settings.
+        # "fused-graph" replays the kernels of "fused", so it has none of its own to compile. A sweep's other
+        # contenders are not in OURS: they compile under their own settings.
         ours = set(comparison.OURS) - {"fused-graph"}
         precompile.run([(case, name) for case, names in pending for name in names if name in ours])
 
     rows: list[Row] = []
-    for case, names in progress(pending, lambda each: _label(each[0])):
+    for case, names in progress(pending, lambda case_and_names: _label(case_and_names[0])):
         rows += rows_of(case)
         if not names:
             continue
@@ -127,21 +138,24 @@ def run(selection: BenchSelection, clock: Clock, folder: Path, again: bool = Fal
     return rows
 
 
-def _label(case: Case) -> str:
+def _label(case: BenchCase) -> str:
     columns = case.columns()
     return f"{columns['workload']} {columns['shape']} {case.layout} {case.dtype}"
 
 
-def _pending(case: Case, names: list[str], done: list[Row]) -> list[str]:
-    """If any contender is missing, all that have not failed run again, so that they stay side by side."""
+def _pending(case: BenchCase, names: list[str], done: list[Row]) -> list[str]:
+    """Return the contenders to measure, given the rows that the case already has.
+
+    If any contender is missing, all that have not failed run again, so that they are timed side by side.
+    """
     status = {(row.contender, row.direction): row.status for row in done}
     if all((name, direction) in status for name in names for direction in case.floors(name)):
         return []
-    failed = {name for (name, _), each in status.items() if each not in (OK, REHEARSED)}
+    failed = {name for (name, _), outcome in status.items() if outcome not in (OK, REHEARSED)}
     return [name for name in names if name not in failed]
 
 
-def _measure(case: Case, names: list[str], clock: Clock, common: dict[str, str]) -> list[Row]:
+def _measure(case: BenchCase, names: list[str], clock: Clock, common: dict[str, str]) -> list[Row]:
     date = datetime.now(timezone.utc).isoformat(timespec="seconds")
     columns: dict[str, Any] = {**common, **case.columns(), "date": date}
     columns.update(kind=case.kind, layout=case.layout, dtype=case.dtype)
@@ -157,12 +171,12 @@ def _measure(case: Case, names: list[str], clock: Clock, common: dict[str, str])
         torch.compiler.reset()  # Dynamo stops compiling a function that it has seen with many shapes.
     gc.collect()  # An earlier case's graphs must not be destroyed during a capture.
     try:
-        contenders, samples = case.build(names, clock)
+        contenders, pool = case.build(names, clock)
     except Exception as error:
         note = f"in set-up: {error_note(error)}"
         return [row for name in names for row in rows(name, FAILED, note, lambda _: {})]
     measured = []
-    for entry in measure(contenders, samples, clock):
-        status = REHEARSED if entry.status == OK and not clock.is_gpu else entry.status
-        measured += rows(entry.contender.name, status, entry.note, entry.figures)
+    for measurement in measure(contenders, pool, clock):
+        status = REHEARSED if measurement.status == OK and not clock.is_gpu else measurement.status
+        measured += rows(measurement.contender.name, status, measurement.note, measurement.figures)
     return measured

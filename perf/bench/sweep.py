@@ -1,4 +1,7 @@
-"""Times the Triton kernels under other tuning constants than their own."""
+"""Times the Triton kernels under other values of their tuning constants.
+
+A *setting* multiplies one constant, as in `planning.TILE_ELEMENTS*0.5`. Each setting is a contender.
+"""
 
 import functools
 import sys
@@ -6,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from gpu_nn2d import triton_kernels
@@ -19,7 +22,7 @@ from .cases import LayerBenchCase
 from .clock import Clock
 from .measure import Contender, InputPool
 
-_WARPS = "warps"  # not a constant, but a field of every launch
+_WARPS = "warps"  # This setting is no constant. It multiplies the warps of every launch.
 DEFAULT_SETTINGS = tuple(
     f"{name}*{factor}"
     for name in ("planning.TILE_ELEMENTS", "planning.RESIDENT_WARPS", _WARPS)
@@ -27,14 +30,21 @@ DEFAULT_SETTINGS = tuple(
 )
 
 
+class _Setting(NamedTuple):
+    module: ModuleType | None  # the module that defines the constant; None for the warps
+    name: str
+    factor: float
+
+
 def _modules() -> dict[str, ModuleType]:
+    """Return the loaded modules of the Triton backend, by their names within it."""
     prefix = f"{triton_kernels.__name__}."
     return {
         name.removeprefix(prefix): module for name, module in sys.modules.items() if name.startswith(prefix)
     }
 
 
-def parse(setting: str) -> tuple[ModuleType | None, str, float]:
+def parse(setting: str) -> _Setting:
     """Split `module.CONSTANT*factor` or `warps*factor`."""
     target, _, number = setting.partition("*")
     try:
@@ -49,7 +59,7 @@ def parse(setting: str) -> tuple[ModuleType | None, str, float]:
     module = _modules().get(home)
     if target != _WARPS and type(getattr(module, name, None)) is not int:
         raise UsageError(f"{target!r} is neither 'warps' nor an integer constant in triton_kernels")
-    return module, name, factor
+    return _Setting(module, name, factor)
 
 
 @contextmanager
@@ -67,7 +77,7 @@ def tuned(setting: str) -> Iterator[None]:
             stack.enter_context(mock.patch.object(Schedule, "launch", with_other_warps))
         else:
             value = getattr(home, name)
-            for module in _modules().values():  # A public constant may have been imported by name.
+            for module in _modules().values():  # Other modules may have imported a public constant by name.
                 if module is home or (not name.startswith("_") and vars(module).get(name) == value):
                     stack.enter_context(mock.patch.object(module, name, max(int(value * factor), 1)))
         prepared.forget()
@@ -83,10 +93,10 @@ class SweepBenchCase(LayerBenchCase):
         return ["triton", *self.settings]
 
     def build(self, names: Sequence[str], clock: Clock) -> tuple[list[Contender], InputPool]:
-        (default,), samples = super().build(["triton"], clock)
+        (default,), pool = super().build(["triton"], clock)
         return [
             default
             if name == "triton"
             else replace(default, name=name, tuning=functools.partial(tuned, name))
             for name in names
-        ], samples
+        ], pool

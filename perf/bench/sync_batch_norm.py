@@ -1,8 +1,9 @@
-"""Times SyncBatchNorm + add + ReLU, forward and backward, against stock's. Needs two or more GPUs.
+"""Times SyncBatchNorm + add + ReLU, forward and backward, against stock's. It needs two or more GPUs.
 
-torchrun --standalone --nproc-per-node gpu -m perf.sync_batch_norm
+torchrun --standalone --nproc-per-node gpu -m perf sync-batch-norm
 """
 
+import functools
 import os
 import statistics
 import sys
@@ -17,13 +18,13 @@ import gpu_nn2d
 
 from ..common.text import table
 
-# Per process: a segmentation backbone's stages, at two images each.
+# What each process holds: the stages of a segmentation backbone, at two images per process.
 SHAPES = ((2, 64, 257, 257), (2, 256, 129, 129), (2, 1024, 65, 65), (2, 2048, 65, 65), (2, 256, 1, 1))
 _ROUNDS = 7
 _CALLS = 20
 
 
-def _step(layer: nn.Module, x: Tensor, residual: Tensor) -> Tensor:
+def _forward_and_backward(layer: nn.Module, x: Tensor, residual: Tensor) -> Tensor:
     y = (
         layer(x, residual, "relu")
         if isinstance(layer, gpu_nn2d.SyncBatchNorm)
@@ -48,7 +49,7 @@ def _microseconds(call: Callable[[], object], device: torch.device, calls: int) 
 def measure(
     shapes: Sequence[tuple[int, ...]], baseline: type[nn.Module], device: torch.device, calls: int = _CALLS
 ) -> Iterator[list[str]]:
-    """Yield a row for each shape, in bfloat16 and channels_last: medians of interleaved rounds."""
+    """Yield a table row for each shape: medians of interleaved rounds, in bfloat16 and channels_last."""
     for shape in shapes:
         x, residual = (
             torch.randn(shape, device=device)
@@ -57,13 +58,11 @@ def measure(
             for _ in range(2)
         )
         layers = [kind(shape[1]).to(device) for kind in (baseline, gpu_nn2d.SyncBatchNorm)]
-        expected, actual = (_step(layer, x, residual).float() for layer in layers)
+        expected, actual = (_forward_and_backward(layer, x, residual).float() for layer in layers)
         if (actual - expected).norm() > 0.05 * expected.norm():
             raise RuntimeError(f"the gradients differ from stock's for {shape}")
-        rounds = [
-            [_microseconds(lambda: _step(layer, x, residual), device, calls) for layer in layers]  # noqa: B023
-            for _ in range(_ROUNDS)
-        ]
+        runs = [functools.partial(_forward_and_backward, layer, x, residual) for layer in layers]
+        rounds = [[_microseconds(run, device, calls) for run in runs] for _ in range(_ROUNDS)]
         stock, ours = map(statistics.median, zip(*rounds, strict=True))
         yield ["x".join(map(str, shape)), f"{stock:.0f}", f"{ours:.0f}", f"{stock / ours:.2f}x"]
 

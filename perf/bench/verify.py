@@ -12,19 +12,24 @@ from gpu_nn2d._backends.torch_ops.lrn import cross_map
 from ..workloads import Workload, layers
 from .measure import WrongResult
 
-# Of the reference's largest value. Stock rounds after each of its ops, so these allow several roundings.
+# The largest error, as a fraction of the reference's largest value. Stock rounds after each of its ops, so
+# these allow for several roundings.
 _TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.005, torch.float32: 0.001}
 
+# A kink is an input at which an activation's derivative jumps.
 _KINKS = {"relu": (0,), "leaky_relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
 _KINK_MARGIN = 0.125  # a few bfloat16 roundings of values near 6
 
 
 def silence_kinks(workload: Workload, inputs: Sequence[Tensor], grad_output: Tensor) -> None:
-    """Zero the gradient wherever a rounding could put the activation on the other side of a kink."""
+    """Zero the output's gradient wherever the activation's input is close to a kink.
+
+    There, a rounding could put a correct contender on the other side of the kink, with another derivative.
+    """
     if workload.activation in _KINKS:
         function, _ = layers.stock(replace(workload, activation=None), grad_output.device)
         with torch.no_grad():
-            z = function(*(each.float() for each in inputs))
+            z = function(*(tensor.float() for tensor in inputs))
         for kink in _KINKS[workload.activation]:
             grad_output.masked_fill_((z - kink).abs() < _KINK_MARGIN, 0)
 
@@ -34,9 +39,12 @@ def reference(workload: Workload, inputs: Sequence[Tensor], grad_output: Tensor)
     function, parameters = layers.stock(workload, grad_output.device)
     if workload.layer == "CrossMapLRN2d":  # Stock's backward is not the derivative of its forward.
         function = functools.partial(cross_map, **workload.args)
-    wide = [each.detach().float().requires_grad_() for each in inputs]
-    output = function(*wide)
-    return [output.detach(), *torch.autograd.grad(output, (*wide, *parameters), grad_output.float())]
+    inputs_float32 = [tensor.detach().float().requires_grad_() for tensor in inputs]
+    output = function(*inputs_float32)
+    return [
+        output.detach(),
+        *torch.autograd.grad(output, (*inputs_float32, *parameters), grad_output.float()),
+    ]
 
 
 def compare(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float | None = None) -> None:

@@ -18,11 +18,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], aligned: bool
 
 
 def figure(value: float | None, template: str) -> str | None:
+    """Format a value. None stays None, which `table` shows as a dash."""
     return None if value is None else template.format(value)
 
 
 def progress(items: Sequence[_Item], label: Callable[[_Item], str]) -> Iterator[_Item]:
-    """Show a bar on a terminal that has tqdm, and otherwise about 20 lines."""
+    """Yield the items, and show a bar on a terminal that has tqdm, or otherwise about 20 lines."""
     try:
         from tqdm import tqdm
     except ImportError:
@@ -36,7 +37,3 @@ def progress(items: Sequence[_Item], label: Callable[[_Item], str]) -> Iterator[
         if index % max(1, len(items) // 20) == 0:
             print(f"[{index + 1}/{len(items)}] {label(item)}", file=sys.stderr, flush=True)
         yield item
-
-
-def folded(title: str, markdown: str) -> str:
-    return f"<details><summary>{title}</summary>\n\n{markdown}\n\n</details>"

@@ -1,4 +1,7 @@
-"""Turns a launch of either backend into what a GPU would be given."""
+"""Turns a caught launch of either backend into what a GPU would be given.
+
+`triton_compiler` and `cupy_compiler` each have the three public functions below, for their own backend.
+"""
 
 import importlib
 from collections.abc import Callable, Hashable
@@ -12,9 +15,9 @@ H100_CAPABILITY = 90
 
 class Compiled(NamedTuple):
     ptx: str
-    shared_bytes: int  # dynamic
+    shared_bytes: int  # of dynamic shared memory
     parameters: Callable[[], list[bytes]]  # returns the bytes of each of the kernel's parameters
-    cubin: Callable[[], bytes]
+    cubin: Callable[[], bytes]  # returns the machine code, which may have to be assembled first
 
 
 def _compiler(backend: str) -> Any:
@@ -34,7 +37,7 @@ def version(backend: str) -> str:
 
 
 def variant(launch: CaughtLaunch) -> Hashable:
-    """Return a key that is equal for launches that share their code. It compiles nothing."""
+    """Return a key that is equal for launches that run the same compiled code. It compiles nothing."""
     return _compiler(launch.backend).variant(launch)
 
 

@@ -35,15 +35,18 @@ def compile_launch(launch: CaughtLaunch, capability: int) -> Compiled:
     ptx, cubin = compile_kernel(launch.plan.kernel, capability)
 
     def parameters() -> list[bytes]:
-        fields = (
-            struct.pack("d", each)
-            if isinstance(each, float)
-            else struct.pack("Q", 0 if each is None else each.data_ptr())
-            for each in launch.arguments
-        )
+        # A kernel takes one struct: 8 bytes for each pointer or float, and then the plan's packed integers.
+        fields = map(_field, launch.arguments)
+
         return [b"".join(fields) + launch.plan.integers]
 
     return Compiled(ptx, launch.plan.shared_bytes, parameters, lambda: cubin)
+
+
+def _field(argument: Any) -> bytes:
+    if isinstance(argument, float):
+        return struct.pack("d", argument)
+    return struct.pack("Q", 0 if argument is None else argument.data_ptr())
 
 
 def compile_kernel(kernel: Kernel, capability: int) -> tuple[str, bytes]:
@@ -66,7 +69,7 @@ def _compile(code: str, kernel: Kernel, options: tuple[str, ...]) -> tuple[str, 
     program = _checked(nvrtc.nvrtcCreateProgram(code.encode(), kernel.file.encode(), 0, [], []))
     try:
         _checked(nvrtc.nvrtcAddNameExpression(program, kernel.name.encode()))
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = _output(program, "ProgramLog").decode()
             raise RuntimeError(f"{kernel.name} does not compile with {' '.join(options)}:\n{log}")
@@ -82,6 +85,7 @@ def _output(program: Any, kind: str) -> bytes:
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
+    """Return the value of an NVRTC call, whose result is a tuple of the status and then any value."""
     if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise RuntimeError(f"NVRTC failed with {result[0].name}")
     return result[-1]

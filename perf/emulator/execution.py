@@ -18,12 +18,15 @@ from .launches import CaughtLaunch
 from .ptx.native import COMPILER
 from .ptx.regions import extent
 
-# The CuPy backend pads ReLU's bit mask to whole 4-byte words, for its atomics, and may leave that unwritten.
+# The CuPy backend pads ReLU's bit mask to whole 4-byte words, which its atomics need. So up to three bytes at
+# the end of a mask may stay unwritten.
 _MASK_PADDING = 3
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13.
 
 
 class Executed(NamedTuple):
+    """A launch's plan, and what the executor counted while it ran the launch."""
+
     plan: Any  # the backend's own `Launch`
     counts: ptx.Counts
 
@@ -55,6 +58,7 @@ def execute(
         redundant_loads=launch.backend == "triton",
         single_stores=launch.backend == "triton",  # CuPy's LRN backward may store channel 0, then correct it.
     )
+    # A whole launch that writes to a tensor at all must write all of it.
     if counts.blocks_run == launch.blocks:
         for index, (tensor, traffic) in enumerate(zip(tensors, counts.tensors, strict=True)):
             padding = _MASK_PADDING if launch.backend == "cupy" and tensor.dtype is torch.uint8 else 0
@@ -83,6 +87,7 @@ def executing(
     gpu = gpu or H100
 
     def run(launch: CaughtLaunch) -> None:
+        # The driver refuses a launch with more shared memory than the launcher has asked it to allow.
         if backend == "cupy" and launch.plan.shared_bytes > max(
             gpu.block_shared_bytes, _DEFAULT_SHARED_BYTES
         ):
@@ -95,9 +100,9 @@ def executing(
 
 
 def untouched(like: Tensor) -> Tensor:
-    """Return a CPU tensor of zeros with the shape, strides and offset of `like`, which may be on meta.
+    """Return a CPU tensor of zeros with the shape, strides and offset of `like`, which may be a meta tensor.
 
-    It takes no memory until it is written, so a few blocks of a launch of any size can run on it.
+    Its pages take no memory until they are written, so a few blocks of a launch of any size can run on it.
     """
     size = like.storage_offset() * like.itemsize + extent(like)
     memory = mmap.mmap(-1, int(size), mmap.MAP_PRIVATE | _MAP_NORESERVE)

@@ -1,4 +1,8 @@
-"""Catches a backend's launches. This is the one file of the emulator that patches gpu_nn2d."""
+"""Catches a backend's launches. This is the only file of the emulator that patches gpu_nn2d.
+
+A backend's `bind` turns each launch of a schedule into the steps that call the driver. The contexts here
+replace `bind`, so that a launch goes to a function of the caller's instead, or to both.
+"""
 
 import functools
 import importlib
@@ -18,7 +22,7 @@ from gpu_nn2d._schedule import Schedule, Step, TensorStep, Upcoming
 
 
 class CaughtLaunch(NamedTuple):
-    """What a launcher asks of the GPU."""
+    """One launch of either backend, with its arguments, as it would have gone to the driver."""
 
     backend: str
     plan: Any  # the backend's own `Launch`
@@ -44,9 +48,9 @@ def _from_cupy(plan: Any, *arguments: Any) -> CaughtLaunch:
 
 
 class _Backend(NamedTuple):
-    package: str  # the launchers
-    describe_launch: Callable[..., CaughtLaunch]
-    small_gpu: Gpu  # so small that tiny tensors get the split and looped plans of large ones
+    package: str  # the one that has the backend's `bind`
+    catch: Callable[..., CaughtLaunch]
+    small_gpu: Gpu  # see `small_device`
 
 
 _BACKENDS = {
@@ -74,7 +78,7 @@ def _intercepted(
     real_bind = kernels.bind
 
     def show(plan: Any, *arguments: Any) -> None:
-        handle(parts.describe_launch(plan, *arguments))
+        handle(parts.catch(plan, *arguments))
 
     def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
         planned = schedule.launches
@@ -84,6 +88,8 @@ def _intercepted(
             for step, steps in zip(planned, real, strict=True)
         ]
 
+    # Prepared calls keep their bound steps. So they are forgotten on the way in, to be bound again with the
+    # patch, and on the way out, to be bound again without it.
     planning = mock.patch.object(_gpu, "describe", lambda device: gpu)
     with mock.patch.object(kernels, "bind", bind), planning if gpu else nullcontext():
         prepared.forget()
@@ -111,7 +117,7 @@ def diverted(backend: str, handle: Callable[[CaughtLaunch], None], gpu: Gpu | No
 
 @contextmanager
 def collecting(backend: str, gpu: Gpu | None = None) -> Iterator[list[CaughtLaunch]]:
-    """Collect the launches in the block, and run none. On meta tensors, that shows plans of any size."""
+    """Collect the launches made in this context, and run none. With meta tensors, any size is cheap."""
     launches: list[CaughtLaunch] = []
     with diverted(backend, launches.append, gpu):
         yield launches

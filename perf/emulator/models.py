@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 
 class _Allocate(torch.autograd.Function):
-    """Gives the shapes and layouts that cuDNN would. A convolution of meta tensors does not keep layouts."""
+    """Allocates a result and its gradient in the layout that cuDNN would give them.
+
+    A real convolution of meta tensors would not keep the layout.
+    """
 
     @staticmethod
     def forward(
@@ -30,7 +33,8 @@ def _convolution(conv: Any, layout: torch.memory_format) -> Any:
     def output_shape(shape: torch.Size) -> tuple[int, ...]:
         axes = zip(shape[2:], conv.padding, conv.dilation, conv.kernel_size, conv.stride, strict=True)
         plane = (
-            (size + 2 * pad - gap * (taps - 1) - 1) // stride + 1 for size, pad, gap, taps, stride in axes
+            (size + 2 * pad - dilation * (kernel_size - 1) - 1) // stride + 1
+            for size, pad, dilation, kernel_size, stride in axes
         )
         return shape[0], conv.out_channels, *plane
 
@@ -44,7 +48,7 @@ def _linear(linear: nn.Linear) -> Any:
 def allocating(name: str, layout: torch.memory_format, device: str) -> nn.Module:
     """Return a stock model whose convolutions and linear layers compute nothing.
 
-    Given bfloat16 images it runs as under autocast: in bfloat16, but for batch norm's parameters.
+    Given bfloat16 images, it runs as under autocast: everything is bfloat16 except batch norm's parameters.
     """
     import torchvision
 

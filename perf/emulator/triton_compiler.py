@@ -26,7 +26,7 @@ _lock = threading.Lock()  # Compiling patches Triton for all threads.
 
 
 class _AbsentGpu:
-    """As much of Triton's driver as compiling needs."""
+    """Stands in for Triton's driver, with only the methods that compiling calls."""
 
     def __init__(self, capability: int) -> None:
         self.capability = capability
@@ -66,14 +66,17 @@ def variant(launch: CaughtLaunch) -> Hashable:
 
 @contextmanager
 def _stopping_at_ptx(capability: int) -> Iterator[None]:
-    """Leave out ptxas, since most callers never read the machine code. `assemble` runs it on request."""
+    """Make Triton compile for this capability, and skip ptxas.
+
+    Most callers never read the machine code. For those that do, `assemble` runs ptxas later.
+    """
     with (
         _lock,
         mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)),
         mock.patch.object(CUDABackend, "make_cubin", lambda *_: b"not assembled"),
         triton.knobs.cache.scope(),
     ):
-        triton.knobs.cache.dir = str(cache.FOLDER / "triton")  # A real launch must never find these.
+        triton.knobs.cache.dir = str(cache.FOLDER / "triton")  # A real launch must never find these stubs.
         yield
 
 
@@ -104,7 +107,7 @@ def compile_launch(launch: CaughtLaunch, capability: int) -> Compiled:
 
 
 def _packed(kind: Any, value: Any) -> Iterator[bytes]:
-    """Flatten tuples, and leave out what the compiler has made constant."""
+    """Yield the bytes of each parameter. Tuples are flattened, and compile-time constants are left out."""
     if isinstance(kind, tuple):
         for pair in zip(kind, value, strict=True):
             yield from _packed(*pair)

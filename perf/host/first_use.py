@@ -5,10 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from ..common.paths import CHECKOUT
 from . import timing
 
 MODEL = "resnet50"
@@ -16,7 +16,7 @@ MODEL = "resnet50"
 
 class Wait(NamedTuple):
     seconds: float
-    cpu_seconds: float
+    cpu_seconds: float  # of all threads and compiler processes
 
 
 def measure(backend: str, processes: int) -> Wait:
@@ -30,8 +30,8 @@ def _in_new_process(backend: str) -> Wait:
         caches = {
             name: f"{folder}/{name}" for name in ("TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
         }
-        command, root = [sys.executable, "-m", __name__, backend], Path(__file__).parents[2]
-        output = subprocess.check_output(command, env=os.environ | caches, cwd=root, text=True)
+        command = [sys.executable, "-m", __name__, backend]
+        output = subprocess.check_output(command, env=os.environ | caches, cwd=CHECKOUT, text=True)
     return Wait(*map(float, output.split()))
 
 
@@ -40,8 +40,8 @@ def _cpu_seconds() -> float:
     return times.user + times.system + times.children_user + times.children_system
 
 
-if __name__ == "__main__":
-    step = timing.model_routine(MODEL, sys.argv[1])
+if __name__ == "__main__":  # This is the process that `_in_new_process` starts.
+    routine = timing.model_routine(MODEL, sys.argv[1])
     start, cpu_start = time.perf_counter(), _cpu_seconds()
-    timing.read(step)
+    timing.read(routine)
     print(time.perf_counter() - start, _cpu_seconds() - cpu_start)

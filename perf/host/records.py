@@ -1,4 +1,7 @@
-"""Host times, and the JSON file that stores them. The rules on `FORMAT` in `bench.results` apply."""
+"""Host times, and the JSON file that stores them.
+
+The file is a stored format, under the rules that `bench.results` gives for `FORMAT`.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -15,7 +18,7 @@ INFERENCE = "models in inference"  # the group of their forward passes in eval m
 
 @dataclass
 class Ratio:
-    """A step of one workload or model, ours and stock's, from one run."""
+    """The host time of one workload or model on one backend, beside stock's from the same run."""
 
     case: str
     group: str
@@ -51,7 +54,7 @@ class HostTimes:
     first_use: list[FirstUse] = field(default_factory=list)
 
     def updated(self, newer: "HostTimes") -> "HostTimes":
-        """Return these with each case replaced that `newer` has for the same backend and versions."""
+        """Return these times, with those of `newer` replacing any of the same case, backend and versions."""
 
         def merged(*rows: Any) -> list[Any]:
             return list({(row.versions, row.case, row.backend): row for row in rows}.values())
@@ -61,7 +64,7 @@ class HostTimes:
 
 def read(path: Path) -> HostTimes:
     def rows(kind: Any, stored: list[dict[str, Any]]) -> list[Any]:
-        return [kind(**{each.name: row[each.name] for each in fields(kind)}) for row in stored]
+        return [kind(**{column.name: row[column.name] for column in fields(kind)}) for row in stored]
 
     try:
         stored = json.loads(path.read_bytes())
@@ -73,7 +76,7 @@ def read(path: Path) -> HostTimes:
 
 
 def write(path: Path, times: HostTimes) -> None:
-    """Write a row to a line, so that a diff shows which ones changed."""
+    """Write one row to a line, so that a diff shows which rows changed."""
     lists = (
         f'"{name}": [\n' + ",\n".join(json.dumps(row) for row in rows) + "\n]"
         for name, rows in asdict(times).items()

@@ -37,24 +37,27 @@ class HostSelection(NamedTuple):
     rounds: int
 
 
-class _Case(NamedTuple):
+class _HostCase(NamedTuple):
     group: str
-    step: Callable[[str | None], timing.Routine]  # ours on a backend, or stock's for None
+    routine: Callable[[str | None], timing.Routine]  # builds ours on a backend, or stock's for None
 
 
-def _cases() -> dict[str, _Case]:
+def _cases() -> dict[str, _HostCase]:
     return {
-        **{each.id: _Case(each.group, partial(timing.layer_routine, each)) for each in workloads.load()},
-        **{name: _Case(MODEL, partial(timing.model_routine, name)) for name in MODELS},
         **{
-            f"{name}_inference": _Case(INFERENCE, partial(timing.model_routine, name, training=False))
+            workload.id: _HostCase(workload.group, partial(timing.layer_routine, workload))
+            for workload in workloads.load()
+        },
+        **{name: _HostCase(MODEL, partial(timing.model_routine, name)) for name in MODELS},
+        **{
+            f"{name}_inference": _HostCase(INFERENCE, partial(timing.model_routine, name, training=False))
             for name in MODELS
         },
     }
 
 
 def run(selection: HostSelection) -> HostTimes:
-    """This must run under the stub driver."""
+    """Measure the selection. This must run under the stub driver."""
     cases = _cases()
     names = workloads.matching(selection.patterns, [*cases, FIRST_USE])
     backends, times = selection.backends or BACKENDS, HostTimes()
@@ -65,13 +68,23 @@ def run(selection: HostSelection) -> HostTimes:
         for backend in backends:
             wait = first_use.measure(backend, min(selection.rounds, _FIRST_USE_PROCESSES))
             cores = len(os.sched_getaffinity(0))
-            times.first_use.append(FirstUse(first_use.MODEL, backend, _versions(), _machine(), cores, *wait))
+            times.first_use.append(
+                FirstUse(
+                    case=first_use.MODEL,
+                    backend=backend,
+                    versions=_versions(),
+                    machine=_machine(),
+                    cores=cores,
+                    seconds=wait.seconds,
+                    cpu_seconds=wait.cpu_seconds,
+                )
+            )
     return times
 
 
-def _ratios(name: str, case: _Case, backends: Sequence[str], rounds: int) -> Iterator[Ratio]:
-    stock_step, *our_steps = map(case.step, (None, *backends))
-    stock, *ours = timing.compare(stock_step, our_steps, rounds)
+def _ratios(name: str, case: _HostCase, backends: Sequence[str], rounds: int) -> Iterator[Ratio]:
+    stock_routine, *our_routines = map(case.routine, (None, *backends))
+    stock, *ours = timing.compare(stock_routine, our_routines, rounds)
     for backend, reading in zip(backends, ours, strict=True):
         yield Ratio(
             case=name,
@@ -101,13 +114,13 @@ def command(selection: HostSelection, folder: Path, update: bool) -> None:
     times = run(selection)
     if times.ratios:
         print(
-            tables.every_case(times.ratios, True),
-            tables.summary(times.ratios, True),
+            tables.every_case(times.ratios, aligned=True),
+            tables.summary(times.ratios, aligned=True),
             tables.LEGEND,
             sep="\n\n",
         )
     if times.first_use:
-        print(f"\n{tables.first_use(times.first_use, True)}")
+        print(f"\n{tables.first_use(times.first_use, aligned=True)}")
     if update:
         records.write(path, stored.updated(times))
         print(f"\nWrote {path}")

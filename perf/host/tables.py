@@ -15,10 +15,15 @@ LIMITS = {
 }
 
 LEGEND = """\
-**Measured on a CPU, and no GPU time**: forward plus backward in bfloat16 and channels_last, through the real
-launch path, over stock's in the same run. The driver is a stub whose calls are free, so the few microseconds
-that a real one takes for each launch are left out on both sides. Models' convolutions only allocate.
-Inference is the forward pass alone."""
+**Measured on a CPU, and no GPU time.** Each figure is our host time divided by stock's in the same run, so
+lower is better. It covers forward and backward in bfloat16 and channels_last, through the real launch path;
+inference is the forward pass alone. The driver is a stub whose calls are free, so both sides lack the
+few microseconds that a real driver takes for each launch. The models' convolutions only allocate."""
+
+
+def is_missed(group: str, ratio: float) -> bool:
+    """Return whether a ratio, as the tables round it, is above the limit of its group."""
+    return group in LIMITS and round(ratio, 2) > LIMITS[group]
 
 
 def summary(ratios: Sequence[Ratio], aligned: bool = False) -> str:
@@ -29,15 +34,15 @@ def summary(ratios: Sequence[Ratio], aligned: bool = False) -> str:
         lines[name, row.group][f"{row.backend}, {row.versions}"].append(row.ratio)
     columns = list(dict.fromkeys(column for line in lines.values() for column in line))
 
-    def cell(values: list[float], limit: float | None) -> str | None:
+    def cell(values: list[float], group: str) -> str | None:
         if not values:
             return None
         highest = f", highest {max(values):.2f}" if len(values) > 1 else ""
-        missed = " (missed)" if limit and round(max(values), 2) > limit else ""
+        missed = " (missed)" if is_missed(group, max(values)) else ""
         return f"{geometric_mean(values):.2f}{highest}{missed}"
 
     rows = [
-        (name, LIMITS.get(group), *(cell(line[column], LIMITS.get(group)) for column in columns))
+        (name, LIMITS.get(group), *(cell(line[column], group) for column in columns))
         for (name, group), line in lines.items()
     ]
     return table(("Host time / stock's", "At most", *columns), rows, aligned)
@@ -58,8 +63,8 @@ def every_case(ratios: Sequence[Ratio], aligned: bool = False) -> str:
         (
             *(row.case, row.backend, row.versions, f"{row.ratio:.2f}"),
             *(
-                f"{each:.0f}"
-                for each in (row.microseconds, row.stock_microseconds, row.launches, row.stock_launches)
+                f"{value:.0f}"
+                for value in (row.microseconds, row.stock_microseconds, row.launches, row.stock_launches)
             ),
         )
         for row in ratios
@@ -67,10 +72,10 @@ def every_case(ratios: Sequence[Ratio], aligned: bool = False) -> str:
     return table(header, rows, aligned)
 
 
-def first_use(steps: Sequence[FirstUse], aligned: bool = False) -> str:
+def first_use(first_uses: Sequence[FirstUse], aligned: bool = False) -> str:
     header = "First step, with empty caches", "Backend", "Versions", "Cores", "Wait (s)", "CPU time (s)"
     rows = [
         (row.case, row.backend, row.versions, row.cores, f"{row.seconds:.1f}", f"{row.cpu_seconds:.1f}")
-        for row in steps
+        for row in first_uses
     ]
     return table(header, rows, aligned)

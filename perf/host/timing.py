@@ -1,4 +1,7 @@
-"""Times forward and backward passes on the CPU that issues them. This must run under the stub driver."""
+"""Times forward and backward passes on the CPU that issues them. This must run under the stub driver.
+
+A *routine* is what is timed: the passes of a layer or of a model, either stock or on one of our backends.
+"""
 
 import ctypes
 import time
@@ -18,49 +21,56 @@ from ..emulator import models
 from ..workloads import LAYOUTS, Workload, layers
 
 LAYOUT, DTYPE = "nhwc", "bfloat16"
-_LAYERS = 16  # in one backward pass, to spread the cost of starting it
+_LAYERS = 16  # Copies of a layer share one backward pass, which spreads the cost of starting that pass.
 
 
 class Routine(NamedTuple):
-    """One contender's forward and backward pass, or its forward pass alone in inference."""
+    """A forward and a backward pass, or in inference a forward pass alone."""
 
     run: Callable[[], object]
     backend: str  # "auto" for stock
-    calls: int = 1  # of the layer, in each run
+    calls: int = 1  # how often one run calls the layer; readings are per call
     reset: Callable[[], object] = lambda: None  # follows each run, and is not timed
 
 
 class Reading(NamedTuple):
     microseconds: float
-    launches: float  # torch's kernels included
+    launches: float  # including those of torch's own kernels
 
 
 def layer_routine(workload: Workload, backend: str | None) -> Routine:
-    """Return a step of a workload's layer: ours on `backend`, or stock's for None."""
+    """Return the passes of a workload's layer: ours on `backend`, or stock's if `backend` is None."""
     if backend is None and workload.layer == "CrossMapLRN2d":  # Stock's own is thousands of ops.
         workload = replace(workload, layer="LocalResponseNorm")
     build = layers.ours if backend else layers.stock
     built = [build(workload, "cuda") for _ in range(_LAYERS)]
     inputs = [layers.empty_inputs(workload, LAYOUT, DTYPE, "cuda") for _ in built]
     leaves = tuple(
-        leaf for (_, parameters), own in zip(built, inputs, strict=True) for leaf in (*own, *parameters)
+        leaf for layer, own in zip(built, inputs, strict=True) for leaf in (*own, *layer.parameters)
     )
     grads: list[Tensor] = []
 
     def run() -> object:
-        outputs = tuple([function(*own) for (function, _), own in zip(built, inputs, strict=True)])
+        outputs = tuple([layer.function(*own) for layer, own in zip(built, inputs, strict=True)])
         if not grads:
             grads.extend(map(torch.empty_like, outputs))
-        # `torch.autograd.grad` checks each output in Python. That would add 10 us a layer to both sides.
+        # This is what `torch.autograd.grad` calls, after checking each output in Python. Those checks would
+        # add 10 us per layer to both sides of the ratio.
         return torch.autograd.graph._engine_run_backward(
-            outputs, tuple(grads), False, False, leaves, False, accumulate_grad=False
+            outputs,
+            tuple(grads),
+            keep_graph=False,
+            create_graph=False,
+            inputs=leaves,
+            allow_unreachable=False,
+            accumulate_grad=False,
         )
 
-    return Routine(run, backend or "auto", _LAYERS)
+    return Routine(run, backend or "auto", calls=_LAYERS)
 
 
 def model_routine(name: str, backend: str | None, training: bool = True) -> Routine:
-    """Return a model's step, less its loss and optimizer: fused on `backend`, or stock for None."""
+    """Return a model's step, with no loss or optimizer: fused on `backend`, or stock if that is None."""
     model: nn.Module = models.allocating(name, LAYOUTS[LAYOUT], "cuda").train(training)
     if backend:
         gpu_nn2d.fuse(model)
@@ -77,40 +87,44 @@ def model_routine(name: str, backend: str | None, training: bool = True) -> Rout
     return Routine(train if training else infer, backend or "auto", reset=model.zero_grad)
 
 
-def read(step: Routine) -> Reading:
-    """Run a step once. The clock counts all threads, since autograd runs backward on its own."""
-    launches = ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "launches")
-    # As GPU_NN2D_BACKEND does. `use_backend` would keep backward off autograd's thread.
-    previous, choice.setting.name = choice.setting.name, step.backend
+def read(routine: Routine) -> Reading:
+    """Run a routine once. The clock counts all threads, since autograd has its own thread for backward."""
+    launches = ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "launches")  # the stub's counter
+    # Select the backend as GPU_NN2D_BACKEND does. `use_backend` would keep backward off autograd's thread.
+    previous, choice.setting.name = choice.setting.name, routine.backend
     try:
         with torch.backends.cudnn.flags(enabled=False):  # Stock's bfloat16 batch norm never uses it.
             before, start = launches.value, time.process_time()
-            step.run()
+            routine.run()
             seconds = time.process_time() - start
     finally:
         choice.setting.name = previous
-    step.reset()
-    return Reading(1e6 * seconds / step.calls, (launches.value - before) / step.calls)
+    routine.reset()
+    return Reading(1e6 * seconds / routine.calls, (launches.value - before) / routine.calls)
 
 
 def compare(stock: Routine, ours: Sequence[Routine], rounds: int) -> list[Reading]:
-    """Return the median reading of stock's step, and then of each of ours.
+    """Return a typical reading of stock's routine, and then of each of ours.
 
-    A shared machine's speed can halve from one moment to the next. So the steps take turns, and each of ours
-    is given as stock's median times the median of its ratios to stock within a round.
+    The speed of a shared machine can halve from one moment to the next. So each round runs every routine
+    once, and ours are compared with stock's only within a round. The time given for one of ours is the median
+    of those ratios, multiplied by stock's median time.
     """
-    steps = stock, *ours
-    for step in steps:
+    routines = stock, *ours
+    for routine in routines:
         with log.recording() as calls:
-            read(step)  # compiles
-        if step.backend != "auto" and {call.backend for call in calls} != {step.backend}:
-            raise RuntimeError(f"not every call ran on {step.backend}: {set(calls)}")
-    readings = [[read(step) for step in steps] for _ in range(rounds)]
-    usual = median(first.microseconds for first, *_ in readings)
-    return [
-        Reading(
-            usual * median(each[index].microseconds / each[0].microseconds for each in readings),
-            last.launches,
+            read(routine)  # The first run compiles the kernels.
+        if routine.backend != "auto" and {call.backend for call in calls} != {routine.backend}:
+            raise RuntimeError(f"not every call ran on {routine.backend}: {set(calls)}")
+    by_round = [[read(routine) for routine in routines] for _ in range(rounds)]
+    by_routine = list(zip(*by_round, strict=True))
+    stock_times = [reading.microseconds for reading in by_routine[0]]
+
+    def typical(readings: Sequence[Reading]) -> Reading:
+        ratios = (
+            reading.microseconds / stock_time
+            for reading, stock_time in zip(readings, stock_times, strict=True)
         )
-        for index, last in enumerate(readings[-1])
-    ]
+        return Reading(median(stock_times) * median(ratios), readings[-1].launches)
+
+    return [typical(readings) for readings in by_routine]

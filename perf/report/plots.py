@@ -9,13 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from ..audit.findings import BYTES_LIMIT, INSTRUCTION_BUDGET
+from ..audit.findings import MAX_BYTES_OVER_FLOOR, MAX_INSTRUCTIONS_PER_BYTE
 from ..audit.records import AuditedPass
 from ..bench.comparison import Comparison
 from ..workloads import BACKENDS, DIRECTIONS, LARGE_BYTES
-from .targets import COPY_SHARE
+from .targets import MIN_COPY_FRACTION
 
-# Told apart with any common colour blindness, and by marker too.
+# The colour and marker of each contender. The colours stay distinct with any common colour blindness.
 _STYLES = {
     "triton": ("#0072b2", "o"),
     "cupy": ("#009e73", "s"),
@@ -90,10 +90,10 @@ def _panels(title: str) -> tuple[Figure, Sequence[Axes]]:
 def _by_group(
     cases: Sequence[Comparison], names: Sequence[str], value: Callable[[Comparison, str], float | None]
 ) -> Values:
-    values: Values = {case.about.group: {name: [] for name in names} for case in cases}
+    values: Values = {case.first_row.group: {name: [] for name in names} for case in cases}
     for case in cases:
         for name in names:
-            values[case.about.group][name] += filter(None, [value(case, name)])
+            values[case.first_row.group][name] += filter(None, [value(case, name)])
     return values
 
 
@@ -109,20 +109,20 @@ def speedups(cases: Sequence[Comparison], gpu: str) -> Figure:
     return figure
 
 
-def copy_shares(cases: Sequence[Comparison], gpu: str) -> Figure:
-    figure, panels = _panels(f"Share of copy bandwidth, on the floor's bytes, from 64 MB: {gpu}")
+def copy_fractions(cases: Sequence[Comparison], gpu: str) -> Figure:
+    figure, panels = _panels(f"Bandwidth against a copy's, on the floor's bytes, from 64 MB: {gpu}")
     for axes, direction in zip(panels, DIRECTIONS, strict=True):
-        share = functools.partial(Comparison.copy_share, direction=direction)
-        _strips(axes, _by_group(cases, (*BACKENDS, "compile", "stock"), share), direction)
+        fraction = functools.partial(Comparison.copy_fraction, direction=direction)
+        _strips(axes, _by_group(cases, (*BACKENDS, "compile", "stock"), fraction), direction)
         axes.set_xlim(0, max(axes.get_xlim()[1], 1.05))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-        _limit(axes, COPY_SHARE, "target", losses_below=True)
+        _limit(axes, MIN_COPY_FRACTION, "target", losses_below=True)
     _legend(figure)
     return figure
 
 
 def times(cases: Sequence[Comparison], gpu: str) -> Figure:
-    groups = list(dict.fromkeys(case.about.group for case in cases))
+    groups = list(dict.fromkeys(case.first_row.group for case in cases))
     columns = min(len(groups), 4)
     rows = -(-len(groups) // columns)
     figure = Figure((10, 1.2 + 2.5 * rows), layout="constrained")
@@ -133,9 +133,9 @@ def times(cases: Sequence[Comparison], gpu: str) -> Figure:
         axes.set_title(group, fontsize=10)
         for name in _STYLES:
             points = [
-                ((case.about.input_bytes or 0) / 1e6, _time(case, name))
+                ((case.first_row.input_bytes or 0) / 1e6, _time(case, name))
                 for case in cases
-                if case.about.group == group
+                if case.first_row.group == group
             ]
             if known := [(size, time) for size, time in points if time]:
                 label = {"stock": "eager", "copy": "the floor's bytes at copy bandwidth"}.get(name, name)
@@ -150,42 +150,55 @@ def times(cases: Sequence[Comparison], gpu: str) -> Figure:
 
 
 def _time(case: Comparison, name: str) -> float | None:
+    """Return a contender's device time, or for "copy" what the floor's bytes would take at its bandwidth."""
     if name != "copy":
         return case.total(name)
-    floors = (case.total(each, "floor_bytes") for each in case.contenders)
+    floors = (case.total(contender, "floor_bytes") for contender in case.contenders)
     floor, bandwidth = next(filter(None, floors), None), case.bandwidth("copy", "forward")
     return floor / bandwidth if floor and bandwidth else None
 
 
-def _audited(passes: Sequence[AuditedPass], figures: Callable[[AuditedPass], list[float]]) -> Values:
-    backends = dict.fromkeys(each.backend for each in passes)
-    values: Values = {each.group: {backend: [] for backend in backends} for each in passes}
-    for each in passes:
-        values[each.group][each.backend] += figures(each) if each.input_bytes >= LARGE_BYTES else []
+def _large_passes(passes: Sequence[AuditedPass], figures: Callable[[AuditedPass], list[float]]) -> Values:
+    backends = dict.fromkeys(audited.backend for audited in passes)
+    values: Values = {audited.group: {backend: [] for backend in backends} for audited in passes}
+    for audited in passes:
+        values[audited.group][audited.backend] += (
+            figures(audited) if audited.input_bytes >= LARGE_BYTES else []
+        )
     return values
 
 
 def traffic(passes: Sequence[AuditedPass]) -> Figure:
-    figure, (floor, eager) = _panels("Modelled bytes of each pass, for inputs from 8 MB. Not a timing")
-    _strips(floor, _audited(passes, lambda each: [each.bytes / each.floor_bytes]), "ours / the floor")
-    floor.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
-    _limit(floor, BYTES_LIMIT, "worse on the tinted side", losses_below=False)
-    _strips(
-        eager, _audited(passes, lambda each: [each.eager_bytes / each.bytes]), "eager's lower bound / ours"
-    )
+    figure, (eager, floor) = _panels("Modelled bytes of each pass, for inputs from 8 MB. Not a timing")
+    savings = _large_passes(passes, lambda audited: [audited.eager_bytes / audited.bytes])
+    _strips(eager, savings, "Eager moves at least this many times our bytes")
     _ratio_axis(eager)
-    _limit(eager, 1, "worse on the tinted side", losses_below=True)
+    eager.set_xlabel("eager's bytes / ours (higher is better)")
+    _limit(eager, 1, "worse than eager, or over the limit, on the tinted side", losses_below=True)
+    excesses = _large_passes(passes, lambda audited: [audited.bytes / audited.floor_bytes])
+    _strips(floor, excesses, "We move this many times the floor")
+    floor.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
+    floor.set_xlabel("our bytes / the floor (lower is better)")
+    _limit(
+        floor,
+        MAX_BYTES_OVER_FLOOR,
+        "worse than eager, or over the limit, on the tinted side",
+        losses_below=False,
+    )
     _legend(figure)
     return figure
 
 
 def instructions(passes: Sequence[AuditedPass]) -> Figure:
-    figure, panels = _panels("Instructions a byte of each launch, for inputs from 8 MB. Not a timing")
+    figure, panels = _panels("Instructions per byte of each launch, for inputs from 8 MB. Not a timing")
     for axes, direction in zip(panels, DIRECTIONS, strict=True):
-        own = [each for each in passes if each.direction == direction]
-        values = _audited(own, lambda each: [launch.per_byte for launch in each.launches if launch.per_byte])
+        own = [audited for audited in passes if audited.direction == direction]
+        values = _large_passes(
+            own, lambda audited: [launch.per_byte for launch in audited.launches if launch.per_byte]
+        )
         _strips(axes, values, direction)
-        axes.set_xlim(0, max(axes.get_xlim()[1], 1.2 * INSTRUCTION_BUDGET))
-        _limit(axes, INSTRUCTION_BUDGET, "budget", losses_below=False)
+        axes.set_xlabel("PTX instructions per byte moved (lower is better)")
+        axes.set_xlim(0, max(axes.get_xlim()[1], 1.2 * MAX_INSTRUCTIONS_PER_BYTE))
+        _limit(axes, MAX_INSTRUCTIONS_PER_BYTE, "limit", losses_below=False)
     _legend(figure)
     return figure

@@ -1,16 +1,27 @@
-"""Holds timed rows against the targets that are set for an H100."""
+"""Gives a verdict on each target of docs/performance.md: those that need a GPU, and those that do not."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import geometric_mean
+from typing import NamedTuple
 
+from ..audit import records as audit_records
+from ..audit import tables as audit_tables
+from ..audit.findings import RULES
 from ..bench.comparison import Comparison
 from ..bench.models import SMALL_BATCHES
 from ..common.text import table
+from ..host import tables as host_tables
+from ..host.records import MODEL, Ratio
 from ..workloads import BACKENDS, DIRECTIONS
 
-COPY_SHARE, COPY_SHARE_BYTES = 0.85, 64_000_000
-LEAST_SPEEDUP = 0.95
-MEAN_SPEEDUPS = {
+MET, MISSED, UNMEASURED = "met", "missed", "unmeasured"
+
+# The targets on an H100. Speed-ups are over eager torch unless their names say otherwise.
+MIN_COPY_FRACTION = 0.85  # of a copy's bandwidth, for inputs of `COPY_FRACTION_BYTES` and more
+COPY_FRACTION_BYTES = 64_000_000
+MIN_SPEEDUP = 0.95
+MIN_MEAN_SPEEDUPS = {
     "fused BN": 1.7,
     "LRN": 4,
     "softmax": 1.8,
@@ -18,67 +29,170 @@ MEAN_SPEEDUPS = {
     "non-global pooling": 3,
     "global pooling": 1,
 }
-OVER_COMPILE = 1.1
-RESNET_SPEEDUP = 1.25
-# Batch norm may hold, beyond stock's peak, a bit per half element and partial sums; split pooling only those.
-_MASK_SHARE, _PARTIALS_SHARE = 1 / 16, 0.1
+MIN_SPEEDUP_OVER_COMPILE = 1.1
+MIN_RESNET_SPEEDUP = 1.25
+# What our peak memory may exceed stock's by, as fractions of the input's bytes. Fused batch norm may keep a
+# mask of one bit for each 16-bit element. Batch norm and pooling may hold partials.
+_MASK_FRACTION, _PARTIALS_FRACTION = 1 / 16, 0.1
+
+# The audit's rules whose keys would not be understood alone.
+_RULE_TOPICS = {
+    "width": "access width",
+    "programs": "idle SMs",
+    "waves": "the last wave",
+    "sectors": "sector use",
+    "lines": "cache-line look-ups",
+    "instructions": "instructions per byte",
+    "waits": "loads issued together",
+    "banks": "bank conflicts",
+}
 
 
-def _verdict(value: float, least: float, template: str, count: int) -> str:
-    return f"{'met' if value >= least else '**missed**'}: {template.format(value)} ({count} timed)"
+class Verdict(NamedTuple):
+    status: str
+    evidence: str = ""  # the text that follows the status, such as ": lowest 75%"
+
+    def __str__(self) -> str:
+        return ("**missed**" if self.status == MISSED else self.status) + self.evidence
 
 
-def _worst(values: Sequence[float | None], least: float, template: str) -> str:
+class Target(NamedTuple):
+    text: str
+    verdicts: Sequence[Verdict | None]  # one for each of BACKENDS, or None where it does not apply
+    topic: str = ""  # a few words that name it in the overview
+
+    @property
+    def status(self) -> str:
+        """A target is met only if it is met on every backend."""
+        statuses = {verdict.status for verdict in self.verdicts if verdict}
+        return MISSED if MISSED in statuses else UNMEASURED if UNMEASURED in statuses else MET
+
+
+def tally(targets: Sequence[Target]) -> str:
+    """Return, for example, "5 met, 2 missed"."""
+    counts = Counter(target.status for target in targets)
+    return ", ".join(f"{counts[status]} {status}" for status in (MET, MISSED, UNMEASURED) if counts[status])
+
+
+def gpu_table(targets: Sequence[Target]) -> str:
+    return table(("Target on an H100", *BACKENDS), [(target.text, *target.verdicts) for target in targets])
+
+
+def table_without_gpu(targets: Sequence[Target]) -> str:
+    return table(("Target", *BACKENDS), [(target.text, *target.verdicts) for target in targets])
+
+
+def on_gpu(layers: Sequence[Comparison], models: Sequence[Comparison]) -> list[Target]:
+    """A layer's speed-up is in device time, over forward plus backward. A training step's is in wall time."""
+    columns = [_layer_verdicts(layers, backend) for backend in BACKENDS]
+    targets = [Target(text, [column[text] for column in columns]) for text in columns[0]]
+    speedups = [
+        case.speedup("fused", column="wall_us")
+        for case in models
+        if case.first_row.workload == "resnet50"
+        and int(case.first_row.shape.split("x")[0]) not in SMALL_BATCHES
+    ]
+    text = f"{MIN_RESNET_SPEEDUP}x eager for a fused ResNet-50 step at batch 128, wall time, default backend"
+    return [*targets, Target(text, [_lowest(speedups, MIN_RESNET_SPEEDUP), None])]
+
+
+def _lowest(values: Sequence[float | None], minimum: float, template: str = "{:.2f}x") -> Verdict:
     known = [value for value in values if value]
-    return _verdict(min(known), least, f"lowest {template}", len(known)) if known else "unmeasured"
+    if not known:
+        return Verdict(UNMEASURED)
+    status = MET if min(known) >= minimum else MISSED
+    return Verdict(status, f": lowest {template.format(min(known))} ({len(known)} timed)")
 
 
-def _mean(values: Sequence[float | None], least: float) -> str:
+def _mean(values: Sequence[float | None], minimum: float) -> Verdict:
     known = [value for value in values if value]
-    return _verdict(geometric_mean(known), least, "{:.2f}x", len(known)) if known else "unmeasured"
+    if not known:
+        return Verdict(UNMEASURED)
+    mean = geometric_mean(known)
+    return Verdict(MET if mean >= minimum else MISSED, f": {mean:.2f}x ({len(known)} timed)")
 
 
 def excess_memory(case: Comparison, backend: str) -> float | None:
-    """Return by how many bytes the peak of forward and backward passes what is allowed."""
+    """Return by how many bytes our peak over forward and backward exceeds what is allowed."""
     ours, stock = (case.total(name, "peak_bytes", "backward") for name in (backend, "stock"))
     if ours is None or stock is None:
         return None
-    group = case.about.group
-    share = _MASK_SHARE * (group == "fused BN") + _PARTIALS_SHARE * group.endswith(("BN", "pooling"))
-    return ours - stock - share * (case.about.input_bytes or 0)
+    group = case.first_row.group
+    has_mask, has_partials = group == "fused BN", group.endswith(("BN", "pooling"))
+    allowed_fraction = _MASK_FRACTION * has_mask + _PARTIALS_FRACTION * has_partials
+    return ours - stock - allowed_fraction * (case.first_row.input_bytes or 0)
 
 
-def _column(cases: Sequence[Comparison], backend: str) -> dict[str, str]:
-    large = [case for case in cases if (case.about.input_bytes or 0) >= COPY_SHARE_BYTES]
-    shares = [case.copy_share(backend, direction) for case in large for direction in DIRECTIONS]
-    column = {
-        f"{COPY_SHARE:.0%} of copy bandwidth in each pass, from 64 MB": _worst(shares, COPY_SHARE, "{:.0%}"),
-        f"No workload below {LEAST_SPEEDUP}x eager": _worst(
-            [case.speedup(backend) for case in cases], LEAST_SPEEDUP, "{:.2f}x"
-        ),
-    }
-    for group, least in MEAN_SPEEDUPS.items():
-        speedups = [case.speedup(backend) for case in cases if case.about.group == group]
-        column[f"{least}x eager for {group}, geometric mean"] = _mean(speedups, least)
-    over_compile = [case.speedup(backend, "compile") for case in cases]
-    column[f"{OVER_COMPILE}x `torch.compile`, geometric mean"] = _mean(over_compile, OVER_COMPILE)
-
+def _peak_memory(cases: Sequence[Comparison], backend: str) -> Verdict:
     excesses = [excess for case in cases if (excess := excess_memory(case, backend)) is not None]
-    above = sum(excess > 0 for excess in excesses)
-    memory = f"{f'**missed** in {above}' if above else 'met'} ({len(excesses)} measured)"
-    column["Peak memory within stock's, plus mask and partial sums"] = memory if excesses else "unmeasured"
-    return column
+    if not excesses:
+        return Verdict(UNMEASURED)
+    above, measured = sum(excess > 0 for excess in excesses), f" ({len(excesses)} measured)"
+    return Verdict(MISSED, f" in {above}{measured}") if above else Verdict(MET, measured)
 
 
-def verdicts(cases: Sequence[Comparison], models: Sequence[Comparison]) -> str:
-    """Speed-ups are of forward plus backward device time, but the training step's is of wall time."""
-    columns = [_column(cases, backend) for backend in BACKENDS]
-    lines: list[Sequence[object]] = [(name, *(column[name] for column in columns)) for name in columns[0]]
-    steps = [
-        case.speedup("fused", column="wall_us")
-        for case in models
-        if case.about.workload == "resnet50" and int(case.about.shape.split("x")[0]) not in SMALL_BATCHES
+def _layer_verdicts(cases: Sequence[Comparison], backend: str) -> dict[str, Verdict]:
+    """Return the verdicts on one backend, by the text of the target."""
+    large = [case for case in cases if (case.first_row.input_bytes or 0) >= COPY_FRACTION_BYTES]
+    fractions = [case.copy_fraction(backend, direction) for case in large for direction in DIRECTIONS]
+    speedups = [case.speedup(backend) for case in cases]
+    verdicts = {
+        f"{MIN_COPY_FRACTION:.0%} of copy bandwidth in each pass, from 64 MB": _lowest(
+            fractions, MIN_COPY_FRACTION, "{:.0%}"
+        ),
+        f"No workload below {MIN_SPEEDUP}x eager": _lowest(speedups, MIN_SPEEDUP),
+    }
+    for group, minimum in MIN_MEAN_SPEEDUPS.items():
+        in_group = [case.speedup(backend) for case in cases if case.first_row.group == group]
+        verdicts[f"{minimum}x eager for {group}, geometric mean"] = _mean(in_group, minimum)
+    over_compile = _mean([case.speedup(backend, over="compile") for case in cases], MIN_SPEEDUP_OVER_COMPILE)
+    verdicts[f"{MIN_SPEEDUP_OVER_COMPILE}x `torch.compile`, geometric mean"] = over_compile
+    verdicts["Peak memory within stock's, plus mask and partial sums"] = _peak_memory(cases, backend)
+    return verdicts
+
+
+def without_gpu(audit: audit_records.Audit | None, ratios: Sequence[Ratio]) -> list[Target]:
+    """Return the audit's rules, the limit on kernel variants, and the limits on host time."""
+    audit = audit or audit_records.Audit()
+    targets = [
+        Target(text, [_rule(audit, rule, backend) for backend in BACKENDS], _RULE_TOPICS.get(rule, rule))
+        for rule, text in RULES.items()
     ]
-    name = f"{RESNET_SPEEDUP}x eager for a fused ResNet-50 step at batch 128, wall time, default backend"
-    lines.append((name, _worst(steps, RESNET_SPEEDUP, "{:.2f}x"), None))
-    return table(("Target on an H100", *BACKENDS), lines)
+    text = f"At most {audit_tables.MAX_VARIANTS} kernel variants for a model, or added by new image sizes"
+    targets.append(Target(text, [_variants(audit, backend) for backend in BACKENDS], "kernel variants"))
+    for group, limit in host_tables.LIMITS.items():
+        subject = "a fused training step" if group == MODEL else group
+        verdicts = [_host_time(ratios, group, backend) for backend in BACKENDS]
+        targets.append(
+            Target(
+                f"Host time of {subject}: at most {limit} times stock's", verdicts, f"host time of {subject}"
+            )
+        )
+    return targets
+
+
+def _rule(audit: audit_records.Audit, rule: str, backend: str) -> Verdict:
+    every_pass = [*audit.passes_on(backend), *audit.model_misses.get(backend, ())]
+    counts = audit_tables.count_verdicts(rule, every_pass)
+    if not every_pass or counts is None:
+        return Verdict(UNMEASURED)
+    # The target on access widths applies only where alignment allows, so the other verdicts are no misses.
+    missed = counts.pop(audit_records.MISSED, 0)
+    others = "".join(f"; {verdict} in {count}" for verdict, count in sorted(counts.items()))
+    if missed:
+        return Verdict(MISSED, f" in {missed} {'pass' if missed == 1 else 'passes'}{others}")
+    return Verdict(MET, others)
+
+
+def _variants(audit: audit_records.Audit, backend: str) -> Verdict:
+    counts = [by_backend[backend] for by_backend in audit.variants.values() if backend in by_backend]
+    if not counts:
+        return Verdict(UNMEASURED)
+    return Verdict(MET if max(counts) <= audit_tables.MAX_VARIANTS else MISSED, f": highest {max(counts)}")
+
+
+def _host_time(ratios: Sequence[Ratio], group: str, backend: str) -> Verdict:
+    own = [row.ratio for row in ratios if (row.group, row.backend) == (group, backend)]
+    if not own:
+        return Verdict(UNMEASURED)
+    return Verdict(MISSED if host_tables.is_missed(group, max(own)) else MET, f": highest {max(own):.2f}")

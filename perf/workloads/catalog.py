@@ -1,4 +1,8 @@
-"""The layer shapes that are benchmarked and audited, and the least that each must cost."""
+"""Loads the workloads from `workloads.json`, and says what each must cost at the least.
+
+A *workload* is one layer with one input shape. Its *floor* is the bytes that a pass has to read and write if
+nothing stays in cache, which no kernel for a large tensor can beat.
+"""
 
 import json
 import math
@@ -18,16 +22,17 @@ DIRECTIONS = ("forward", "backward")
 BACKENDS = ("triton", "cupy")
 LRN_LAYERS = ("LocalResponseNorm", "CrossMapLRN2d")
 
-# From this input size up, bytes and access widths are held to their floors.
+# The audit's rules on bytes and access widths apply from this input size up.
 LARGE_BYTES = 8_000_000
 
 
 @dataclass(frozen=True)
 class Workload:
     id: str
-    layer: str
-    shape: tuple[int, ...]
-    args: dict[str, Any]
+    layer: str  # the name of the class, in both `torch.nn` and gpu_nn2d
+    shape: tuple[int, ...]  # of the input: N, C, H, W
+    args: dict[str, Any]  # for the class's constructor
+    # The rest are for batch norm: its mode, and the activation and add that are fused with it.
     training: bool = False
     activation: str | None = None
     residual: bool = False
@@ -38,7 +43,7 @@ class Workload:
 
     @property
     def group(self) -> str:
-        """The kind of work, by which results are averaged and targets are set."""
+        """The kind of work, by which results are averaged and targets are set. Result files store it."""
         if self.is_batch_norm:
             return "fused BN" if self.activation or self.residual else "plain BN"
         if self.layer == "AdaptiveAvgPool2d":
@@ -57,26 +62,40 @@ class Workload:
         return math.prod(self.shape) * DTYPES[dtype].itemsize
 
     def floor_bytes(self, dtype: str, direction: str) -> int:
-        """Return the bytes that must be read and written, if no pass finds its data in cache."""
-        x, y = self.input_bytes(dtype), math.prod(self.output_shape) * DTYPES[dtype].itemsize
-        backward = direction == "backward"
+        """Return the bytes that a pass must read and write, if nothing stays in cache."""
+        input_bytes = self.input_bytes(dtype)
+        output_bytes = math.prod(self.output_shape) * DTYPES[dtype].itemsize
+        is_backward = direction == "backward"
         if not self.is_batch_norm:
-            rereads = backward and self.group in ("LRN", "softmax")
-            return x + y + rereads * y
-        masked = self.residual and self.activation == "relu"
-        mask = masked * math.ceil(math.prod(self.shape) / 8)
-        if not backward:
-            return (2 + self.training + self.residual) * x + mask
-        for_residual = 0 if not (self.residual and self.activation) else 1 if masked else 2
-        return (3 + 2 * self.training + for_residual) * x + mask
+            # The backward passes of LRN and softmax also read the tensor that forward saved.
+            reads_saved = is_backward and self.group in ("LRN", "softmax")
+            return input_bytes + output_bytes + reads_saved * output_bytes
 
-    def most_launches(self, direction: str) -> int:
+        # With an add and ReLU, forward writes a mask of one bit per element, and backward reads it.
+        has_mask = self.residual and self.activation == "relu"
+        mask_bytes = has_mask * math.ceil(math.prod(self.shape) / 8)
+        if is_backward:
+            # It reads the input and the output's gradient, and writes the input's gradient. In training it
+            # reads both a second time, because their sums have to be complete first.
+            tensors = 5 if self.training else 3
+            if self.residual and self.activation:
+                # It writes the residual's gradient. With no mask, it also reads the residual.
+                tensors += 1 if has_mask else 2
+        else:
+            # It reads the input and any residual, and writes the output. Batch statistics take another read.
+            tensors = 2 + self.residual + self.training
+        return tensors * input_bytes + mask_bytes
+
+    def max_launches(self, direction: str) -> int:
         if not self.is_batch_norm:
-            return 2 if "output_size" in self.args else 1  # a split reduction
+            return 2 if "output_size" in self.args else 1  # Pooling may split a reduction.
         return 3 if self.training else 2 if direction == "backward" else 1
 
     def shrunk(self) -> "Workload":
-        """Return one that is small enough to execute on a CPU, with the same C and W modulo 8."""
+        """Return a workload like this one, but small enough for the emulator.
+
+        C and W keep their remainders modulo 8, so pixels and rows keep their alignment to vectors.
+        """
         images, channels, height, width = self.shape
         channels, width = (min(size, 8 + size % 8) for size in (channels, width))
         plane = min(height, 3), width
@@ -84,15 +103,19 @@ class Workload:
         if self.is_batch_norm:
             args["num_features"] = channels
         if "output_size" in args:
-            sizes = zip(args["output_size"], self.shape[2:], plane, strict=True)
-            args["output_size"] = [min(out, 2) if out < old else new + out - old for out, old, new in sizes]
+            # Along each axis, a pooling that shrinks its input gives at most 2 outputs. Any other keeps the
+            # difference between its output size and its input size.
+            axes = zip(args["output_size"], self.shape[2:], plane, strict=True)
+            args["output_size"] = [
+                min(output, 2) if output < full else small + output - full for output, full, small in axes
+            ]
         return replace(self, shape=(min(images, 4 if self.is_batch_norm else 2), channels, *plane), args=args)
 
 
 def load() -> list[Workload]:
     entries = json.loads(Path(__file__).with_name("workloads.json").read_text(encoding="utf-8"))
     for entry in entries:
-        del entry["source"], entry["origin"]
+        del entry["source"], entry["origin"]  # These only tell the reader where a shape comes from.
     return [Workload(**{**entry, "shape": tuple(entry["shape"])}) for entry in entries]
 
 

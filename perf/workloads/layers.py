@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,8 @@ import gpu_nn2d
 
 from .catalog import DTYPES, LAYOUTS, Workload
 
-# In place where that is stock's cheapest form. The others would then copy their input for backward.
+# ReLU and leaky ReLU work in place, which is stock's cheapest form. The others would gain nothing by that,
+# because they would have to copy their input for backward.
 _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "leaky_relu": F.leaky_relu_,
@@ -21,18 +23,21 @@ _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
 }
 
-Device = torch.device | str
-# A function of the workload's inputs, and the parameters that receive gradients.
-Layer = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
+
+class BuiltLayer(NamedTuple):
+    function: Callable[..., Tensor]  # takes what `empty_inputs` returns
+    parameters: tuple[Tensor, ...]
 
 
-def ours(workload: Workload, device: Device) -> Layer:
+def ours(workload: Workload, device: torch.device | str) -> BuiltLayer:
+    """Build our layer, with the workload's add and activation fused into it."""
     module = _module(getattr(gpu_nn2d, workload.layer), workload, device)
     function = functools.partial(module, activation=workload.activation) if workload.activation else module
-    return function, tuple(module.parameters())
+    return BuiltLayer(function, tuple(module.parameters()))
 
 
-def stock(workload: Workload, device: Device) -> Layer:
+def stock(workload: Workload, device: torch.device | str) -> BuiltLayer:
+    """Build torch's layer, followed by the workload's add and activation as separate ops."""
     module = _module(getattr(nn, workload.layer), workload, device)
     activate = _STOCK_ACTIVATIONS[workload.activation] if workload.activation else None
 
@@ -42,11 +47,14 @@ def stock(workload: Workload, device: Device) -> Layer:
             y += residual
         return activate(y) if activate else y
 
-    return function, tuple(module.parameters())
+    return BuiltLayer(function, tuple(module.parameters()))
 
 
-def _module(kind: type[nn.Module], workload: Workload, device: Device) -> nn.Module:
-    """Parameters stay float32, as under autocast. They are the same in each instance, and not 0 or 1."""
+def _module(kind: type[nn.Module], workload: Workload, device: torch.device | str) -> nn.Module:
+    """Build a module whose parameters and buffers are the same every time, and lie between 0.5 and 1.5.
+
+    The defaults of 0 and 1 could hide a mistake. The parameters stay float32, as they do under autocast.
+    """
     module = kind(**workload.args).train(workload.training)
     for index, tensor in enumerate(module.state_dict().values()):
         if tensor.is_floating_point():
@@ -54,8 +62,10 @@ def _module(kind: type[nn.Module], workload: Workload, device: Device) -> nn.Mod
     return module.to(device)
 
 
-def empty_inputs(workload: Workload, layout: str, dtype: str, device: Device) -> tuple[Tensor, ...]:
-    """Return the input, and the residual if there is one. Their memory is untouched."""
+def empty_inputs(
+    workload: Workload, layout: str, dtype: str, device: torch.device | str
+) -> tuple[Tensor, ...]:
+    """Return the input, and the residual if there is one. Their values are not initialised."""
     return tuple(
         torch.empty(
             workload.shape,

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpu_nn2d
-from examples.train_distributed import Block
+from examples.train_distributed import ResidualBlock
 from perf.bench import sync_batch_norm as benchmark
 from tests.support import targets
 from tests.support.tensors import array, assert_matches
@@ -31,7 +31,7 @@ OURS, STOCK = gpu_nn2d.SyncBatchNorm.convert_sync_batchnorm, nn.SyncBatchNorm.co
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.SiLU(), Block(8)).double()
+    return nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.SiLU(), ResidualBlock(8)).double()
 
 
 def train(model, ranks, processes, no_sync=nullcontext):

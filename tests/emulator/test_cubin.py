@@ -22,8 +22,8 @@ pytestmark = pytest.mark.offline
 def _five_loads(x, y, CHAINED: tl.constexpr):
     index = tl.arange(0, 128)
     total = tl.zeros_like(index)
-    for step in tl.static_range(5):
-        total += tl.load(x + (total if CHAINED else index) + 128 * step)
+    for row in tl.static_range(5):
+        total += tl.load(x + (total if CHAINED else index) + 128 * row)
     tl.store(y + index, total)
 
 

@@ -130,7 +130,7 @@ def test_bank_conflicts_are_counted(stride, conflicts):
     assert run(body, threads=32)[1].bank_conflicts == conflicts
 
 
-def test_instructions_are_counted_for_each_turn_of_a_loop_and_without_moves():
+def test_instructions_are_counted_for_each_iteration_of_a_loop_and_without_moves():
     _, counts = run("mov.b32 %v, 0; again: add.s32 %v, %v, 1; setp.lt.s32 %p, %v, 10; @%p bra again;")
     around_the_loop = 4  # a shift, two multiply-adds and the store
     assert counts.code_instructions == around_the_loop + 3

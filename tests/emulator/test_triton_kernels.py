@@ -64,15 +64,15 @@ def copy(x, y, flaw="", start=0, stride=1):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_halves_convert_and_round_as_in_torch(dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    wide = torch.empty(len(every))
-    copy(every, wide)
-    torch.testing.assert_close(wide, every.float(), rtol=0, atol=0, equal_nan=True)
-    ties = wide[1:] / 2 + wide[:-1] / 2
+    as_float32 = torch.empty(len(every))
+    copy(every, as_float32)
+    torch.testing.assert_close(as_float32, every.float(), rtol=0, atol=0, equal_nan=True)
+    ties = as_float32[1:] / 2 + as_float32[:-1] / 2
     anything = torch.randint(-(2**31), 2**31, (2**16,), dtype=torch.int32).view(torch.float32)
-    values = torch.cat([ties, ties.nextafter(wide[1:]), ties.nextafter(wide[:-1]), anything])
-    narrow = torch.empty(len(values), dtype=dtype)
-    copy(values, narrow)
-    torch.testing.assert_close(narrow, values.to(dtype), rtol=0, atol=0, equal_nan=True)
+    values = torch.cat([ties, ties.nextafter(as_float32[1:]), ties.nextafter(as_float32[:-1]), anything])
+    rounded = torch.empty(len(values), dtype=dtype)
+    copy(values, rounded)
+    torch.testing.assert_close(rounded, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_transpose_and_a_sum_pass_through_shared_memory():
@@ -91,7 +91,7 @@ def test_sectors_and_bytes_are_counted():
     counts = copy(x, y, stride=8)
     assert torch.equal(y, x[::8])
     assert (counts.loads.sectors, counts.loads.efficiency, counts.stores.block_efficiency) == (1024, 1 / 8, 1)
-    assert [(each.read, each.written) for each in counts.tensors] == [(4096, 0), (0, 4096)]
+    assert [(traffic.read, traffic.written) for traffic in counts.tensors] == [(4096, 0), (0, 4096)]
 
 
 def test_a_false_alignment_hint_faults():

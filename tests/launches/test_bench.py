@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from perf.bench import clock, comparison, models, run, verify
+from perf.bench import clock, models, run, tables, verify
 
 
 @pytest.fixture
@@ -19,9 +19,9 @@ def test_a_layer_is_captured_and_timed(gpu, tmp_path, received, monkeypatch):
     selection = run.BenchSelection(["pad_3"], ["nhwc"], ["float16"], without=["compile"])
     rows = run.run(selection, gpu, tmp_path)
     assert [row.contender for row in rows] == [*["triton"] * 2, *["cupy"] * 2, *["eager"] * 2, "copy"]
-    samples = sum(each.captured for each in received) / 4  # two backends, in two directions
-    assert samples >= 2
-    assert {(row.status, row.device_us) for row in rows} == {("ok", round(1000 / samples, 3))}
+    inputs = sum(launch.captured for launch in received) / 4  # two backends, in two directions
+    assert inputs >= 2
+    assert {(row.status, row.device_us) for row in rows} == {("ok", round(1000 / inputs, 3))}
     assert all(row.wall_us > 0 and row.first_call_us > 0 and row.peak_bytes for row in rows)
     assert rows[-1].peak_bytes == rows[-1].input_bytes  # The copy allocates its output and nothing else.
     assert len(replays) == len(rows) * (1 + gpu.device_rounds)
@@ -41,9 +41,9 @@ def test_a_fused_step_is_captured_once_and_then_only_replayed(gpu, tmp_path, mon
     assert [(row.shape, row.status, row.peak_bytes is None) for row in rows] == [
         (f"{batch}x3x224x224", "ok", has_graphs) for batch in (128, 32, 16) for has_graphs in (False, True)
     ]
-    assert 2 * sum(each.captured for each in received) == len(received) > 0  # The other half warms up.
+    assert 2 * sum(launch.captured for launch in received) == len(received) > 0  # The other half warms up.
     assert benchmarking == [True] * 3 and not torch.backends.cudnn.benchmark
-    assert comparison.summary(rows).count("fused-graph") == 3
+    assert tables.summary(rows).count("fused-graph") == 3
 
 
 def test_a_quick_run_compiles_nothing_while_it_times(gpu, tmp_path, monkeypatch, capsys):

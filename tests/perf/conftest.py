@@ -14,4 +14,4 @@ def stored(tmp_path):
 
 @pytest.fixture(scope="session")
 def known():
-    return {each.id: each for each in workloads.load()}
+    return {workload.id: workload for workload in workloads.load()}

@@ -22,7 +22,9 @@ from perf.audit import (
     variants,
     waves,
 )
+from perf.audit.causes import CAUSES
 from perf.common.errors import UsageError
+from perf.common.paths import RESULTS
 from perf.emulator.cards import H100_CARD, T4_CARD
 
 pytestmark = pytest.mark.offline
@@ -32,12 +34,12 @@ def test_the_command_stores_real_figures_and_fails_on_worse_ones(tmp_path, monke
     command = [sys.executable, "-m", "perf", "audit", "pool_effb0_se", "--layout", "nhwc", "--update"]
     subprocess.run([*command, "--results", tmp_path], check=True, cwd=Path(__file__).parents[2])
     audit = records.read(tmp_path / "audit.json")
-    assert [each.backend for each in audit.passes] == ["triton", "triton", "cupy", "cupy"]
-    for each in audit.passes:
-        first = each.launches[0]
-        widths = (16, None) if each.direction == "forward" else (None, 16)
+    assert [audited.backend for audited in audit.passes] == ["triton", "triton", "cupy", "cupy"]
+    for audited in audit.passes:
+        first = audited.launches[0]
+        widths = (16, None) if audited.direction == "forward" else (None, 16)
         assert (first.load_width, first.store_width) == widths
-        assert 1 <= each.bytes / each.floor_bytes < 1.1
+        assert 1 <= audited.bytes / audited.floor_bytes < 1.1
         assert first.registers > 0 and first.instructions > 0 and first.per_element > 1
         assert first.resident >= 2 and first.round_trips >= 1 and first.waits == 1
         assert first.sector_use == 1 and 1 <= first.lines < 3
@@ -54,7 +56,7 @@ def test_the_command_stores_real_figures_and_fails_on_worse_ones(tmp_path, monke
     ("change", "message", "needs_compiler"),
     [
         ({"bytes": 30_000_000}, "bytes rose", False),
-        ({"programs": 100}, "idle processors rose", False),
+        ({"programs": 100}, "idle SMs rose", False),
         ({"registers": 51}, "registers rose", True),
         ({"spill_bytes": 8}, "spill_bytes rose", True),
         ({"instructions": 501}, "instructions rose", True),
@@ -88,13 +90,18 @@ def test_format_1_keeps_its_host_times_through_an_update(stored):
         path, before.updated(records.Audit([replace(before.passes[0], workload="new", host_us=None)]))
     )
     after = records.read(path)
-    assert [each.host_us for each in after.passes] == [10.0, None]
+    assert [audited.host_us for audited in after.passes] == [10.0, None]
     assert (after.passes[0], after.host_ratios) == (before.passes[0], {"Softmax2d": {"triton": 1.0}})
 
 
 def test_a_wrong_model_of_bytes_is_reported():
-    audit = records.Audit(byte_checks={"near": [100, 104, 4], "far": [100, 105, 4]})
-    assert [line.split(":")[0] for line in tables.wrong_models(audit)] == ["far"]
+    audit = records.Audit(
+        byte_checks={
+            "near": records.ByteCheck(100, 104, allowed=4),
+            "far": records.ByteCheck(100, 105, allowed=4),
+        }
+    )
+    assert [line.split(":")[0] for line in tables.failed_byte_checks(audit)] == ["far"]
 
 
 @pytest.mark.parametrize(("name", "multiples"), [("bn_r50_stem", [5, 8]), ("bn_r50_l1_tail", [8, 8])])
@@ -108,7 +115,7 @@ def test_stock_cross_map_lrn_is_extrapolated_exactly(known):
     assert traffic.eager(small, "bfloat16") == traffic._eager(small, "bfloat16")
 
 
-def steps_of(workload, trace):
+def sampled_launches_of(workload, trace):
     samples = sampling.sample_all(trace.launches)
     return [passes.summarize(workload, launch, samples[id(launch)]) for launch in trace.launches]
 
@@ -117,7 +124,9 @@ def test_a_trace_tells_reads_from_writes_and_sees_a_hidden_copy(known, monkeypat
     tail = known["bn_r50_l1_tail"]
     forward, backward = passes.trace(tail, "nhwc", "bfloat16", "cupy")
     counts = [
-        (len(step.read), len(step.written)) for each in (forward, backward) for step in steps_of(tail, each)
+        (len(sampled.read), len(sampled.written))
+        for trace in (forward, backward)
+        for sampled in sampled_launches_of(tail, trace)
     ]
     assert counts == [(1, 0), (0, 0), (2, 1), (2, 1), (0, 0), (2, 1)]
     assert forward.torch_ops == backward.torch_ops == []
@@ -131,19 +140,19 @@ def test_each_missed_point_is_found_with_a_reason(known, stored, name, excused):
     counted = dict(resident=1, round_trips=99, waits=3, bank_passes=6, sector_use=0.84, lines=5.1)
     bad = replace(audited.launches[0], programs=65, spill_bytes=8, per_element=28.4, **counted)
     audited = replace(audited, launches=[bad, replace(bad, programs=133)], torch_ops=["clone"])
-    (step,) = steps_of(known[name], passes.trace(known[name], "nchw", "bfloat16", "cupy")[0])
-    steps = [step._replace(figures=launch) for launch in audited.launches]
-    found = {each.rule: each for each in findings.find(known[name], audited, steps)}
+    (sampled,) = sampled_launches_of(known[name], passes.trace(known[name], "nchw", "bfloat16", "cupy")[0])
+    sampled_launches = [sampled._replace(figures=launch) for launch in audited.launches]
+    found = {finding.rule: finding for finding in findings.find(known[name], audited, sampled_launches)}
     assert found.keys() == findings.RULES.keys() - {"atomics"}
-    assert all(each.reason for each in found.values())
+    assert all(finding.reason for finding in found.values())
     assert found["width"].verdict == (records.UNALIGNED if excused else records.MISSED)
 
 
 def test_variants_are_counted_over_whole_models(monkeypatch):
     monkeypatch.setattr(variants, "_OTHER_SIZES", [224])
     monkeypatch.setattr(variants, "_MODELS", {"resnet50": "ResNet-50"})
-    step, added = variants.count("nhwc", "cupy").values()
-    assert (step >= 4, added) == (True, 0)
+    in_a_step, added = variants.count("nhwc", "cupy").values()
+    assert (in_a_step >= 4, added) == (True, 0)
 
 
 def counted(launch, **figures):
@@ -157,7 +166,7 @@ def counted(launch, **figures):
         ("round_trips", 5.0, "round trips rose"),
         ("waits", 2, "waits rose"),
         ("bank_passes", 0.5, "bank passes rose"),
-        ("sector_use", 0.9, "unused share of sectors rose"),
+        ("sector_use", 0.9, "unused fraction of sectors rose"),
         ("lines", 1.5, "lines rose"),
     ],
 )
@@ -187,7 +196,7 @@ def test_a_new_miss_in_a_models_layer_fails_until_an_update(stored):
 
 
 def test_the_models_batch_norms_are_listed_as_fuse_runs_them():
-    names = {each.id for each in model_layers.load()}
+    names = {workload.id for workload in model_layers.load()}
     for images in (16, 32, 128):
         for rest in ("2048x7x7_add_relu", "2048x7x7", "16x112x112_hardswish", "1152x7x7_silu"):
             assert f"model_bn_{images}x{rest}" in names
@@ -210,3 +219,11 @@ def test_another_card_is_audited_but_never_stored(tmp_path):
         run.command(selection, tmp_path, check=False, update=True)
     with pytest.raises(UsageError, match="Triton does not support the T4"):
         run.run(selection._replace(backends=["triton"]))
+
+
+def test_every_known_cause_names_a_kernel_that_the_stored_audit_launches():
+    """A cause is looked up by the kernel's name, so renaming a kernel would lose its causes silently."""
+    audit = records.read(RESULTS / records.FILE_NAME)
+    kernels = {launch.kernel for audited in audit.passes for launch in audited.launches}
+    assert {kernel for kernel, _ in CAUSES} <= kernels
+    assert {rule for _, rule in CAUSES} <= findings.RULES.keys()

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from perf.__main__ import main
-from perf.bench import clock, comparison, environment, models, results, run
+from perf.bench import clock, environment, models, results, run, tables
 from perf.common.errors import UsageError
 from perf.emulator.launches import collecting
 from perf.workloads import layers
@@ -15,9 +15,9 @@ from perf.workloads import layers
 offline = pytest.mark.offline
 
 
-def rehearse(folder, *patterns, contenders=("eager", "copy"), device=None, **options):
+def rehearse(folder, *patterns, contenders=("eager", "copy"), bench_clock=None, **options):
     selection = run.BenchSelection(patterns, ["nhwc"], ["float32"], contenders, **options)
-    run.run(selection, device or clock.RehearsalClock(), folder)
+    run.run(selection, bench_clock or clock.RehearsalClock(), folder)
     return results.read_folder(folder)
 
 
@@ -93,7 +93,7 @@ def test_a_wrong_or_failing_contender_is_a_row(tmp_path, monkeypatch, change, st
     break_ours(monkeypatch, change)
     rows = rehearse(tmp_path, "bn_r50_l1_tail", contenders=["triton", "eager"])
     assert statuses(rows) == {"triton": status, "eager": "rehearsed"}
-    assert note in comparison.failure_lines(rows)[0]
+    assert note in tables.failure_lines(rows)[0]
 
 
 @offline
@@ -102,7 +102,7 @@ def test_an_error_that_breaks_cuda_stops_the_run_and_is_not_repeated(tmp_path, m
     broken = clock.RehearsalClock()
     broken.is_usable = lambda: False
     with pytest.raises(UsageError, match="left CUDA unusable"):
-        rehearse(tmp_path, "pad_3", contenders=["triton", "eager"], device=broken)
+        rehearse(tmp_path, "pad_3", contenders=["triton", "eager"], bench_clock=broken)
     assert statuses(results.read_folder(tmp_path)) == {"triton": "failed"}
     rows = rehearse(tmp_path, "pad_3", contenders=["triton", "eager"])
     assert [row.contender for row in rows] == ["triton"] * 2 + ["eager"] * 2
@@ -177,7 +177,7 @@ def test_the_interpreter_is_never_timed(monkeypatch):
 @pytest.mark.gpu
 def test_a_small_case_is_timed_on_the_gpu(tmp_path):
     rows = rehearse(
-        tmp_path, "bn_deeplab_aspp_1x1", contenders=["triton", "eager", "copy"], device=clock.GpuClock()
+        tmp_path, "bn_deeplab_aspp_1x1", contenders=["triton", "eager", "copy"], bench_clock=clock.GpuClock()
     )
     assert [(row.status, row.note) for row in rows] == [("ok", "")] * 5
     assert all(0 < row.device_p10_us <= row.device_us <= row.device_p90_us and row.peak_bytes for row in rows)

@@ -6,13 +6,14 @@ import pytest
 from perf.__main__ import main
 from perf.bench import results
 from perf.gpu_check import run as gpu_check
+from perf.gpu_check import stages
 
 pytestmark = pytest.mark.offline
 
 
 def test_a_stage_that_hangs_is_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_check, "_GRACE_SECONDS", 0)
-    stage = gpu_check.Stage("hang", ["-c", "import signal; signal.pause()"], tmp_path)
+    monkeypatch.setattr(stages, "GRACE_SECONDS", 0)
+    stage = stages.Stage("hang", ["-c", "import signal; signal.pause()"], tmp_path)
     assert stage.finish(time.monotonic()).result == "TIMED OUT"
     assert stage.process.wait() != 0
 

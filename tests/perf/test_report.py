@@ -1,25 +1,44 @@
 import re
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from perf.__main__ import main
-from perf.bench import comparison, results
+from perf.bench import comparison, results, tables
+from perf.common.paths import CHECKOUT, RESULTS
+
+
+class Report(NamedTuple):
+    page: str
+    details: dict[str, str]  # the pages that the main page links to, by name
+    pictures: list[Path]  # on all pages
 
 
 def report(folder, output):
+    """Write a report, and check that its links lead to its own pictures, pages and headings."""
     pytest.importorskip("matplotlib")
     assert main(["report", "--results", str(folder), "--output", str(output)]) == 0
-    page = (output / "performance-report.md").read_text()
-    pictures = re.findall(r"!\[.*\]\((.+)\)", page)
-    assert all((output / each).read_bytes().startswith(b"\x89PNG") for each in pictures)
-    return page, pictures
+    main_page = output / "performance-report.md"
+    page = main_page.read_text()
+    linked = [output / link for link in re.findall(r"\]\(([^)]+\.md)\)", page)]
+    assert set(linked) == set(output.glob("performance-report/*.md"))
+    headings = {title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", page, re.MULTILINE)}
+    assert set(re.findall(r"\]\(#([^)]+)\)", page)) <= headings
+    pictures = [
+        path.parent / link
+        for path in (main_page, *linked)
+        for link in re.findall(r"!\[.*\]\((.+)\)", path.read_text())
+    ]
+    assert all(picture.read_bytes().startswith(b"\x89PNG") for picture in pictures)
+    return Report(page, {path.stem: path.read_text() for path in linked}, pictures)
 
 
 def test_comparisons_use_the_faster_stock_form_and_the_floors_bytes(stored):
     win, loss = comparison.compare(results.read_folder(stored), "layer")
     assert (win.speedup("triton"), win.speedup("triton", "compile"), win.speedup("cupy")) == (4, None, None)
-    assert (win.copy_share("triton", "forward"), win.copy_share("triton", "backward")) == (1, 0.75)
+    assert (win.copy_fraction("triton", "forward"), win.copy_fraction("triton", "backward")) == (1, 0.75)
     assert (loss.stock, loss.speedup("triton")) == ("functional", 0.5)
 
 
@@ -30,7 +49,7 @@ def test_rows_of_older_code_are_never_mixed_with_newer_ones(stored):
 
 
 def test_wins_losses_and_failures_are_all_shown(stored, tmp_path):
-    page, pictures = report(stored, tmp_path)
+    page, _, pictures = report(stored, tmp_path)
     assert len(pictures) == 5
     for expected in (
         "from 64 MB | **missed**: lowest 75% (2 timed) | unmeasured",
@@ -52,15 +71,17 @@ def test_without_gpu_rows_it_shows_the_audit_and_says_so(stored, tmp_path):
     rehearsed = [replace(row, gpu="none", status="rehearsed") for row in results.read(path)]
     path.unlink()
     results.append(path, rehearsed)
-    page, pictures = report(stored, tmp_path)
+    page, details, pictures = report(stored, tmp_path)
     assert "Nothing has been timed on a GPU" in page and "made_up_win" not in page
-    assert "41 (missed)" in page and "a made-up reason" in page
-    assert "In 1 older passes, widths and instructions are **modelled**" in page
+    assert "**missed**: highest 41" in page and "a made-up reason" not in page
+    assert "41 (missed)" in details["audit"] and "a made-up reason" in details["audit"]
+    assert "In 1 older passes, widths and instructions are **modelled**" in details["audit"]
+    assert "none comes from a GPU" in details["audit"] and "made_up_win" not in "".join(details.values())
     assert len(pictures) == 2
 
 
 def test_host_times_are_shown_as_cpu_times_and_a_groups_worst_case_decides(stored, tmp_path):
-    page, _ = report(stored, tmp_path)
+    page = report(stored, tmp_path).page
     for expected in (
         "Measured on a CPU, and no GPU time",
         "| made_up_net | 1.3 | 1.25 | - |",
@@ -84,7 +105,7 @@ def test_each_batch_is_a_case_of_its_own_and_small_ones_stay_out_of_the_target(s
     small = [replace(row, shape="16x3x224x224", wall_us=1000.0) for row in steps]
     cases = comparison.compare([*steps, *small], "model")
     assert [case.speedup("fused", column="wall_us") for case in cases] == [1.5, 1]
-    assert "met: lowest 1.50x (1 timed)" in targets.verdicts([], cases)
+    assert "met: lowest 1.50x (1 timed)" in targets.gpu_table(targets.on_gpu([], cases))
 
 
 def test_any_measurement_may_be_empty(stored, tmp_path):
@@ -96,6 +117,38 @@ def test_any_measurement_may_be_empty(stored, tmp_path):
     for name in names:
         holes = [replace(row, **{name: None}) if row.contender == "triton" else row for row in rows]
         results.append(path, [replace(row, workload=f"{row.workload}_{name}") for row in holes])
-    assert "| made_up_win_device_us nchw bfloat16 " in comparison.summary(results.read(path))
-    page, _ = report(stored, tmp_path)
+    assert "| made_up_win_device_us nchw bfloat16 " in tables.summary(results.read(path))
+    (page,) = (text for name, text in report(stored, tmp_path).details.items() if name.endswith("-passes"))
     assert "| 100.0 | ? to 101.0 |" in page and "| 100.0 | 99.0 to ? |" in page
+
+
+def test_the_overview_comes_first_and_says_how_each_figure_is_known(stored, tmp_path):
+    (stored / "synthetic.csv").unlink()
+    overview, _, _ = report(stored, tmp_path).page.partition("\n## ")
+    for expected in (
+        "| Speed on a GPU | **not measured** | Unknown.",
+        "| modelled from shapes | Softmax: 50% less than eager. |",
+        "| counted from shapes | After `fuse`: made_up_net -25.0%. |",
+        "| timed on a CPU | A fused training step takes 1.25 times stock's CPU time.",
+        "| timed on a CPU | With empty caches, the first step of made_up_net takes 3.0 s on triton",
+        "Missed by some cases: access width, kernel variants, host time of fused BN.",
+    ):
+        assert expected in overview
+
+
+@pytest.mark.parametrize("kept", ["synthetic.csv", "audit.json", "host.json", "memory.json"])
+def test_any_one_file_makes_a_report_that_names_what_is_missing(stored, tmp_path, kept):
+    for path in stored.iterdir():
+        if path.name != kept:
+            path.unlink()
+    page = report(stored, tmp_path).page
+    assert page.count("**not measured**") == (3 if kept == "host.json" else 4)
+    assert ("Nothing has been timed on a GPU" in page) == (kept != "synthetic.csv")
+
+
+def test_the_manuals_report_is_what_the_stored_results_give(tmp_path):
+    """If this fails, run `python -m perf report`."""
+    page, details, _ = report(RESULTS, tmp_path)
+    assert page == (CHECKOUT / "docs/performance-report.md").read_text()
+    for name, text in details.items():
+        assert text == (CHECKOUT / f"docs/performance-report/{name}.md").read_text()

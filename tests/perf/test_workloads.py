@@ -20,8 +20,8 @@ from perf.workloads import layers
 )
 def test_batch_norm_floors(known, training, activation, residual, forward, backward):
     workload = replace(known["bn_r50_stem"], training=training, activation=activation, residual=residual)
-    floors = [workload.floor_bytes("float16", each) for each in workloads.DIRECTIONS]
-    assert floors == [each * workload.input_bytes("float16") for each in (forward, backward)]
+    floors = [workload.floor_bytes("float16", direction) for direction in workloads.DIRECTIONS]
+    assert floors == [multiple * workload.input_bytes("float16") for multiple in (forward, backward)]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,9 @@ def test_batch_norm_floors(known, training, activation, residual, forward, backw
 )
 def test_other_floors(known, name, multiples):
     size = known[name].input_bytes("float32")
-    assert [known[name].floor_bytes("float32", each) / size for each in workloads.DIRECTIONS] == multiples
+    assert [
+        known[name].floor_bytes("float32", direction) / size for direction in workloads.DIRECTIONS
+    ] == multiples
 
 
 def test_every_workload_shrinks_to_a_layer_of_the_stated_output_shape(known):

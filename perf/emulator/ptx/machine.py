@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import native
-from .builder import Program
+from .builder import LoweredKernel
 from .counts import Counts, summarize
 from .errors import Fault
 from .lower import load
 from .regions import Regions
 
 # An H100's limits.
-_MOST_THREADS, _MOST_SHARED_BYTES = 1024, 227 * 1024
-_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_MAX_THREADS, _MAX_SHARED_BYTES = 1024, 227 * 1024
+_MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 def parameter_sizes(ptx: str) -> list[int]:
@@ -41,41 +41,43 @@ def launch(
 ) -> Counts:
     """Run the kernel in `ptx`, which may touch `tensors` and nothing else. Raise Fault if it misbehaves.
 
-    `blocks` are the indices of the blocks to run, by default all.
+    `shared_bytes` is the dynamic shared memory. `blocks` are the indices of the blocks to run, by default
+    all.
 
-    With `both_orders`, blocks and warps first run last to first. That is undone, and running them first to
-    last must then store the same bits. Some races show in only one order.
+    With `both_orders`, the launch runs twice, because some races show in only one order. First its blocks and
+    warps run from last to first. Then memory is put back, they run from first to last, and they must store
+    the same bits.
 
-    A load that races with a store of another thread is a fault. `redundant_loads` is for Triton, which has
-    every thread of a block load a scalar that only one of them goes on to use and overwrite. Within a
-    block, a racing load then gives undefined bits, which are a fault only if they are used.
+    A load that races with another thread's store is a fault. `redundant_loads` relaxes that for Triton, where
+    every thread of a block loads a scalar that only one of them goes on to use and overwrite. Within a block,
+    a racing load then gives undefined bits, which are a fault only if they are used.
 
-    Two stores to one byte are a fault if they race or, with `single_stores`, in any case.
+    Two stores to one byte are a fault if they race. With `single_stores`, they are a fault in any case.
     """
-    program = load(ptx)
+    kernel = load(ptx)
     grid, block = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
-    shared_bytes += program.static_shared_bytes
-    fits = all(0 < size <= most for size, most in zip(grid, _LARGEST_GRID, strict=True))
-    if not (fits and 0 < math.prod(block) <= _MOST_THREADS and shared_bytes <= _MOST_SHARED_BYTES):
-        raise Fault(f"refused: {program.name} with grid {grid}, block {block}, {shared_bytes} shared bytes")
+    shared_bytes += kernel.static_shared_bytes
+    fits = all(0 < size <= limit for size, limit in zip(grid, _MAX_GRID, strict=True))
+    if not (fits and 0 < math.prod(block) <= _MAX_THREADS and shared_bytes <= _MAX_SHARED_BYTES):
+        raise Fault(f"refused: {kernel.name} with grid {grid}, block {block}, {shared_bytes} shared bytes")
 
     regions = Regions(tensors)
     arrays: dict[str, NDArray[Any]] = {
-        "constants": np.array([(at, value) for value, at in program.constants.items()], np.uint64),
+        "constants": np.array([(register, value) for value, register in kernel.constants.items()], np.uint64),
         "blocks": np.array(range(math.prod(grid)) if blocks is None else blocks, np.uint64),
-        "parameters": np.frombuffer(_laid_out(program, parameters), np.uint8),
-        "counters": np.zeros((len(program.ops), len(native.Counter)), np.uint64),
+        "parameters": np.frombuffer(_laid_out(kernel, parameters), np.uint8),
+        "counters": np.zeros((len(kernel.ops), len(native.Counter)), np.uint64),
     }
     job = native.Job(
-        ops=ctypes.addressof(program.code),
+        ops=ctypes.addressof(kernel.code),
         spans=ctypes.addressof(regions.spans),
         **{name: array.ctypes.data for name, array in arrays.items()},
-        op_count=len(program.ops),
-        constant_count=len(program.constants),
+        op_count=len(kernel.ops),
+        constant_count=len(kernel.constants),
         span_count=len(regions.spans),
         block_count=len(arrays["blocks"]),
         parameter_bytes=len(arrays["parameters"]),
-        registers=program.registers,
+        registers=kernel.registers,
         shared_bytes=shared_bytes,
         both_orders=both_orders,
         redundant_loads=redundant_loads,
@@ -84,19 +86,23 @@ def launch(
         block=block,
     )
     if not native.library().run(ctypes.byref(job)):
-        where = program.name
+        where = kernel.name
         if job.fault_op >= 0:
-            origin = program.origins[job.fault_op]
+            origin = kernel.origins[job.fault_op]
             where += f", block {job.fault_block}, thread {job.fault_thread}: `{origin}` {origin.source}"
         raise Fault(f"{job.fault.decode()}\n  in {where}")
-    return summarize(program, job, arrays["counters"], regions.spans, regions.traffic())
+    return summarize(kernel, job, arrays["counters"], regions.spans, regions.traffic())
 
 
-def _laid_out(program: Program, parameters: Sequence[bytes]) -> bytes:
-    given, wanted = [len(each) for each in parameters], [each.size for each in program.parameters]
+def _laid_out(kernel: LoweredKernel, parameters: Sequence[bytes]) -> bytes:
+    """Return the parameters as one block of bytes, each at the offset that the kernel expects."""
+    given, wanted = (
+        [len(parameter) for parameter in parameters],
+        [parameter.size for parameter in kernel.parameters],
+    )
     if given != wanted:
-        raise Fault(f"refused: {program.name} takes parameters of {wanted} bytes, not {given}")
+        raise Fault(f"refused: {kernel.name} takes parameters of {wanted} bytes, not {given}")
     packed = b""
-    for offset, parameter in zip(program.parameter_offsets, parameters, strict=True):
+    for offset, parameter in zip(kernel.parameter_offsets, parameters, strict=True):
         packed = packed.ljust(offset, b"\0") + parameter
     return packed

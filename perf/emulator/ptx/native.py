@@ -14,21 +14,24 @@ from .errors import Unsupported
 
 COMPILER = os.environ.get("CXX", "g++")
 _CORE = Path(__file__).with_name("core")
+# The core must round exactly as the PTX says: no fused multiply-adds of the compiler's own, and no assumption
+# about the rounding mode.
 _FLAGS = "-std=c++20 -O2 -ftree-vectorize -march=native -ffp-contract=off -frounding-math -fno-math-errno"
 
+# The sources in core/ explain the constants, enums and structs that follow.
 SHARED_WINDOW = 1 << 60
 SPECIAL_REGISTERS = (
     *(f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"),
     "%laneid",
     "%warpid",
 )
-Kind = IntEnum("Kind", "PLAIN COLLECTIVE BRANCH BARRIER EXIT", start=0)
+Kind = IntEnum("Kind", "ORDINARY COLLECTIVE BRANCH BARRIER EXIT", start=0)
 Role = IntEnum("Role", "COMPUTES MOVES LOADS STORES COPIES AWAITS_COPIES", start=0)
 Space = IntEnum("Space", "GLOBAL READ_ONLY SHARED PARAMETER GENERIC", start=0)
 Counter = IntEnum("Counter", "WARPS THREADS REQUESTS BYTES SECTORS PARTIAL LINES CONFLICTS", start=0)
 
 
-class Op(ctypes.Structure):
+class MicroOp(ctypes.Structure):
     _fields_ = (
         ("handler", c_void_p),
         ("offset", c_int64),
@@ -70,7 +73,7 @@ def library() -> ctypes.CDLL:
     sources = [path.read_bytes() for path in sorted(_CORE.iterdir())]
     path = cache.built(
         "core.so",
-        (sources, _FLAGS, platform.node()),  # The code is for this host's processor.
+        (sources, _FLAGS, platform.node()),  # The code is for this host's CPU.
         lambda output: subprocess.run([*command, "-o", output], check=True),
     )
     core = ctypes.CDLL(str(path))
@@ -80,6 +83,7 @@ def library() -> ctypes.CDLL:
 
 @functools.cache
 def handler(name: str) -> int:
+    """Return the address of the core's function for the micro-op of this name."""
     address: int | None = library().find_handler(name.encode())
     if address is None:
         raise Unsupported(f"the operation {name}")

@@ -45,6 +45,8 @@ class _Region:
 
 
 class Regions:
+    """The regions under a launch's tensors. `spans` describes them to the core, which fills in its counts."""
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         regions: list[_Region] = []
         for tensor in sorted(tensors, key=Tensor.data_ptr):
@@ -66,7 +68,7 @@ class Regions:
             span.element_bytes = None if flags is None else flags.ctypes.data
 
     def traffic(self) -> tuple[TensorTraffic, ...]:
-        """Return an entry for each tensor, in the order given. Tensors that overlap get the same."""
+        """Return an entry for each tensor, in the order given. Overlapping tensors get equal entries."""
 
         def by_width(moved: Sequence[int]) -> dict[int, int]:
             return {1 << power: size for power, size in enumerate(moved) if size}

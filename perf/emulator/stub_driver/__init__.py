@@ -1,7 +1,7 @@
-"""A CUDA driver that runs nothing, under which torch, Triton and CuPy do all else that they do on an H100.
+"""A CUDA driver that runs no kernel. Under it, torch, Triton and CuPy do all else that they do on an H100.
 
-It gives true launches, host times, dtypes, layouts and errors, but no values, and no cuDNN or cuBLAS.
-It has to be preloaded, so it takes a new process: see `environment`.
+It gives true launches, host times, dtypes, layouts and errors, but no values, and no cuDNN or cuBLAS. The
+driver itself is `stub.c`. It has to be preloaded, so it takes a new process: see `environment`.
 """
 
 import ctypes
@@ -32,7 +32,8 @@ def _headers(package: str, folder: str) -> Path:
 
 
 def _build() -> Path:
-    # The structs must be those of torch's runtime. Triton's headers add `crt/`, which that wheel lacks.
+    # The stub's structs must match those of torch's CUDA runtime, so it is built with that wheel's headers.
+    # They include files from `crt/`, which the wheel lacks and Triton's headers have.
     headers = _headers("nvidia", "cu13/include"), _headers("triton", "backends/nvidia/include")
     if not shutil.which("gcc"):
         raise UsageError("it needs gcc")
@@ -42,7 +43,7 @@ def _build() -> Path:
         "-shared",
         "-fPIC",
         f"-Wl,-soname,{_LIBRARY}",
-        *(f"-I{each}" for each in headers),
+        *(f"-I{folder}" for folder in headers),
     ]
     source = _HERE / "stub.c"
     return cache.built(
@@ -68,17 +69,21 @@ def is_active() -> bool:
     return os.environ.get("LD_PRELOAD", "").startswith(str(cache.FOLDER))
 
 
-class _Kernel(ctypes.Structure):
+class _StubKernel(ctypes.Structure):
+    """Mirrors `Kernel` in stub.c."""
+
     _fields_ = (
         ("image", c_void_p),
         ("name", c_char_p),
-        *((name, c_long) for name in ("image_bytes", "device", "most_shared_bytes")),
+        *((name, c_long) for name in ("image_bytes", "device", "max_shared_bytes")),
     )
 
 
-class _Launch(ctypes.Structure):
+class _StubLaunch(ctypes.Structure):
+    """Mirrors `Launch` in stub.c."""
+
     _fields_ = (
-        ("kernel", POINTER(_Kernel)),
+        ("kernel", POINTER(_StubKernel)),
         ("stream", c_void_p),
         ("parameters", POINTER(c_void_p)),
         *((name, c_long * 3) for name in ("grid", "block")),
@@ -90,15 +95,15 @@ class Received(NamedTuple):
     """A launch as the driver got it."""
 
     cubin: bytes
-    name: str  # of the kernel in it
+    name: str  # of the kernel in the cubin
     grid: tuple[int, ...]
     block: tuple[int, ...]
     shared_bytes: int
-    parameters: list[bytes]  # as many, and as long, as the cubin declares
+    parameters: list[bytes]  # their number and sizes come from the cubin
     device: int
     stream: int
-    captured: bool  # in a CUDA graph
-    thread: int  # as in `threading.get_ident`
+    captured: bool  # whether it was captured in a CUDA graph
+    thread: int  # the `threading.get_ident` of the host thread that launched it
 
 
 def _received(launch: Any) -> Received:
@@ -127,7 +132,7 @@ def recording() -> Iterator[list[Received]]:
     if not is_active():
         raise UsageError("to use the stub, start this process with `python -m perf.emulator.stub_driver`")
     received: list[Received] = []
-    hook = ctypes.CFUNCTYPE(None, POINTER(_Launch))(
+    hook = ctypes.CFUNCTYPE(None, POINTER(_StubLaunch))(
         lambda launch: received.append(_received(launch.contents))
     )
     slot = c_void_p.in_dll(ctypes.CDLL(_LIBRARY), "on_launch")

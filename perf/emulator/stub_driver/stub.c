@@ -10,8 +10,10 @@
 #include <string.h>
 #include <sys/mman.h>
 
-// cuda.h supplies the structs and error codes. The functions have other C names, so that they need declare
-// only the arguments that they use.
+// cuda.h supplies the structs and error codes, but it also declares every function with all its arguments. So
+// each function here has another C name, and is exported under the real one. That lets it declare only the
+// leading arguments that it uses. The three shorter macros define functions that do nothing, that fail, and
+// that only return a fixed value.
 #define API(name, ...)                            \
     int stub_##name(__VA_ARGS__) __asm__(#name); \
     int stub_##name(__VA_ARGS__)
@@ -19,10 +21,11 @@
 #define UNSUPPORTED(name) API(name, void) { return CUDA_ERROR_NOT_SUPPORTED; }
 #define GIVES(name, type, value) API(name, type* out) { return *out = (type)(value), 0; }
 
-enum { DEVICES = 2, DEFAULT_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 227 << 10 };
+enum { DEVICES = 2, DEFAULT_SHARED_BYTES = 48 << 10, MAX_SHARED_BYTES = 227 << 10 };
 #define MEMORY_BYTES (80ul << 30)
 
-// This thread's context: its device plus one. A new thread, such as autograd's, has none.
+// This thread's context: its device plus one, or 0 if it has none. A new thread, such as autograd's, starts
+// with none.
 static __thread long context;
 
 static long current_device(void) { return context ? context - 1 : 0; }
@@ -30,10 +33,10 @@ static long current_device(void) { return context ? context - 1 : 0; }
 // Any call of the runtime that needs a context makes one. The driver's calls do not.
 static int ensure_context(void) { return context = current_device() + 1, 0; }
 
-// `Kernel` and `Launch` are mirrored in __init__.py. A module is a kernel that has no name yet.
+// `Kernel` and `Launch` are mirrored in __init__.py. A loaded module is a `Kernel` that has no name yet.
 typedef struct {
     const char *image, *name;
-    long image_bytes, device, most_shared_bytes;
+    long image_bytes, device, max_shared_bytes;
 } Kernel;
 
 typedef struct {
@@ -47,7 +50,7 @@ typedef struct {
     long grid[3], block[3], shared_bytes, captured;
 } Launch;
 
-long launches;                     // of all kernels, torch's included
+long launches;                     // counts the launches of all kernels, including torch's
 void (*on_launch)(const Launch*);  // If set, it is shown each launch of Triton's and CuPy's.
 
 static const Stream* capturing;
@@ -60,7 +63,7 @@ static int attribute(int which) {
         case cudaDevAttrComputeCapabilityMajor: return 9;
         case cudaDevAttrMultiProcessorCount: return 132;
         case cudaDevAttrWarpSize: return 32;
-        case cudaDevAttrMaxSharedMemoryPerBlockOptin: return MOST_SHARED_BYTES;
+        case cudaDevAttrMaxSharedMemoryPerBlockOptin: return MAX_SHARED_BYTES;
         case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return 228 << 10;
         default: return 0;
     }
@@ -73,7 +76,7 @@ static int launch(Launch request) {
     if (!context) return CUDA_ERROR_INVALID_CONTEXT;
     if (kernel->device != current_device() || (request.stream && request.stream->device != kernel->device))
         return CUDA_ERROR_INVALID_HANDLE;
-    if (request.shared_bytes > kernel->most_shared_bytes) return CUDA_ERROR_INVALID_VALUE;
+    if (request.shared_bytes > kernel->max_shared_bytes) return CUDA_ERROR_INVALID_VALUE;
     request.captured = is_capturing(request.stream);
     ++launches;
     if (on_launch) on_launch(&request);
@@ -92,7 +95,8 @@ API(cuLaunchKernelEx, const CUlaunchConfig* c, Kernel* kernel, void** parameters
         {c->blockDimX, c->blockDimY, c->blockDimZ}, c->sharedMemBytes});
 }
 
-// A cubin is an ELF file that ends with one of its two tables of headers.
+// The caller gives no size. But a cubin is an ELF file, which ends with either its section headers or its
+// program headers, so the size is where the later of those two tables ends.
 API(cuModuleLoadData, Kernel** out, const Elf64_Ehdr* elf) {
     if (!context) return CUDA_ERROR_INVALID_CONTEXT;
     if (memcmp(elf, ELFMAG, SELFMAG)) return CUDA_ERROR_INVALID_IMAGE;
@@ -111,7 +115,7 @@ API(cuModuleGetFunction, Kernel** out, const Kernel* module, const char* name) {
 
 API(cuFuncSetAttribute, Kernel* kernel, int which, int value) {
     if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return 0;
-    return value > MOST_SHARED_BYTES ? CUDA_ERROR_INVALID_VALUE : (kernel->most_shared_bytes = value, 0);
+    return value > MAX_SHARED_BYTES ? CUDA_ERROR_INVALID_VALUE : (kernel->max_shared_bytes = value, 0);
 }
 
 API(cuFuncGetAttribute, int* out, int which) {
@@ -140,7 +144,7 @@ API(cudaGetDeviceProperties, struct cudaDeviceProp* out) {
         .name = "Stub H100", .major = 9, .multiProcessorCount = 132, .warpSize = 32, .l2CacheSize = 50 << 20,
         .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048, .maxThreadsDim = {1024, 1024, 64},
         .maxGridSize = {0x7fffffff, 65535, 65535}, .totalGlobalMem = MEMORY_BYTES,
-        .sharedMemPerBlock = DEFAULT_SHARED_BYTES, .sharedMemPerBlockOptin = MOST_SHARED_BYTES,
+        .sharedMemPerBlock = DEFAULT_SHARED_BYTES, .sharedMemPerBlockOptin = MAX_SHARED_BYTES,
         .sharedMemPerMultiprocessor = 228 << 10, .regsPerMultiprocessor = 65536};
     return 0;
 }

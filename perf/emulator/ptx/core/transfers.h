@@ -5,6 +5,7 @@
 
 #include "memory.h"
 
+// Each lane's address for one access, checked to be defined and aligned.
 struct Addresses {
     u64 at[LANES];
     s32 space;
@@ -25,12 +26,13 @@ struct Addresses {
     }
 };
 
-inline void unwrap(
-    Warp& warp, int reg, int lane, const Parcel& parcel, int offset, int size, bool is_signed
+// Puts `size` bytes of a payload into a register, extended to 64 bits.
+inline void from_payload(
+    Warp& warp, int reg, int lane, const Payload& payload, int offset, int size, bool is_signed
 ) {
     u64 value, undefined;
-    memcpy(&value, parcel.value + offset, 8);
-    memcpy(&undefined, parcel.undefined + offset, 8);
+    memcpy(&value, payload.value + offset, 8);
+    memcpy(&undefined, payload.undefined + offset, 8);
     const int spare = 64 - 8 * size;
     auto extend = [&](u64 bits) {
         return is_signed ? u64(s64(bits << spare) >> spare) : bits << spare >> spare;
@@ -39,52 +41,53 @@ inline void unwrap(
     warp.set_undefined_bits(reg, lane, extend(undefined));
 }
 
-// Writes 8 bytes, so a vector's elements must be wrapped in order.
-inline void wrap(Warp& warp, int reg, int lane, Parcel& parcel, int offset) {
+// Copies a register into a payload. It always writes 8 bytes, so a vector's elements must be copied in
+// ascending order, each over the excess of the one before.
+inline void to_payload(Warp& warp, int reg, int lane, Payload& payload, int offset) {
     const u64 undefined = warp.undefined_bits(reg, lane);
-    memcpy(parcel.value + offset, &warp.values[reg][lane], 8);
-    memcpy(parcel.undefined + offset, &undefined, 8);
+    memcpy(payload.value + offset, &warp.values[reg][lane], 8);
+    memcpy(payload.undefined + offset, &undefined, 8);
 }
 
-inline void load(Warp& warp, const Op& op, Mask lanes) {
+inline void load(Warp& warp, const MicroOp& op, Mask lanes) {
     Memory& memory = *warp.memory;
     const u64 size = op.size * op.count;
     const Addresses from(warp, op.in[0], op.offset, op.space, lanes, size);
     Request request;
-    Parcel parcel = {};
+    Payload payload = {};
     EACH_LANE(lane, lanes) {
         const u64 address = from.at[lane];
         if (from.space == SHARED) {
-            memory.read_shared(address, size, parcel, warp.index, lane);
+            memory.read_shared(address, size, payload, warp.index, lane);
         } else if (from.space == PARAMETER) {
             if (address > memory.parameters.size() - size)
                 fail(lane, "out of bounds: parameter byte %lu", address);
-            memcpy(parcel.value, &memory.parameters[address], size);
+            memcpy(payload.value, &memory.parameters[address], size);
         } else {
             Region& region = memory.region(address, size, lane);
-            memory.read_global(region, address, size, parcel, warp.index, lane, from.space == READ_ONLY);
+            memory.read_global(region, address, size, payload, warp.index, lane, from.space == READ_ONLY);
             request.add(region, address, size, false);
         }
         for (int i = 0; i < op.count; i++)
-            unwrap(warp, op.out[i], lane, parcel, i * op.size, op.size, op.is_signed);
+            from_payload(warp, op.out[i], lane, payload, i * op.size, op.size, op.is_signed);
     }
     if (from.space == SHARED) tally_banks(warp.counters, from.at, lanes, size);
     else if (from.space != PARAMETER) request.tally(warp.counters);
 }
 
-inline void store(Warp& warp, const Op& op, Mask lanes) {
+inline void store(Warp& warp, const MicroOp& op, Mask lanes) {
     Memory& memory = *warp.memory;
     const u64 size = op.size * op.count;
     const Addresses to(warp, op.in[0], op.offset, op.space, lanes, size);
     Request request;
-    Parcel parcel;
+    Payload payload;
     EACH_LANE(lane, lanes) {
-        for (int i = 0; i < op.count; i++) wrap(warp, op.in[1 + i], lane, parcel, i * op.size);
+        for (int i = 0; i < op.count; i++) to_payload(warp, op.in[1 + i], lane, payload, i * op.size);
         if (to.space == SHARED) {
-            memory.write_shared(to.at[lane], size, parcel, warp.index, lane);
+            memory.write_shared(to.at[lane], size, payload, warp.index, lane);
         } else {
             Region& region = memory.region(to.at[lane], size, lane);
-            memory.write_global(region, to.at[lane], size, parcel, warp.index, lane);
+            memory.write_global(region, to.at[lane], size, payload, warp.index, lane);
             request.add(region, to.at[lane], size, true);
         }
     }
@@ -92,9 +95,9 @@ inline void store(Warp& warp, const Op& op, Mask lanes) {
     else request.tally(warp.counters);
 }
 
-// On 32-bit words of global memory.
+// An atomic operation F on a 32-bit word of global memory.
 template <class F>
-void atomic(Warp& warp, const Op& op, Mask lanes) {
+void atomic(Warp& warp, const MicroOp& op, Mask lanes) {
     const Addresses to(warp, op.in[0], op.offset, GLOBAL, lanes, 4);
     warp.require_defined(op.in[1], lanes, low_bits(32), "an atomic's operand");
     Request request;
@@ -102,9 +105,9 @@ void atomic(Warp& warp, const Op& op, Mask lanes) {
         Region& region = warp.memory->region(to.at[lane], 4, lane);
         const u32 old = *reinterpret_cast<u32*>(to.at[lane]);
         const u32 result = F{}(old, u32(warp.values[op.in[1]][lane]));
-        Parcel parcel = {};
-        memcpy(parcel.value, &result, 4);
-        warp.memory->write_global(region, to.at[lane], 4, parcel, warp.index, lane, true);
+        Payload payload = {};
+        memcpy(payload.value, &result, 4);
+        warp.memory->write_global(region, to.at[lane], 4, payload, warp.index, lane, true);
         request.add(region, to.at[lane], 4, true);
         warp.values[op.out[0]][lane] = old;
     }
@@ -112,18 +115,18 @@ void atomic(Warp& warp, const Op& op, Mask lanes) {
     request.tally(warp.counters);
 }
 
-// cp.async. The destination is undefined until the thread waits.
-inline void start_copy(Warp& warp, const Op& op, Mask lanes) {
+// `cp.async`. The destination is undefined until the thread waits for its copies, in `finish_copies`.
+inline void start_copy(Warp& warp, const MicroOp& op, Mask lanes) {
     Memory& memory = *warp.memory;
     const Addresses to(warp, op.in[0], 0, SHARED, lanes, op.size),
         from(warp, op.in[1], 0, GLOBAL, lanes, op.size);
     Request request;
-    Parcel pending;
+    Payload pending;
     memset(&pending, 0xff, sizeof pending);
     EACH_LANE(lane, lanes) {
-        Copy copy = {int(lane), to.at[lane], u64(op.size), {}};
+        AsyncCopy copy = {int(lane), to.at[lane], u64(op.size), {}};
         Region& region = memory.region(from.at[lane], op.size, lane);
-        memory.read_global(region, from.at[lane], op.size, copy.parcel, warp.index, lane, false);
+        memory.read_global(region, from.at[lane], op.size, copy.payload, warp.index, lane, false);
         request.add(region, from.at[lane], op.size, false);
         memory.write_shared(copy.address, copy.size, pending, warp.index, lane);
         memory.copies[warp.index].push_back(copy);
@@ -131,10 +134,10 @@ inline void start_copy(Warp& warp, const Op& op, Mask lanes) {
     request.tally(warp.counters);
 }
 
-inline void finish_copies(Warp& warp, const Op&, Mask lanes) {
-    std::erase_if(warp.memory->copies[warp.index], [&](const Copy& copy) {
+inline void finish_copies(Warp& warp, const MicroOp&, Mask lanes) {
+    std::erase_if(warp.memory->copies[warp.index], [&](const AsyncCopy& copy) {
         if (lanes >> copy.lane & 1)
-            warp.memory->write_shared(copy.address, copy.size, copy.parcel, warp.index, copy.lane);
+            warp.memory->write_shared(copy.address, copy.size, copy.payload, warp.index, copy.lane);
         return lanes >> copy.lane & 1;
     });
 }
@@ -142,14 +145,14 @@ inline void finish_copies(Warp& warp, const Op&, Mask lanes) {
 // ldmatrix and stmatrix. Lane 8m + r gives the address of row r of the 8x8 matrix m. Lane 4r + c holds
 // columns 2c and 2c + 1 of row r, or of the transpose's.
 template <bool STORE, bool TRANSPOSE>
-void move_matrices(Warp& warp, const Op& op, Mask lanes) {
+void move_matrices(Warp& warp, const MicroOp& op, Mask lanes) {
     if (lanes != ALL) fail(std::countr_zero(lanes), "divergence: a matrix instruction in part of a warp");
-    const Mask givers = low_bits(8 * op.count);
-    const Addresses rows(warp, op.in[0], op.offset, SHARED, givers, 16);
+    const Mask address_lanes = low_bits(8 * op.count);
+    const Addresses rows(warp, op.in[0], op.offset, SHARED, address_lanes, 16);
     for (int m = 0; m < op.count; m++) {
         for (int lane = 0; lane < LANES; lane++) {
-            Parcel word = {}, half = {};
-            if (STORE) wrap(warp, op.in[1 + m], lane, word, 0);
+            Payload word = {}, half = {};
+            if (STORE) to_payload(warp, op.in[1 + m], lane, word, 0);
             for (int i = 0; i < 2; i++) {
                 const int major = lane / 4, minor = lane % 4 * 2 + i;
                 const u64 address =
@@ -164,21 +167,23 @@ void move_matrices(Warp& warp, const Op& op, Mask lanes) {
                         memcpy(word.undefined + 2 * i, half.undefined, 2);
                 }
             }
-            if (!STORE) unwrap(warp, op.out[m], lane, word, 0, 4, false);
+            if (!STORE) from_payload(warp, op.out[m], lane, word, 0, 4, false);
         }
     }
-    tally_banks(warp.counters, rows.at, givers, 16);
+    tally_banks(warp.counters, rows.at, address_lanes, 16);
 }
 
 enum Shuffle { UP, DOWN, BUTTERFLY, INDEX };
 
+// `shfl`. As in the PTX manual, `b` is the source lane or the distance to it, and `c` packs the mask of a
+// segment of the warp with a clamp. A value that comes from an inactive lane is undefined.
 template <Shuffle MODE>
-void shuffle(Warp& warp, const Op& op, Mask lanes) {
+void shuffle(Warp& warp, const MicroOp& op, Mask lanes) {
     warp.require_defined(op.in[1], lanes, 31, "a shuffle's lane");
     u64 value[LANES], undefined[LANES];
     bool valid[LANES];
-    EACH_LANE(each, lanes) {
-        const int lane = each, b = warp.values[op.in[1]][lane] & 31, c = warp.values[op.in[2]][lane];
+    EACH_LANE(active, lanes) {
+        const int lane = active, b = warp.values[op.in[1]][lane] & 31, c = warp.values[op.in[2]][lane];
         const int segment = c >> 8 & 31, first = lane & segment, last = first | (c & 31 & ~segment);
         int source = MODE == UP          ? lane - b
                      : MODE == DOWN      ? lane + b
@@ -195,30 +200,30 @@ void shuffle(Warp& warp, const Op& op, Mask lanes) {
     }
 }
 
-// redux, and through it vote.
+// `redux`, which combines a value of each member lane with F. Votes are translated to it too.
 template <class F>
-void reduce(Warp& warp, const Op& op, Mask lanes) {
-    Row result;
-    Mask spoiled = 0;
+void reduce(Warp& warp, const MicroOp& op, Mask lanes) {
+    Register result;
+    Mask undefined = 0;
     EACH_LANE(lane, lanes) {
         const Mask members = lanes & warp.values[op.members][lane];
         u32 total = warp.values[op.in[0]][lane];
         EACH_LANE(other, members) {
             if (other != lane) total = F{}(total, u32(warp.values[op.in[0]][other]));
-            if (u32(warp.undefined_bits(op.in[0], other))) spoiled |= 1u << lane;
+            if (u32(warp.undefined_bits(op.in[0], other))) undefined |= 1u << lane;
         }
         result[lane] = total;
     }
     EACH_LANE(lane, lanes) warp.values[op.out[0]][lane] = result[lane];
-    warp.define(op.out[0], lanes), warp.doubts[op.out[0]].whole |= spoiled;
+    warp.define(op.out[0], lanes), warp.undefined_lanes[op.out[0]].whole |= undefined;
 }
 
-template <class T, bool MOST>
+template <class T, bool MAX>
 struct Extreme {
-    u32 operator()(T a, T b) const { return MOST ? std::max(a, b) : std::min(a, b); }
+    u32 operator()(T a, T b) const { return MAX ? std::max(a, b) : std::min(a, b); }
 };
 
-inline void warp_barrier(Warp& warp, const Op&, Mask lanes) {
+inline void warp_barrier(Warp& warp, const MicroOp&, Mask lanes) {
     const u32 now = ++warp.memory->time;
     EACH_LANE(lane, lanes) warp.memory->warp_barrier[warp.thread(lane)] = now;
 }

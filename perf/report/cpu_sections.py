@@ -1,0 +1,165 @@
+"""The report's sections on what is known without a GPU. Each function returns a list of Markdown blocks."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import geometric_mean
+
+from ..audit import tables as audit_tables
+from ..audit.records import Audit, AuditedPass
+from ..common.text import table
+from ..host import tables as host_tables
+from ..host.records import FirstUse, Ratio
+from ..memory.records import SavedMemory
+from ..workloads import LARGE_BYTES
+from . import plots, targets
+from .output import Output
+from .stored import StoredResults
+
+# What the stored names of these groups stand for.
+GROUP_NAMES = {"fused BN": "batch norm with its add or activation", "plain BN": "batch norm alone"}
+
+
+def traffic_ratios(audit: Audit) -> dict[str, dict[str, list[float]]]:
+    """Return our bytes divided by eager's, over both passes of each large case: by group and by backend."""
+    cases: dict[tuple[str, ...], list[AuditedPass]] = defaultdict(list)
+    for audited in audit.passes:
+        if audited.input_bytes >= LARGE_BYTES:
+            cases[audited.group, audited.backend, audited.workload, audited.layout, audited.dtype].append(
+                audited
+            )
+    ratios: dict[str, dict[str, list[float]]] = {}
+    for (group, backend, *_), passes in cases.items():
+        ours, eager = sum(audited.bytes for audited in passes), sum(audited.eager_bytes for audited in passes)
+        ratios.setdefault(group, {}).setdefault(backend, []).append(ours / eager)
+    return ratios
+
+
+def _percent_change(ratio: float) -> str:
+    percent = round(100 * (ratio - 1))
+    return f"{percent:+}%" if percent else "0%"
+
+
+def traffic(audit: Audit, output: Output) -> list[str]:
+    def cell(ratios: Sequence[float]) -> str | None:
+        if not ratios:
+            return None
+        mean, low, high = map(_percent_change, (geometric_mean(ratios), min(ratios), max(ratios)))
+        return mean if low == high else f"{mean} ({low} to {high})"
+
+    lines = [
+        (
+            f"{group}: {GROUP_NAMES[group]}" if group in GROUP_NAMES else group,
+            *(cell(by_backend.get(backend, ())) for backend in audit.backends),
+        )
+        for group, by_backend in traffic_ratios(audit).items()
+    ]
+    if not lines:
+        return []
+    return [
+        "## Memory traffic",
+        "**Modelled from shapes, and no time.** These layers are bound by memory, so what they can save is "
+        "bytes moved. The table has the change in bytes from eager to ours, over forward and backward, for "
+        "inputs of 8 MB and more: the geometric mean of the workloads, and their range. Eager's bytes are "
+        "a lower bound, because copies, zero-fills and further passes inside one of its ops are not seen.",
+        table(("Bytes moved, against eager", *audit.backends), lines),
+        "The *floor* is what a pass has to read and write if nothing stays in cache. Each dot is one pass "
+        "of one workload in one layout.",
+        output.picture("audit-bytes", plots.traffic(audit.passes)),
+    ]
+
+
+def memory(models: Sequence[SavedMemory]) -> list[str]:
+    lines = [
+        (
+            row.model,
+            f"{row.shape} {row.dtype}",
+            f"{row.stock_bytes / 1e6:.0f}",
+            f"{row.fused_bytes / 1e6:.0f}",
+            f"{row.change:+.1%}",
+        )
+        for row in sorted(models, key=lambda row: row.change)
+    ]
+    return [
+        "## Memory kept for backward",
+        "**Counted from shapes.** These are the tensors that autograd holds after a forward pass, and not "
+        "the peak on a GPU. Stock keeps a second tensor for each activation other than ReLU, which our "
+        "kernels recompute. So a model that has only ReLU saves nothing.",
+        table(("Model", "Input", "Stock (MB)", "Fused (MB)", "Change"), lines),
+    ]
+
+
+def _machines(rows: Sequence[Ratio] | Sequence[FirstUse]) -> str:
+    return "; ".join(dict.fromkeys(row.machine for row in rows))
+
+
+def host_time(ratios: Sequence[Ratio], output: Output) -> list[str]:
+    machine = f"The machine: {_machines(ratios)}."
+    details = output.details(
+        "host-time", "Host time of every case", [host_tables.LEGEND, machine, host_tables.every_case(ratios)]
+    )
+    return [
+        "## Host time",
+        "Host time is what the CPU spends on a call before the GPU sees it. It slows a model down only if "
+        "the GPU has to wait for the CPU, as it often does at small batches. A CUDA graph removes it.",
+        host_tables.LEGEND,
+        host_tables.summary(ratios),
+        f"A group shows its geometric mean and its highest ratio. [Every case]({details}) is on a page of "
+        f"its own. {machine}",
+    ]
+
+
+def first_use(first_uses: Sequence[FirstUse]) -> list[str]:
+    return [
+        "## First use",
+        "**Timed on a CPU.** Kernels compile when they are first needed. They then stay in a cache on "
+        f"disk, where later processes find them. The machine: {_machines(first_uses)}.",
+        host_tables.first_use(first_uses),
+    ]
+
+
+def targets_without_gpu(results: StoredResults, output: Output) -> list[str]:
+    blocks = ["## Targets that need no GPU"]
+    if audit := results.audit:
+        counts = ", and ".join(
+            f"{len(audit.passes_on(backend)) + audit.model_passes.get(backend, 0)} on {backend}"
+            for backend in audit.backends
+        )
+        blocks.append(
+            "A kernel can move few bytes and still be slow, so the audit holds every launch against "
+            "limits. One pass over a limit misses the target. What a miss costs in time is not known. A "
+            "pass is the forward or backward direction of one workload in one layout, and the audit covers "
+            f"{counts}. [The audit's page]({_audit_page(audit, output)}) has the reason for each miss, and "
+            "the figures of each workload."
+        )
+    return [*blocks, targets.table_without_gpu(targets.without_gpu(audit, results.host.ratios))]
+
+
+def _audit_page(audit: Audit, output: Output) -> str:
+    """Write the page with all the audit's figures, and return its address."""
+
+    def listed(name: str) -> str:
+        return ", ".join(dict.fromkeys(getattr(audited, name) for audited in audit.passes))
+
+    workloads = len({audited.workload for audited in audit.passes})
+    blocks = [
+        f"**No figure on this page is a time, and none comes from a GPU.** {workloads} workloads were "
+        f"planned and compiled at full size for an H100. Dtypes: {listed('dtype')}. Layouts: "
+        f"{listed('layout')}. Compilers: {listed('compiler')}.",
+        audit_tables.legend(audit),
+        audit_tables.byte_checks(audit),
+        "## Rules",
+        'The "models" are the batch norms of the benchmark\'s models, at each of its batch sizes.',
+        audit_tables.rules(audit),
+        audit_tables.variants(audit),
+        output.picture("audit-instructions", plots.instructions(audit.passes), on_main_page=False),
+    ]
+    for backend in audit.backends:
+        every_pass = [*audit.passes_on(backend), *audit.model_misses.get(backend, [])]
+        blocks += [f"## Where {backend} misses a rule", audit_tables.misses(every_pass)]
+    for backend in audit.backends:
+        blocks += [
+            f"## Every pass on {backend}",
+            "A cell with several figures has one for each launch.",
+            audit_tables.passes(audit.passes_on(backend)),
+        ]
+    return output.details("audit", "The audit's figures", blocks)
