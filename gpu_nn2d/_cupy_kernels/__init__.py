@@ -1,4 +1,12 @@
-"""The CuPy backend: CUDA C++ kernels (in `cuda/`), their launch plans and their launchers."""
+"""The CuPy backend: CUDA C++ kernels, which CuPy compiles with NVRTC at their first use.
+
+Each op has a folder. Its `launch.py` has the op's two functions of the `Kernels` protocol, `plan.py` chooses
+the kernel, the tile and the grid, and `kernels.cu` (or `kernels/`) is the CUDA source.
+
+`common/` holds the CUDA headers and plans that several ops use. `planning.py` has the types that all plans
+are made of, `source.py` reads the CUDA source, and `runtime.py` compiles and launches. The conventions of the
+kernels are at the top of `common/numeric.cuh`.
+"""
 
 from .batch_norm import batch_norm_backward, batch_norm_forward
 from .lrn import lrn_backward, lrn_forward

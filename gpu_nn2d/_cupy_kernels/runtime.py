@@ -20,6 +20,7 @@ _functions: dict[tuple[Kernel, torch.device], Any] = {}
 
 
 def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[PointerStep]]:
+    """Compile the schedule's kernels, and return a step that runs each launch. See `Kernels.bind`."""
     device, steps = schedule.device, schedule.launches
 
     def missing(steps: list[KernelStep]) -> set[Kernel]:
@@ -32,7 +33,7 @@ def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[PointerStep]]:
             warm_side_by_side(functools.partial(_compile, device), new | expected)
     for kernel in missing(steps):
         _compile(device, kernel)
-    return [[_direct(step, _functions[step.plan.kernel, device], device.index)] for step in steps]
+    return [[_direct_launch(step, _functions[step.plan.kernel, device], device.index)] for step in steps]
 
 
 def _compile(device: torch.device, kernel: Kernel) -> None:
@@ -51,28 +52,33 @@ def _compile(device: torch.device, kernel: Kernel) -> None:
         _functions[kernel, device] = function.kernel
 
 
-def _direct(step: KernelStep, function: Any, index: int) -> PointerStep:
+def _direct_launch(step: KernelStep, function: Any, device_index: int) -> PointerStep:
     """Launch through CuPy's binding of `cuLaunchKernel`, in a fifth of the time of a `RawKernel` call.
 
-    The driver takes an array with a pointer to each parameter. Our kernels have one, so a launch fills
+    The driver takes an array with a pointer to each parameter. Our kernels have one parameter, a struct, so
+    one buffer holds both that array and the struct:
 
-        [address of the struct][struct: pointers, doubles, the plan's integers]
+        [address of the struct][pointers, doubles][the plan's integers]
+
+    The integers are written once, into a template. Each launch copies the template, and fills in the rest.
     """
     from cupy import cuda
 
     plan, handle = step.plan, function.ptr
     grid, block, shared_bytes = plan.grid, plan.block, plan.shared_bytes
-    codes = ("Q" if each is None or isinstance(each, Buffer) else "d" for each in step.arguments)
+    codes = ("Q" if value is None or isinstance(value, Buffer) else "d" for value in step.arguments)
     head = struct.Struct("Q" + "".join(codes))
     template = array.array("Q", bytes(head.size) + plan.integers)
     fill, has_context, launch_kernel = head.pack_into, cuda.driver.ctxGetCurrent, cuda.driver.launchKernel
 
     def launch(stream: int, *values: Any) -> None:
-        parameters = template[:]  # Other threads may be making the same launch.
+        parameters = template[:]  # A copy, since other threads may be making the same launch.
         address = parameters.buffer_info()[0]
         fill(parameters, 0, address + _POINTER_BYTES, *values)
         if not has_context():  # A new thread has none until it calls the runtime.
-            cuda.Device(index).use()
+            cuda.Device(device_index).use()
+        # The grid's and the block's three dimensions follow the handle. The last argument, `extra`, is null.
         launch_kernel(handle, grid, 1, 1, block, 1, 1, shared_bytes, stream, address, 0)
 
-    return PointerStep(launch, (STREAM, *(0 if each is None else each for each in step.arguments)), function)
+    arguments = (0 if value is None else value for value in step.arguments)  # An absent tensor is null.
+    return PointerStep(launch, (STREAM, *arguments), function)

@@ -15,8 +15,9 @@ from perf.emulator.cupy_compiler import compile_kernel
 
 pytestmark = pytest.mark.offline
 
-_NARROW = re.compile(r"batch_norm_statistics|batch_norm_sums|pool_merge|, 1, ")
-_WIDE = r"\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)"
+# Kernels that move single elements: the merges, and instantiations with V = 1.
+_SCALAR_KERNEL = re.compile(r"batch_norm_statistics|batch_norm_sums|pool_merge|, 1, ")
+_16_BYTE_ACCESS = r"\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)"
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90])
@@ -26,9 +27,9 @@ def test_compiles_cleanly(kernel, capability):
     assert f".target sm_{capability}" in ptx
     assert cubin.resources(machine_code).spill_bytes == 0
     assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32|64)", ptx)
-    if not _NARROW.search(kernel.name):
-        assert re.search(rf"ld{_WIDE}|cp\.async.*, 16;", ptx)
-        assert re.search(f"st{_WIDE}", ptx) or re.match(r"pool_reduce.*false", kernel.name)
+    if not _SCALAR_KERNEL.search(kernel.name):
+        assert re.search(rf"ld{_16_BYTE_ACCESS}|cp\.async.*, 16;", ptx)
+        assert re.search(f"st{_16_BYTE_ACCESS}", ptx) or re.match(r"pool_reduce.*false", kernel.name)
 
 
 def test_the_list_has_every_template():

@@ -67,11 +67,11 @@ def test_batch_norm(name, channels_last):
 @EVERYWHERE
 def test_softmax_and_lrn(name, channels_last):
     x, y = with_random_corner(SHAPES[name], channels_last), untouched(SHAPES[name], False)
-    reach = min(2, x.shape[1] - 1)
+    halo = min(2, x.shape[1] - 1)
     with last_blocks():
         run(kernels, "softmax_forward", x, y)
         assert_matches(corner(y), reference.softmax2d(array(corner(x))))
-        run(kernels, "lrn_forward", x, y, reach, reach, False, 0.2, 0.75, 1.0)
+        run(kernels, "lrn_forward", x, y, halo, halo, keep_first=False, coefficient=0.2, beta=0.75, k=1.0)
         assert_matches(corner(y), reference.local_response_norm(array(corner(x)), 5, 1.0))
 
 
@@ -84,8 +84,8 @@ def test_padding(name, channels_last):
     )
     grad_input = untouched(x.shape, channels_last)
     with last_blocks():
-        run(kernels, "pad_forward", x, y, 0, 0)
-        run(kernels, "pad_backward", y, grad_input, 0, 0)
+        run(kernels, "pad_forward", x, y, top=0, left=0)
+        run(kernels, "pad_backward", y, grad_input, top=0, left=0)
     assert torch.equal(corner(y), corner(x))
     assert torch.equal(corner(grad_input), 2 * corner(x))
 

@@ -10,7 +10,7 @@ import torch
 
 import gpu_nn2d
 from gpu_nn2d import functional
-from gpu_nn2d._cupy_kernels.planning import divisor
+from gpu_nn2d._cupy_kernels.planning import Divisor
 from gpu_nn2d._gpu import H100, Gpu
 from perf import workloads
 from perf.workloads import layers
@@ -28,15 +28,15 @@ LARGE_BYTES = 8 * 2**20
 MERGES = ("batch_norm_statistics", "batch_norm_sums", "pool_merge")
 
 
-def floors(workload, output_share):
-    """The fewest bytes, in units of the input's, and the most launches; forward, then backward."""
+def floors(workload, output_ratio):
+    """Return (minimum bytes, maximum launches) for forward and for backward. The input's bytes count as 1."""
     if workload.is_batch_norm:
         training, residual, activation = workload.training, workload.residual, workload.activation
         forward, backward = 2 + training + residual, 3 + 2 * training + (residual and activation is not None)
         return (forward, 3 if training else 1), (backward, 3 if training else 2)
     if workload.layer == "AdaptiveAvgPool2d":
-        return (1 + output_share, 2), (1 + output_share, 2)
-    return (1 + output_share, 1), (1 + output_share if "Pad" in workload.layer else 3, 1)
+        return (1 + output_ratio, 2), (1 + output_ratio, 2)
+    return (1 + output_ratio, 1), (1 + output_ratio if "Pad" in workload.layer else 3, 1)
 
 
 @pytest.mark.parametrize("layout", workloads.LAYOUTS)
@@ -48,9 +48,9 @@ def test_workloads_meet_their_floors(workload, layout):
         passes = plans.passes(
             "cupy", partial(function, *layers.empty_inputs(workload, layout, dtype, "meta"))
         )
-        output_share = passes[1][0].tensors[0].nbytes / input_bytes
-        for launches, (floor, most_launches) in zip(passes, floors(workload, output_share), strict=True):
-            assert 1 <= len(launches) <= most_launches
+        output_ratio = passes[1][0].tensors[0].nbytes / input_bytes
+        for launches, (floor, max_launches) in zip(passes, floors(workload, output_ratio), strict=True):
+            assert 1 <= len(launches) <= max_launches
             if input_bytes >= LARGE_BYTES:
                 moved = sum(tensor.nbytes for launch in launches for tensor in launch.tensors)
                 assert moved <= 1.1 * floor * input_bytes
@@ -101,8 +101,8 @@ def test_a_model_compiles_few_kernels_at_any_image_size(name, layout):
     assert 4 <= len(kernels) <= 12
 
 
-@pytest.mark.parametrize("device", [H100, T4], ids=["h100", "t4"])
-def test_any_shape_gets_a_launch_that_the_device_accepts(device):
+@pytest.mark.parametrize("gpu", [H100, T4], ids=["h100", "t4"])
+def test_any_shape_gets_a_launch_that_the_gpu_accepts(gpu):
     rng = random.Random(0)
     sizes = (1, 1, 2, 3, 7, 8, 24, 27, 64, 65, 224, 1000, 4096, 70_001, 2**31 + 5)
     for _ in range(300):
@@ -117,18 +117,16 @@ def test_any_shape_gets_a_launch_that_the_device_accepts(device):
             (functional.replication_pad2d, ((rng.choice([0, 1, 3]),) * 4,)),
             (functional.adaptive_avg_pool2d, ((rng.choice([1, 6, None]), rng.choice([1, 2, None])),)),
         ]:
-            for plan in (
-                launch.plan for launch in plans.step("cupy", partial(function, x, *arguments), device)
-            ):
+            for plan in (launch.plan for launch in plans.step("cupy", partial(function, x, *arguments), gpu)):
                 assert plan.kernel in variants.ALL
                 assert 0 < plan.grid < 2**31, (function, shape)
                 assert plan.block in range(32, 257, 32), (function, shape)
-                assert plan.shared_bytes <= max(device.block_shared_bytes, 48 * 1024), (function, shape)
+                assert plan.shared_bytes <= max(gpu.block_shared_bytes, 48 * 1024), (function, shape)
 
 
 def test_division_by_multiplication_is_exact():
     for value in (*range(1, 300), 4225, 65_535, 65_537, 2**30 + 1, 2**31 - 1, 2**31):
-        _, multiplier, shift = divisor(value)
+        _, multiplier, shift = Divisor.of(value)
         assert multiplier < 2**32
         top = 2**31 - 1
         for n in (0, value - 1, min(value, top), top // value * value - 1, top // value * value, top):

@@ -1,32 +1,73 @@
-"""The launchers name the fields of batch norm's structs as the kernels do, and in their order."""
+"""The tuples that mirror the kernels' structs have the same field names, in the same order."""
 
 import re
 
 import pytest
 
-from gpu_nn2d._cupy_kernels import source
-from gpu_nn2d._cupy_kernels.batch_norm import launch as batch_norm
+from gpu_nn2d._cupy_kernels import planning, source
+from gpu_nn2d._cupy_kernels.batch_norm import structs
+from gpu_nn2d._cupy_kernels.common import gather_plan, per_pixel_plan, tile_plan
+from gpu_nn2d._cupy_kernels.lrn import plan as lrn_plan
+from gpu_nn2d._cupy_kernels.pool import launch as pool_launch
+from gpu_nn2d._cupy_kernels.pool import plan as pool_plan
+
+FORWARD, BACKWARD = "batch_norm/kernels/forward.cu", "batch_norm/kernels/backward.cu"
+LRN, POOL = "lrn/kernels.cu", "pool/kernels.cu"
 
 
-def leading_fields(file, struct):
-    """Return the names of a struct's pointers and doubles, which come first."""
+def fields(file, struct):
+    """Return the names of a struct's leading pointers and doubles, and those of its other fields."""
     body = re.search(rf"^struct {struct} {{\n(.*?)^}};", source.read(file), re.MULTILINE | re.DOTALL)[1]
-    names = []
-    for declaration in re.sub(r"//.*|using .*", "", body).split(";"):
-        if not re.search(r"\*|Vector<|double ", declaration):
-            return names
-        names += re.findall(r"(\w+)\s*(?:,|$)", declaration)
+    before_methods = re.split(r"INLINE|template", re.sub(r"//.*|using .*", "", body))[0]
+    leading, trailing = [], []
+    for declaration in before_methods.split(";"):
+        is_leading = not trailing and re.search(r"\*|PerChannel<|double ", declaration)
+        (leading if is_leading else trailing).extend(re.findall(r"(\w+)\s*(?:,|$)", declaration))
+    return leading, trailing
 
 
 @pytest.mark.parametrize(
-    ("group", "file", "struct"),
+    ("mirror", "file", "struct"),
     [
-        (batch_norm.ForwardImages, "batch_norm/kernels/forward.cu", "Forward"),
-        (batch_norm.Exchange, "batch_norm/kernels/forward.cu", "Statistics"),
-        (batch_norm.ForwardLayer, "batch_norm/kernels/forward.cu", "Layer"),
-        (batch_norm.BackwardImages, "batch_norm/kernels/backward.cu", "Backward"),
-        (batch_norm.BackwardLayer, "batch_norm/kernels/backward.cu", "Layer"),
+        (structs.ForwardImages, FORWARD, "ForwardArgs"),
+        (structs.StatisticsExchange, FORWARD, "StatisticsArgs"),
+        (structs.ForwardLayer, FORWARD, "ForwardLayer"),
+        (structs.BackwardImages, BACKWARD, "BackwardArgs"),
+        (structs.BackwardLayer, BACKWARD, "BackwardLayer"),
+        (pool_launch.ReducePointers, POOL, "ReduceArgs"),
     ],
 )
-def test_a_group_mirrors_its_struct(group, file, struct):
-    assert list(group._fields) == leading_fields(file, struct)
+def test_a_launcher_mirrors_the_pointers_and_doubles(mirror, file, struct):
+    pointers_and_doubles, _ = fields(file, struct)
+    assert list(mirror._fields) == pointers_and_doubles
+
+
+@pytest.mark.parametrize(
+    ("mirror", "file", "struct"),
+    [
+        (planning.Divisor, POOL, "Divisor"),
+        (planning.Strides, POOL, "Strides"),
+        (tile_plan.Staging, POOL, "Staging"),
+        (gather_plan.Axis, POOL, "Axis"),
+        (gather_plan.GatherIntegers, POOL, "GatherArgs"),
+        (pool_plan.ReduceIntegers, POOL, "ReduceArgs"),
+        (pool_plan.MergeIntegers, POOL, "MergeArgs"),
+        (pool_plan.BroadcastIntegers, POOL, "BroadcastArgs"),
+        (per_pixel_plan.PixelTiling, LRN, "PixelTiling"),
+        (lrn_plan.WindowIntegers, LRN, "Window"),
+        (lrn_plan.LrnIntegers, LRN, "LrnForwardArgs"),
+        (lrn_plan.LrnIntegers, LRN, "LrnBackwardArgs"),
+        (structs.BlockReduction, FORWARD, "BlockReduction"),
+        (structs.MergePlan, FORWARD, "MergePlan"),
+        (structs.WalkPlan, FORWARD, "WalkPlan"),
+        (structs.ForwardLayerIntegers, FORWARD, "ForwardLayer"),
+        (structs.ForwardIntegers, FORWARD, "ForwardArgs"),
+        (structs.MergeLaunchIntegers, FORWARD, "StatisticsArgs"),
+        (structs.BackwardLayerIntegers, BACKWARD, "BackwardLayer"),
+        (structs.BackwardIntegers, BACKWARD, "BackwardArgs"),
+        (structs.MergeLaunchIntegers, BACKWARD, "SumsArgs"),
+    ],
+)
+def test_a_plan_mirrors_the_integers(mirror, file, struct):
+    _, integers = fields(file, struct)
+    assert list(mirror._fields) == integers

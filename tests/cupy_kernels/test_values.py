@@ -19,7 +19,7 @@ OLDER = [(HALF, 75), (BFLOAT, 75), (BFLOAT, 80)]
 
 @pytest.mark.parametrize(
     ("dtype", "capability"),
-    [*((dtype, 90) for dtype in DTYPES), *(pytest.param(*each, marks=pytest.mark.offline) for each in OLDER)],
+    [*((dtype, 90) for dtype in DTYPES), *(pytest.param(*pair, marks=pytest.mark.offline) for pair in OLDER)],
     ids=name_of,
 )
 @pytest.mark.parametrize("op", variants.CASES)
@@ -32,33 +32,34 @@ def test_every_instantiation_runs(op, dtype, capability):
     assert {launch.plan.kernel for launch in target.launches} == variants.instantiations(op, dtype)
 
 
-def tail(shape, dtype, layout, **options):
+def add_relu(shape, dtype, layout, **options):
+    """Batch norm, a residual add and ReLU, as at the end of a ResNet block."""
     return BatchNormCase(shape, dtype, layout, activation="relu", residual=layout, **options)
 
 
 BATCH_NORM = [
-    tail((40, 24, 7, 7), BFLOAT, "nhwc"),
-    tail((9, 27, 14, 15), HALF, "nhwc"),  # the last row of 8 pixels is partial
-    tail((100, 13, 7, 7), BFLOAT, "nhwc"),
-    tail((3, 300, 5, 5), torch.float32, "nhwc"),  # the last tile is partial
-    tail((70, 16, 7, 7), BFLOAT, "nchw"),
-    tail((67, 13, 7, 7), BFLOAT, "nchw"),  # 8 images to a row
-    tail((40, 6, 14, 14), HALF, "nchw"),
-    tail((2, 3, 65, 65), BFLOAT, "nchw"),  # planes share mask bytes
-    tail((1, 2, 151, 153), BFLOAT, "nchw"),  # pieces of a plane
-    tail((30, 2, 24, 24), DOUBLE, "nchw"),
-    tail((2, 3, 65, 65), HALF, "nchw", training=False),
-    tail((9, 27, 14, 15), HALF, "nhwc", training=False, frozen="weight bias"),
-    tail((9, 8, 20, 20), BFLOAT, "nhwc", grad_layout="nhwc_slice"),
-    tail((9, 8, 21, 21), BFLOAT, "nchw", grad_layout="nchw_slice"),
-    tail((9, 8, 7, 7), BFLOAT, "nchw", grad_layout="nchw_slice"),
-    tail((2, 5, 50, 50), torch.float32, "nchw", grad_layout="nhwc"),
-    tail((2, 5, 50, 50), torch.float32, "nhwc", grad_layout="nchw"),
+    add_relu((40, 24, 7, 7), BFLOAT, "nhwc"),
+    add_relu((9, 27, 14, 15), HALF, "nhwc"),  # the last row of 8 pixels is partial
+    add_relu((100, 13, 7, 7), BFLOAT, "nhwc"),
+    add_relu((3, 300, 5, 5), torch.float32, "nhwc"),  # the last tile is partial
+    add_relu((70, 16, 7, 7), BFLOAT, "nchw"),
+    add_relu((67, 13, 7, 7), BFLOAT, "nchw"),  # 8 images to a row
+    add_relu((40, 6, 14, 14), HALF, "nchw"),
+    add_relu((2, 3, 65, 65), BFLOAT, "nchw"),  # planes share mask bytes
+    add_relu((1, 2, 151, 153), BFLOAT, "nchw"),  # pieces of a plane
+    add_relu((30, 2, 24, 24), DOUBLE, "nchw"),
+    add_relu((2, 3, 65, 65), HALF, "nchw", training=False),
+    add_relu((9, 27, 14, 15), HALF, "nhwc", training=False, frozen="weight bias"),
+    add_relu((9, 8, 20, 20), BFLOAT, "nhwc", grad_layout="nhwc_slice"),
+    add_relu((9, 8, 21, 21), BFLOAT, "nchw", grad_layout="nchw_slice"),
+    add_relu((9, 8, 7, 7), BFLOAT, "nchw", grad_layout="nchw_slice"),
+    add_relu((2, 5, 50, 50), torch.float32, "nchw", grad_layout="nhwc"),
+    add_relu((2, 5, 50, 50), torch.float32, "nhwc", grad_layout="nchw"),
     BatchNormCase((9, 16, 20, 20), BFLOAT, "nhwc", activation="gelu_tanh", residual="nhwc"),
     BatchNormCase((9, 16, 20, 20), HALF, activation="hardswish", half_parameters=True, frozen="input"),
     BatchNormCase((2100, 3, 1, 1), activation="leaky_relu"),
 ]
-PIXELS = [
+PER_PIXEL = [
     LayerCase(function, shape, args, dtype, layout, grad_layout)
     for function, args in [
         ("softmax2d", ()),
@@ -92,7 +93,7 @@ WINDOWS = [
 
 
 @DEVICES
-@pytest.mark.parametrize("case", BATCH_NORM + PIXELS + WINDOWS, ids=str)
+@pytest.mark.parametrize("case", BATCH_NORM + PER_PIXEL + WINDOWS, ids=str)
 def test_matches_the_reference(case, small_device):
     with targets.activate("cupy", small_device) as target:
         case.check(target)

@@ -8,20 +8,15 @@ from tests.support.tensors import DTYPES
 
 
 def instantiations(op, dtype):
-    pack = 16 // dtype.itemsize
+    vector_size = 16 // dtype.itemsize
     if op == "batch_norm":
-        walks = [(width, columns) for width in (pack, 1) for columns in (True, False)]
+        forward, backward = "batch_norm/kernels/forward.cu", "batch_norm/kernels/backward.cu"
+        walks = [(size, columns) for size in (vector_size, 1) for columns in (True, False)]
         return {
-            instantiate("batch_norm/kernels/forward.cu", "batch_norm_statistics", dtype),
-            instantiate("batch_norm/kernels/backward.cu", "batch_norm_sums", dtype),
-            *(
-                instantiate("batch_norm/kernels/forward.cu", "batch_norm_forward", dtype, *walk)
-                for walk in walks
-            ),
-            *(
-                instantiate("batch_norm/kernels/backward.cu", "batch_norm_backward", dtype, *walk)
-                for walk in walks
-            ),
+            instantiate(forward, "batch_norm_statistics", dtype),
+            instantiate(backward, "batch_norm_sums", dtype),
+            *(instantiate(forward, "batch_norm_forward", dtype, *walk) for walk in walks),
+            *(instantiate(backward, "batch_norm_backward", dtype, *walk) for walk in walks),
         }
     if op == "pad":
         bits = torch.float16 if dtype is torch.bfloat16 else dtype
@@ -30,7 +25,7 @@ def instantiations(op, dtype):
             instantiate("pad/kernels.cu", "pad_backward", dtype),
         }
     if op == "pool":
-        reductions = (pack, True), (pack, False), (1, True)
+        reductions = (vector_size, True), (vector_size, False), (1, True)  # V and ACROSS_CHANNELS
         return {
             *(
                 instantiate("pool/kernels.cu", f"pool_{n}", dtype)

@@ -29,11 +29,11 @@ BREAKS = {
     ),
     "no barrier before storing": (
         PAD,
-        "__syncthreads();\n    target.flush",
-        "target.flush",
+        "__syncthreads();\n    output_tile.store",
+        "output_tile.store",
         "^(hazard|undefined)",
     ),
-    "no barrier in a fold": (
+    "no barrier in a block's reduction": (
         NORM,
         "__syncthreads();\n        Total total",
         "Total total",
@@ -41,8 +41,8 @@ BREAKS = {
     ),
     "barrier under a condition": (
         PAD,
-        "__syncthreads();\n    target.flush",
-        "if (threadIdx.x) __syncthreads();\n    target.flush",
+        "__syncthreads();\n    output_tile.store",
+        "if (threadIdx.x) __syncthreads();\n    output_tile.store",
         "^(divergence|hazard)",
     ),
     "shuffle under a condition": (
@@ -51,15 +51,25 @@ BREAKS = {
         "thread >> shift",
         "^(divergence|undefined)",
     ),
-    "read past the end": (NORM, "offset(spot) <= room - V", "true", "out of bounds"),
+    "read past the end": (NORM, "offset(access) <= remaining - V", "true", "out of bounds"),
     "write to a neighbour": (
         NORM,
-        "y.at(spot), z, spot.lanes",
-        "y.at(spot), z, spot.lanes ? 255 : 0",
+        "y.address(access), z, access.valid",
+        "y.address(access), z, access.valid ? 255 : 0",
         "^(hazard|out of bounds)",
     ),
-    "misaligned pack": (ODD_PLANES, "(first & -V) + pack * V", "first + pack * V", "misaligned"),
-    "ends left out": (PAD, "pack.store_lanes(target, lanes_within<V>(start, length));", "", "unwritten"),
+    "misaligned vector": (
+        ODD_PLANES,
+        "(run_start & -V) + vector * V",
+        "run_start + vector * V",
+        "misaligned",
+    ),
+    "ends left out": (
+        PAD,
+        "vector.store_elements(target, valid_within<V>(start, run_length));",
+        "",
+        "unwritten",
+    ),
     "a field too many": (PAD, "Axis rows, columns;", "Axis rows, columns, depth;", "takes .* bytes"),
 }
 

@@ -1,7 +1,10 @@
-"""Batch norm's launchers. `Kernels` in `_backends/protocol.py` describes their arguments."""
+"""Adds batch norm's launches to a schedule. `Kernels` in `_backends/protocol.py` describes the arguments.
+
+A kernel skips the work for a tensor that is absent. So each launch is given only the tensors that it should
+read or write, and that is how, for example, exactly one launch comes to update the running statistics.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 
@@ -9,65 +12,9 @@ from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv, round_up
 from ..._schedule import Buffer, Schedule
 from . import plan as plans
+from .structs import BackwardImages, BackwardLayer, ForwardImages, ForwardLayer, StatisticsExchange
 
-_WORD_BYTES = 4  # Atomics reach the mask's bytes through whole words.
-
-# The pointers and doubles of the kernels' structs, with the names and in the order that they have there.
-
-
-class ForwardImages(NamedTuple):
-    """The start of `Forward` in batch_norm.cu."""
-
-    x: Buffer
-    residual: Buffer | None = None
-    y: Buffer | None = None
-    mask: Buffer | None = None
-
-
-class Exchange(NamedTuple):
-    """The start of `Statistics` in batch_norm.cu."""
-
-    gathered: Buffer | None = None
-    local: Buffer | None = None
-
-
-class ForwardLayer(NamedTuple):
-    """`Layer` in batch_norm.cu, which follows either."""
-
-    partials: Buffer | None = None
-    stats: Buffer | None = None
-    weight: Buffer | None = None
-    bias: Buffer | None = None
-    running_mean: Buffer | None = None
-    running_var: Buffer | None = None
-    counter: Buffer | None = None
-    momentum: Any = 0.0
-    eps: float = 0.0
-    slope: float = 0.0
-
-
-class BackwardImages(NamedTuple):
-    """The start of `Backward` in batch_norm_backward.cu."""
-
-    grad_output: Buffer
-    x: Buffer | None = None
-    extra: Buffer | None = None  # ReLU's output, or else the residual
-    mask: Buffer | None = None
-    grad_input: Buffer | None = None
-    grad_residual: Buffer | None = None
-
-
-class BackwardLayer(NamedTuple):
-    """`Layer` in batch_norm_backward.cu. It follows the images, and is the start of `Totals`."""
-
-    partials: Buffer | None = None
-    means: Buffer | None = None
-    stats: Buffer | None = None
-    weight: Buffer | None = None
-    bias: Buffer | None = None
-    grad_weight: Buffer | None = None
-    grad_bias: Buffer | None = None
-    slope: float = 0.0
+_WORD_BYTES = 4  # The mask is padded to whole words, because atomics change its bytes through those.
 
 
 def batch_norm_forward(
@@ -84,50 +31,53 @@ def batch_norm_forward(
     want_mask: bool = False,
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> Buffer | None:
-    as_image = _as_image(x, running.mean, affine.weight, affine.bias)
+    image_dtype = _have_image_dtype(x, running.mean, affine.weight, affine.bias)
     cumulative = training and running.momentum is None and running.mean is not None
     plan = plans.forward(
         x,
         epilogue.residual,
         training=training,
         activation=epilogue.activation,
-        as_image=as_image,
+        image_dtype=image_dtype,
         cumulative=cumulative,
-        shared=all_gather is not None,
+        distributed=all_gather is not None,
         gpu=schedule.gpu,
     )
     mask = None
-    if want_mask and plan.wide:
+    if want_mask and plan.can_write_mask:
         mask = schedule.empty((round_up(cdiv(x.numel, 8), _WORD_BYTES),), torch.uint8)
 
     images = ForwardImages(x=x, residual=epilogue.residual, y=y, mask=mask)
-    applying = ForwardLayer(
-        stats=stats, weight=affine.weight, bias=affine.bias, eps=eps, slope=epilogue.slope
-    )
-    updating = applying._replace(
+    layer = ForwardLayer(stats=stats, weight=affine.weight, bias=affine.bias, eps=eps, slope=epilogue.slope)
+    layer_with_running = layer._replace(
         running_mean=running.mean,
         running_var=running.var,
         counter=running.counter,
         momentum=0.0 if running.momentum is None else running.momentum,
     )
-    if plan.last is None:
-        schedule.launch(plan.first, *images, *updating)
+    if plan.last is None:  # FROZEN or SINGLE_LAUNCH
+        schedule.launch(plan.first, *images, *layer_with_running)
         return mask
 
+    # REDUCE, which also raises the counter.
     assert stats is not None
-    partials = schedule.empty(plan.partials, stats.dtype)
+    partials = schedule.empty(plan.partials_shape, stats.dtype)
     schedule.launch(plan.first, *ForwardImages(x), *ForwardLayer(partials=partials, counter=running.counter))
-    if plan.merge is None:
-        schedule.launch(plan.last, *images, *updating._replace(partials=partials))
+    merging_layer = layer_with_running._replace(partials=partials)
+    if plan.merge is None:  # MERGE_AND_APPLY
+        schedule.launch(plan.last, *images, *merging_layer)
         return mask
+
     merge, gathered = plan.merge, None
-    if all_gather is not None:
+    if all_gather is not None:  # Merge this process's partials first, and then the results of all processes.
         local = schedule.empty_like(stats)
-        schedule.launch(merge, *Exchange(local=local), *ForwardLayer(partials=partials))
+        schedule.launch(merge, *StatisticsExchange(local=local), *ForwardLayer(partials=partials))
         gathered = all_gather(local)
-        merge = plans.merge_processes(x, gathered.shape[0], as_image, cumulative)
-    schedule.launch(merge, *Exchange(gathered=gathered), *updating._replace(partials=partials))
-    schedule.launch(plan.last, *images, *applying)
+        merge = plans.merge_processes(
+            x, processes=gathered.shape[0], image_dtype=image_dtype, cumulative=cumulative
+        )
+    schedule.launch(merge, *StatisticsExchange(gathered=gathered), *merging_layer)
+    schedule.launch(plan.last, *images, *layer)  # APPLY
     return mask
 
 
@@ -142,53 +92,69 @@ def batch_norm_backward(
     training: bool,
     all_reduce: Callable[[Buffer], None] | None = None,
 ) -> None:
-    gated = saved.gate is not None and saved.gate.dtype is not torch.uint8
-    mask, extra = (None, saved.gate) if gated else (saved.gate, epilogue.residual)
-    like = saved.x or grads.input or grads.residual
-    assert like is not None
-    two_passes = training and grads.input is not None
+    # The gate is ReLU's bit mask, or else ReLU's output.
+    gate_is_output = saved.gate is not None and saved.gate.dtype is not torch.uint8
+    mask, extra = (None, saved.gate) if gate_is_output else (saved.gate, epilogue.residual)
+    like_x = saved.x or grads.input or grads.residual
+    assert like_x is not None
+    grad_input_needs_sums = training and grads.input is not None
     plan = plans.backward(
-        like,
+        like_x,
         grad_output,
         extra,
         training=training,
         activation=epilogue.activation,
-        gated=gated,
-        as_image=_as_image(grad_output, affine.weight, affine.bias, grads.bias),
-        sums=bool(two_passes or grads.weight or grads.bias or all_reduce),
-        two_passes=two_passes,
+        extra_is_output=gate_is_output,
+        image_dtype=_have_image_dtype(grad_output, affine.weight, affine.bias, grads.bias),
+        needs_sums=bool(grad_input_needs_sums or grads.weight or grads.bias or all_reduce),
+        grad_input_needs_sums=grad_input_needs_sums,
         stores_dz=grads.residual is not None,
-        shared=all_reduce is not None,
+        distributed=all_reduce is not None,
         gpu=schedule.gpu,
     )
-    images = BackwardImages(grad_output, saved.x, extra, mask, grads.input, grads.residual)
+    images = BackwardImages(
+        grad_output=grad_output,
+        x=saved.x,
+        extra=extra,
+        mask=mask,
+        grad_input=grads.input,
+        grad_residual=grads.residual,
+    )
     layer = BackwardLayer(stats=saved.stats, weight=affine.weight, bias=affine.bias, slope=epilogue.slope)
-    concluding = layer._replace(grad_weight=grads.weight, grad_bias=grads.bias)
-    if not plan.partials:
-        schedule.launch(plan.first, *images, *concluding)
+    layer_with_grads = layer._replace(grad_weight=grads.weight, grad_bias=grads.bias)
+    if not plan.partials_shape:  # FROZEN or SINGLE_LAUNCH
+        schedule.launch(plan.first, *images, *layer_with_grads)
         return
 
-    partials, both_means = schedule.scratch(saved.stats.dtype, plan.partials, (2, like.shape[1]))
-    summing = images._replace(grad_input=None) if training else images
-    schedule.launch(plan.first, *summing, *layer._replace(partials=partials))
-    if plan.merge is None:
-        layer = concluding._replace(partials=partials)
-    else:
-        means = both_means if training else None
-        totals = BackwardLayer(partials, means, saved.stats, grad_weight=grads.weight, grad_bias=grads.bias)
-        schedule.launch(plan.merge, *totals)
+    # REDUCE. Outside training grad_input needs no sums, so this launch writes it.
+    channels = like_x.shape[1]
+    partials, means = schedule.scratch(saved.stats.dtype, plan.partials_shape, (2, channels))
+    reduce_images = images._replace(grad_input=None) if training else images
+    schedule.launch(plan.first, *reduce_images, *layer._replace(partials=partials))
+
+    if plan.merge is None:  # The last launch is MERGE_AND_APPLY.
+        last_layer = layer_with_grads._replace(partials=partials)
+    else:  # The last launch, if there is one, is APPLY.
+        last_layer = layer._replace(means=means if training else None)
+        merging_layer = BackwardLayer(
+            partials=partials,
+            means=last_layer.means,
+            stats=saved.stats,
+            grad_weight=grads.weight,
+            grad_bias=grads.bias,
+        )
+        schedule.launch(plan.merge, *merging_layer)
         if all_reduce is not None:
-            all_reduce(both_means)
-        layer = layer._replace(means=means)
+            all_reduce(means)
     if plan.last is not None:
-        if grads.residual is not None:  # It is dz, so nothing else needs to be read or recomputed.
+        if grads.residual is not None:  # That gradient is dz, so dz does not have to be computed again.
             images = BackwardImages(grad_output=grads.residual, x=saved.x, grad_input=grads.input)
-        schedule.launch(plan.last, *images, *layer)
+        schedule.launch(plan.last, *images, *last_layer)
 
 
-def _as_image(image: Buffer, *vectors: Buffer | None) -> bool:
-    """Whether the per-channel tensors have the image's dtype, rather than its accumulator's."""
-    for vector in vectors:
-        if vector is not None:
-            return vector.dtype is image.dtype
+def _have_image_dtype(image: Buffer, *per_channel: Buffer | None) -> bool:
+    """Whether the per-channel tensors, all of one dtype, have the image's dtype and not its accumulator's."""
+    for tensor in per_channel:
+        if tensor is not None:
+            return tensor.dtype is image.dtype
     return False

@@ -1,76 +1,130 @@
-"""Which launches a batch norm makes."""
+"""Chooses the launches of a batch norm pass.
+
+In training, each pass has to reduce over every channel before it can write its output: forward for the mean
+and variance, and backward for two sums. No block waits for another, so that takes up to three launches:
+
+| Case | Launches |
+|---|---|
+| Nothing to reduce, as in evaluation | FROZEN |
+| A small layer, where one block can take entire channels | SINGLE_LAUNCH |
+| Few partials for each channel | REDUCE, MERGE_AND_APPLY |
+| Many partials, or statistics that span processes | REDUCE, a merge, APPLY |
+| Backward, where only the parameters' gradients need the sums | REDUCE, a merge |
+
+The stages in capitals are all launches of one kernel, `batch_norm_forward` or `batch_norm_backward`. The
+merge is a small kernel of its own, `batch_norm_statistics` or `batch_norm_sums`.
+"""
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._gpu import Gpu
 from ..._plan_tools import cdiv, next_power_of_two
 from ..._schedule import Buffer
-from ..planning import THREADS, Launch, Operand, divisor
+from ..planning import MAX_THREADS, Divisor, ImageBatch, Launch
 from ..source import instantiate
-from . import tiling as tilings
-from .tiling import BACKWARD_WHOLE_STEPS, FORWARD_WHOLE_STEPS, Tiling
+from .structs import (
+    BackwardIntegers,
+    BackwardLayerIntegers,
+    ForwardIntegers,
+    ForwardLayerIntegers,
+    MergeLaunchIntegers,
+    MergePlan,
+)
+from .tiling import Tiling, block_reduction, shared_bytes, single_launch, split
 
-# In the order of `Activation` in activation.cuh.
+# In the order of `Activation` in kernels/activation.cuh.
 ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "hardswish", "silu", "gelu_tanh", "gelu")
+
+# A single launch loops over its tile twice. It waits for memory after every four iterations in forward, and
+# after every two in backward. With more iterations than these, two launches are faster.
+_MAX_SINGLE_FORWARD_ITERATIONS, _MAX_SINGLE_BACKWARD_ITERATIONS = 8, 6
 
 
 class Stage(enum.IntEnum):
-    """What one launch does. The kernels' comments describe each."""
+    """The job of one launch, in the order of `Stage` in kernels/layer.cuh."""
 
-    REDUCE = 0
-    APPLY = 1
-    MERGE_AND_APPLY = 2
-    WHOLE = 3
-    FROZEN = 4
+    REDUCE = 0  # Reduces each tile, and writes partials.
+    APPLY = 1  # Writes the output, from per-channel results that a merge has left.
+    MERGE_AND_APPLY = 2  # Each block merges the partials of its own channels, and then writes the output.
+    SINGLE_LAUNCH = 3  # Each block reduces entire channels, and then writes their output.
+    FROZEN = 4  # Writes the output, which needs no reduction.
+
+    @property
+    def reduces(self) -> bool:
+        return self in (Stage.REDUCE, Stage.SINGLE_LAUNCH)
+
+    @property
+    def follows_reduce(self) -> bool:
+        """Such a launch takes its tiles in reverse, to start with those that REDUCE has left in L2."""
+        return self in (Stage.APPLY, Stage.MERGE_AND_APPLY)
 
 
-class Plan(NamedTuple):
-    """Up to three launches, in order. With few partials, the last merges them itself."""
+class BatchNormPlan(NamedTuple):
+    """One row of the table above."""
 
     first: Launch
     merge: Launch | None = None
     last: Launch | None = None
-    partials: tuple[int, ...] = ()  # their shape
-    wide: bool = False  # Only launches that move whole packs can write the ReLU mask.
+    partials_shape: tuple[int, ...] = ()  # empty unless `first` is REDUCE
+    can_write_mask: bool = False  # Forward writes the ReLU mask only in a vectorized launch.
 
 
-class _Direction(NamedTuple):
+class _Kernels(NamedTuple):
+    """The two kernels of one pass."""
+
     file: str
     tile_kernel: str
     merge_kernel: str
-    total_values: int  # in a `Moments` or a `Sums`
+    partial_values: int  # the fields of `Moments` or `Sums`
 
-    def tiles(
-        self, dense: Operand, tiling: Tiling, stage: Stage, layer: Any, settings: tuple[int, ...], parts: int
+    def tile_launch(
+        self, dense: ImageBatch, tiling: Tiling, integers: ForwardIntegers | BackwardIntegers
     ) -> Launch:
-        walk = tiling.walk
-        folded = walk.lanes * self.total_values if stage in (Stage.REDUCE, Stage.WHOLE) else 0
+        traversal = tiling.traversal
+        reduced_values = (
+            traversal.thread_channels * self.partial_values if Stage(integers.stage).reduces else 0
+        )
         return Launch.of(
-            instantiate(self.file, self.tile_kernel, dense.dtype, walk.pack, walk.columns),
-            tiling.grid,
-            tilings.shared_bytes(dense, tiling.block, folded),
-            layer,
-            stage,
-            settings,
-            tiling.fields(reverse=stage in (Stage.APPLY, Stage.MERGE_AND_APPLY), parts=parts),
+            instantiate(self.file, self.tile_kernel, dense.dtype, traversal.vector_size, traversal.columns),
+            grid=tiling.grid,
             block=tiling.block,
+            shared_bytes=shared_bytes(dense, tiling.block, reduced_values),
+            integers=integers,
         )
 
-    def merge(self, dense: Operand, parts: int, layer: Any) -> Launch:
-        rows = min(THREADS, next_power_of_two(cdiv(parts, 2)))
-        slots = THREADS // rows
+    def merge_launch(
+        self, dense: ImageBatch, partial_count: int, layer: ForwardLayerIntegers | BackwardLayerIntegers
+    ) -> Launch:
+        """A channel gets a thread for every two partials, up to a whole block."""
+        rows = min(MAX_THREADS, next_power_of_two(cdiv(partial_count, 2)))
+        block_channels = MAX_THREADS // rows
+        merge = MergePlan(
+            channels=dense.channels,
+            partial_count=partial_count,
+            block_channels=Divisor.of(block_channels),
+            reduction=block_reduction(segments=block_channels, rows=rows, width=1, block=MAX_THREADS),
+        )
         return Launch.of(
             instantiate(self.file, self.merge_kernel, dense.dtype),
-            cdiv(dense.channels, slots),
-            tilings.shared_bytes(dense, THREADS, self.total_values),
-            layer,
-            (dense.channels, parts, divisor(slots), tilings.fold(slots, rows, 1, THREADS)),
+            grid=cdiv(dense.channels, block_channels),
+            shared_bytes=shared_bytes(dense, MAX_THREADS, reduced_values=self.partial_values),
+            integers=MergeLaunchIntegers(layer, merge),
         )
 
 
-_FORWARD = _Direction("batch_norm/kernels/forward.cu", "batch_norm_forward", "batch_norm_statistics", 4)
-_BACKWARD = _Direction("batch_norm/kernels/backward.cu", "batch_norm_backward", "batch_norm_sums", 2)
+_FORWARD = _Kernels(
+    file="batch_norm/kernels/forward.cu",
+    tile_kernel="batch_norm_forward",
+    merge_kernel="batch_norm_statistics",
+    partial_values=4,
+)
+_BACKWARD = _Kernels(
+    file="batch_norm/kernels/backward.cu",
+    tile_kernel="batch_norm_backward",
+    merge_kernel="batch_norm_sums",
+    partial_values=2,
+)
 
 
 def forward(
@@ -79,91 +133,138 @@ def forward(
     *,
     training: bool,
     activation: str | None,
-    as_image: bool,
+    image_dtype: bool,
     cumulative: bool,
-    shared: bool,
+    distributed: bool,
     gpu: Gpu,
-) -> Plan:
-    """`as_image`: per-channel tensors have x's dtype. `shared`: statistics span processes."""
-    dense = Operand.of(x)
-    operands = dense, Operand.of(residual or x)
-    layer = dense.channels, as_image, cumulative
+) -> BatchNormPlan:
+    """Plan the forward pass.
 
-    def launch(tiling: Tiling, stage: Stage, parts: int = 0) -> Launch:
-        return _FORWARD.tiles(dense, tiling, stage, layer, (ACTIVATIONS.index(activation),), parts)
+    `image_dtype`: the per-channel tensors have x's dtype, and not its accumulator's.
+    `cumulative`: the momentum is one over the count of batches.
+    `distributed`: the statistics span processes, so an all-gather has to come between two launches.
+    """
+    dense = ImageBatch.of(x)
+    tensors = dense, ImageBatch.of(residual or x)
+    layer = ForwardLayerIntegers(dense.channels, image_dtype, cumulative)
 
-    applying = tilings.split(operands, gpu)
+    def launch(tiling: Tiling, stage: Stage, partial_count: int = 0) -> Launch:
+        _, residual_strides = tiling.traversal.strides
+        integers = ForwardIntegers(
+            layer=layer,
+            stage=stage,
+            activation=ACTIVATIONS.index(activation),
+            walk=tiling.walk_plan(reverse=stage.follows_reduce, partial_count=partial_count),
+            residual_strides=residual_strides,
+        )
+        return _FORWARD.tile_launch(dense, tiling, integers)
+
+    applying = split(tensors, gpu)
     if not training:
-        return Plan(launch(applying, Stage.FROZEN), wide=applying.walk.pack > 1)
-    # A cumulative average reads the counter, which an earlier launch must have raised.
-    whole = (
-        None
-        if cumulative or shared
-        else tilings.whole(operands, 2 + bool(residual), FORWARD_WHOLE_STEPS, gpu)
+        return BatchNormPlan(launch(applying, Stage.FROZEN), can_write_mask=applying.traversal.vectorized)
+
+    # For a cumulative average all blocks read the counter, so an earlier launch must have raised it.
+    if not cumulative and not distributed:
+        single = single_launch(
+            tensors, gpu, tensors_moved=2 + bool(residual), max_iterations=_MAX_SINGLE_FORWARD_ITERATIONS
+        )
+        if single:
+            return BatchNormPlan(
+                launch(single, Stage.SINGLE_LAUNCH), can_write_mask=single.traversal.vectorized
+            )
+
+    max_merged = 0 if distributed else applying.max_merged_partials
+    # REDUCE reads only x, so the residual's strides do not restrict its walk.
+    reducing = split(
+        (dense, dense), gpu, partial_values=_FORWARD.partial_values, max_merged_partials=max_merged
     )
-    if whole:
-        return Plan(launch(whole, Stage.WHOLE), wide=whole.walk.pack > 1)
-    merged_parts = 0 if shared else applying.merged_parts
-    reducing = tilings.split((dense, dense), gpu, _FORWARD.total_values, merged_parts)
-    few = reducing.parts <= merged_parts
-    return Plan(
-        launch(reducing, Stage.REDUCE),
-        None if few else _FORWARD.merge(dense, reducing.parts, layer),
-        launch(applying, Stage.MERGE_AND_APPLY, reducing.parts) if few else launch(applying, Stage.APPLY),
-        (reducing.parts, dense.channels, _FORWARD.total_values),
-        applying.walk.pack > 1,
+    partial_count = reducing.partial_count
+    if partial_count <= max_merged:
+        merge, last = None, launch(applying, Stage.MERGE_AND_APPLY, partial_count)
+    else:
+        merge, last = _FORWARD.merge_launch(dense, partial_count, layer), launch(applying, Stage.APPLY)
+    return BatchNormPlan(
+        first=launch(reducing, Stage.REDUCE),
+        merge=merge,
+        last=last,
+        partials_shape=(partial_count, dense.channels, _FORWARD.partial_values),
+        can_write_mask=applying.traversal.vectorized,
     )
 
 
-def merge_processes(x: Buffer, processes: int, as_image: bool, cumulative: bool) -> Launch:
-    dense = Operand.of(x)
-    return _FORWARD.merge(dense, processes, (dense.channels, as_image, cumulative))
+def merge_processes(x: Buffer, processes: int, *, image_dtype: bool, cumulative: bool) -> Launch:
+    """Plan the launch that merges the gathered statistics of all processes."""
+    dense = ImageBatch.of(x)
+    layer = ForwardLayerIntegers(dense.channels, image_dtype, cumulative)
+    return _FORWARD.merge_launch(dense, partial_count=processes, layer=layer)
 
 
 def backward(
-    like: Buffer,
+    like_x: Buffer,
     grad_output: Buffer,
     extra: Buffer | None,
     *,
     training: bool,
     activation: str | None,
-    gated: bool,
-    as_image: bool,
-    sums: bool,
-    two_passes: bool,
+    extra_is_output: bool,
+    image_dtype: bool,
+    needs_sums: bool,
+    grad_input_needs_sums: bool,
     stores_dz: bool,
-    shared: bool,
+    distributed: bool,
     gpu: Gpu,
-) -> Plan:
-    """`like` describes the dense tensors, and `extra` the residual or, if `gated`, ReLU's output.
+) -> BatchNormPlan:
+    """Plan the backward pass. kernels/backward.cu has the formulas, in which dz is the gradient of z.
 
-    `sums`: some result needs them. `two_passes`: grad_input does.
-    `stores_dz`: the last launch reads grad_residual for grad_output.
+    `like_x`: any of the dense tensors, which all have x's layout.
+    `extra`: ReLU's output if `extra_is_output`, and otherwise the residual.
+    `needs_sums`: some result depends on the channels' sums.
+    `stores_dz`: the first launch writes dz, as the residual's gradient. The last launch then reads that
+    instead of grad_output, and has no activation left to differentiate.
     """
-    dense = Operand.of(like)
-    operands = dense, Operand.of(grad_output), Operand.of(extra or like)
-    layer = dense.channels, as_image
+    dense = ImageBatch.of(like_x)
+    tensors = dense, ImageBatch.of(grad_output), ImageBatch.of(extra or like_x)
+    layer = BackwardLayerIntegers(dense.channels, image_dtype)
 
-    def launch(tiling: Tiling, stage: Stage, activation: str | None = activation, parts: int = 0) -> Launch:
-        settings = ACTIVATIONS.index(activation), gated, training
-        return _BACKWARD.tiles(dense, tiling, stage, layer, settings, parts)
+    def launch(tiling: Tiling, stage: Stage, partial_count: int = 0) -> Launch:
+        _, grad_strides, extra_strides = tiling.traversal.strides
+        reads_dz = stores_dz and stage.follows_reduce
+        integers = BackwardIntegers(
+            layer=layer,
+            stage=stage,
+            activation=ACTIVATIONS.index(None if reads_dz else activation),
+            extra_is_output=extra_is_output,
+            training=training,
+            walk=tiling.walk_plan(reverse=stage.follows_reduce, partial_count=partial_count),
+            grad_strides=grad_strides,
+            extra_strides=extra_strides,
+        )
+        return _BACKWARD.tile_launch(dense, tiling, integers)
 
-    if not sums:
-        return Plan(launch(tilings.split(operands, gpu), Stage.FROZEN))
-    whole = (
-        None if shared else tilings.whole(operands, 3 + bool(extra) + stores_dz, BACKWARD_WHOLE_STEPS, gpu)
-    )
-    if whole:
-        return Plan(launch(whole, Stage.WHOLE))
-    applying = tilings.split((dense,) * 3 if stores_dz else operands, gpu)
-    merged_parts = applying.merged_parts if two_passes and not shared else 0
-    reducing = tilings.split(operands, gpu, _BACKWARD.total_values, merged_parts)
-    few = reducing.parts <= merged_parts
-    stage = Stage.MERGE_AND_APPLY if few else Stage.APPLY
-    last = launch(applying, stage, None if stores_dz else activation, reducing.parts if few else 0)
-    return Plan(
-        launch(reducing, Stage.REDUCE),
-        None if few else _BACKWARD.merge(dense, reducing.parts, layer),
-        last if two_passes else None,
-        (reducing.parts, dense.channels, _BACKWARD.total_values),
+    if not needs_sums:
+        return BatchNormPlan(launch(split(tensors, gpu), Stage.FROZEN))
+
+    if not distributed:
+        single = single_launch(
+            tensors,
+            gpu,
+            tensors_moved=3 + bool(extra) + stores_dz,
+            max_iterations=_MAX_SINGLE_BACKWARD_ITERATIONS,
+        )
+        if single:
+            return BatchNormPlan(launch(single, Stage.SINGLE_LAUNCH))
+
+    applying = split((dense, dense, dense) if stores_dz else tensors, gpu)
+    max_merged = applying.max_merged_partials if grad_input_needs_sums and not distributed else 0
+    reducing = split(tensors, gpu, partial_values=_BACKWARD.partial_values, max_merged_partials=max_merged)
+    partial_count = reducing.partial_count
+    if partial_count <= max_merged:
+        merge, last = None, launch(applying, Stage.MERGE_AND_APPLY, partial_count)
+    else:
+        merge, last = _BACKWARD.merge_launch(dense, partial_count, layer), launch(applying, Stage.APPLY)
+    return BatchNormPlan(
+        first=launch(reducing, Stage.REDUCE),
+        merge=merge,
+        last=last if grad_input_needs_sums else None,
+        partials_shape=(partial_count, dense.channels, _BACKWARD.partial_values),
     )

@@ -1,8 +1,23 @@
-"""Cuts a batch norm's tensors into tiles. batch_norm_walk.cuh describes the two ways to walk them."""
+"""Chooses the tile that each block of a batch norm launch owns.
+
+`kernels/walk.cuh` explains the words row, segment and access. A tile is some segments across. Along the other
+axis the tensor is cut into "splits", each of which is some images, or a piece of one plane:
+
+                      segments ->
+                    +---------+---------+---------+
+    images or rows  | block 0 | block 1 | block 2 |   split 0
+          |         +---------+---------+---------+
+          v         | block 3 | block 4 | block 5 |   split 1
+                    +---------+---------+---------+
+                      3 column tiles
+
+More splits fill the GPU better, but in a reduction each split leaves partials that must be merged. An
+"iteration" here is one access by each thread of a block. The kernels unroll two or four of them.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..._gpu import Gpu
 from ..._plan_tools import (
@@ -14,254 +29,224 @@ from ..._plan_tools import (
     round_up,
 )
 from ..._schedule import accumulator
-from ..planning import THREADS, WARP, Operand, blocks_per_sm, divisor
+from ..planning import MAX_THREADS, WARP, Divisor, ImageBatch, blocks_per_sm
+from .structs import BlockReduction, WalkPlan
+from .traversal import MASK_BYTE_ELEMENTS, Traversal, traversals
 
-_TABLE_VALUES = 5  # as in batch_norm_walk.cuh
-_OCTET = 8  # Tiles start on a byte of the ReLU mask.
-# Every thread repeats the set-up, so small layers cannot afford larger blocks. Only wide rows get them.
-_BLOCK = THREADS // 2
-_RESIDENT_THREADS = 512  # on an SM, at the 128 registers that the widest kernels may take
-# A single launch loops twice, and waits for memory every four steps forward and every two backward. With
-# more steps than these, a second launch is quicker.
-FORWARD_WHOLE_STEPS, BACKWARD_WHOLE_STEPS = 8, 6
-_MIN_ROWS = 80  # Below this many values to a channel, partial sums would rival the data.
-# The fewest steps of a thread that pay for its set-up. A reduction also has to pay for its fold.
-_REDUCING_STEPS, _APPLYING_STEPS = 16, 8
-_MERGED_PER_THREAD = 16  # partials that a thread of the last launch can add up, in two round trips
-_MERGE_STEPS = 8  # A launch that merges partials takes about as long as this many more steps of a reduction.
-_GOOD_OCCUPANCY = 0.85  # Above this share of busy threads, the width of a tile matters more.
-_TILE_EXTENT = 2**28  # Elements along each axis. Their sum stays below `Strides::room` in numeric.cuh.
-
-
-class Walk(NamedTuple):
-    """The tensors as `images` of `row_slots` slots, each `width` elements wide and `pixels` long."""
-
-    columns: bool
-    pack: int
-    channels: int
-    images: int
-    row_slots: int
-    width: int
-    pixels: int
-    strides: tuple[tuple[int, ...], ...]  # of each operand, the dense one first
-    threads: int = _BLOCK  # that a block aims for
-
-    @property
-    def lanes(self) -> int:
-        return self.pack if self.columns else 1
-
-    @property
-    def most_images(self) -> int:
-        """How many images a tile can span with 32-bit offsets."""
-        return _TILE_EXTENT // max(1, *(strides[0] for strides in self.strides)) + 1
-
-    @property
-    def most_pixels(self) -> int:
-        return _TILE_EXTENT // max(1, *(strides[2] for strides in self.strides)) + 1
-
-    def image_steps(self, pixels: int) -> int:
-        """Packs that cover this many pixels of a plane, wherever it starts."""
-        if self.columns or self.pack == 1:
-            return pixels
-        return round_up(pixels + _OCTET - math.gcd(self.pixels, _OCTET), _OCTET) // self.pack
-
-    def row_threads(self, slots: int) -> int:
-        return slots * self.width // self.lanes
-
-    def rows(self, slots: int) -> int:
-        return max(1, self.threads // self.row_threads(slots))
-
-    def block(self, slots: int) -> int:
-        """The threads of a block. Each slot needs one to lead it."""
-        return round_up(max(slots, self.rows(slots) * self.row_threads(slots)), WARP)
-
-    def slot_counts(self) -> range:
-        """How many slots a block can own."""
-        if not self.columns:
-            return range(1, 2)
-        group = 1 if self.pack == 1 else _OCTET // math.gcd(self.width, _OCTET)
-        return range(group, min(self.threads, THREADS * self.pack // self.width, self.row_slots) + 1, group)
+_TABLE_VALUES = 5  # as in kernels/reduction.cuh
+_RESIDENT_THREADS = 512  # on an SM, at the 128 registers that the vectorized column walk may take
+# With fewer values than this in a channel, the partials would be nearly as large as the data.
+_MIN_SPLIT_PIXEL_COUNT = 80
+# A thread needs this many iterations to pay for its set-up. In a reduction it also pays for a
+# `BlockReduction`.
+_MIN_REDUCE_ITERATIONS, _MIN_APPLY_ITERATIONS = 16, 8
+_SETUP_ITERATIONS = 4  # A block's set-up takes about as long as this many iterations.
+_MERGE_LAUNCH_ITERATIONS = 8  # A launch that merges partials takes about as long as this many.
+_MERGED_PARTIALS_PER_THREAD = 16  # In MERGE_AND_APPLY, this many take a thread two round trips to memory.
+_GOOD_EFFICIENCY = 0.85  # Tile widths with at least this efficiency are ranked by their other qualities.
 
 
 class Tiling(NamedTuple):
-    walk: Walk
-    slots: int
+    """A traversal, and the size of its tiles."""
+
+    traversal: Traversal
+    segments: int
     block_images: int
     block_pixels: int
 
     @property
-    def block(self) -> int:
-        return self.walk.block(self.slots)
+    def column_tiles(self) -> int:
+        return cdiv(self.traversal.row_segments, self.segments)
 
     @property
-    def merged_parts(self) -> int:
-        """How many partials of each channel a block can add up for itself."""
-        return _MERGED_PER_THREAD * _team(self.slots, self.block)
+    def plane_pieces(self) -> int:
+        return cdiv(self.traversal.plane_size, self.block_pixels)
 
     @property
-    def tiles(self) -> int:
-        return cdiv(self.walk.row_slots, self.slots)
-
-    @property
-    def pieces(self) -> int:
-        return cdiv(self.walk.pixels, self.block_pixels)
+    def splits(self) -> int:
+        return self.plane_pieces * cdiv(self.traversal.images, self.block_images)
 
     @property
     def grid(self) -> int:
-        return self.tiles * self.pieces * cdiv(self.walk.images, self.block_images)
+        return self.column_tiles * self.splits
 
     @property
-    def parts(self) -> int:
-        """Partials of each channel."""
-        return self.grid // self.tiles * self.walk.row_slots // self.walk.channels
+    def block(self) -> int:
+        return self.traversal.block(self.segments)
 
-    def fields(self, reverse: bool, parts: int) -> tuple[Any, ...]:
-        """The fields of `Tiling` in batch_norm_walk.cuh, then the other operands' strides."""
-        walk = self.walk
-        return (
-            divisor(walk.channels),
-            (walk.row_slots, walk.images, walk.pixels, self.block_images, self.block_pixels),
-            divisor(self.tiles),
-            divisor(self.pieces),
-            divisor(walk.image_steps(self.block_pixels)),
-            divisor(walk.row_threads(self.slots)),
-            parts,
-            reverse,
-            fold(self.slots, walk.rows(self.slots), walk.width, self.block),
-            walk.strides,
+    @property
+    def partial_count(self) -> int:
+        """The partials that a reduction leaves for each channel. A row may hold a channel several times."""
+        return self.splits * self.traversal.row_segments // self.traversal.channels
+
+    @property
+    def max_merged_partials(self) -> int:
+        """How many partials of each channel a block of MERGE_AND_APPLY can afford to merge."""
+        return _MERGED_PARTIALS_PER_THREAD * _team_size(self.segments, self.block)
+
+    def walk_plan(self, *, reverse: bool, partial_count: int) -> WalkPlan:
+        traversal = self.traversal
+        return WalkPlan(
+            channels=Divisor.of(traversal.channels),
+            row_segments=traversal.row_segments,
+            images=traversal.images,
+            plane_size=traversal.plane_size,
+            block_images=self.block_images,
+            block_pixels=self.block_pixels,
+            column_tiles=Divisor.of(self.column_tiles),
+            plane_pieces=Divisor.of(self.plane_pieces),
+            accesses_per_image=Divisor.of(traversal.accesses_per_image(self.block_pixels)),
+            row_threads=Divisor.of(traversal.row_threads(self.segments)),
+            partial_count=partial_count,
+            reversed=reverse,
+            reduction=block_reduction(
+                segments=self.segments,
+                rows=traversal.thread_rows(self.segments),
+                width=traversal.segment_width,
+                block=self.block,
+            ),
+            dense_strides=traversal.strides[0],
         )
 
 
-def shared_bytes(dense: Operand, block: int, folded_values: int) -> int:
-    """Return what a block takes for its table, and for a fold of so many values from each thread."""
-    return (block * _TABLE_VALUES + (block + 1) * folded_values) * accumulator(dense.dtype).itemsize
+def shared_bytes(dense: ImageBatch, block: int, reduced_values: int) -> int:
+    """Return the size of a block's table and of its scratch, to which each thread brings `reduced_values`."""
+    return (block * _TABLE_VALUES + (block + 1) * reduced_values) * accumulator(dense.dtype).itemsize
 
 
-def _team(slots: int, block: int) -> int:
-    return min(WARP, floor_power_of_two(block // slots))
+def block_reduction(*, segments: int, rows: int, width: int, block: int) -> BlockReduction:
+    return BlockReduction(segments, rows, _team_size(segments, block), Divisor.of(width))
 
 
-def fold(slots: int, rows: int, width: int, block: int) -> tuple[Any, ...]:
-    """The fields of `Fold` in batch_norm_walk.cuh."""
-    return slots, rows, _team(slots, block), divisor(width)
+def _team_size(segments: int, block: int) -> int:
+    """Return the largest team that a block can give to each of its segments."""
+    return min(WARP, floor_power_of_two(block // segments))
 
 
-def whole(operands: Sequence[Operand], tensors: int, most_steps: int, gpu: Gpu) -> Tiling | None:
-    """Give each block whole channels, if that beats a second launch. `tensors` are read or written."""
-    dense = operands[0]
-    small = tensors * dense.size * dense.dtype.itemsize < gpu.saturation_bytes
-    if not small and dense.images * dense.pixels >= _MIN_ROWS:
+def single_launch(
+    tensors: Sequence[ImageBatch], gpu: Gpu, *, tensors_moved: int, max_iterations: int
+) -> Tiling | None:
+    """Return a tiling in which each block owns entire channels, if that is faster than two launches.
+
+    It is so in a small layer, whose time goes into latency and not bandwidth, and in one with very few values
+    in each channel. `tensors_moved` counts the image tensors that the pass reads or writes.
+    """
+    dense = tensors[0]
+    small = tensors_moved * dense.nbytes < gpu.saturation_bytes
+    if not small and dense.pixel_count >= _MIN_SPLIT_PIXEL_COUNT:
         return None
-    for walk in (each._replace(threads=THREADS) for each in _walks(operands)):
-        reachable = walk.images <= walk.most_images and walk.pixels <= walk.most_pixels
-        if not (reachable and walk.row_slots == walk.channels and (small or walk.pack > 1)):
+    for traversal in traversals(tensors):
+        traversal = traversal._replace(target_threads=MAX_THREADS)
+        fits_int32 = (
+            traversal.images <= traversal.max_block_images
+            and traversal.plane_size <= traversal.max_block_pixels
+        )
+        one_segment_per_channel = traversal.row_segments == traversal.channels
+        if not (fits_int32 and one_segment_per_channel and (small or traversal.vectorized)):
             continue
-        # The widest strips that give every SM a block, or else the narrowest, which have the fewest steps.
-        counts = walk.slot_counts()
-        filling = [slots for slots in counts if cdiv(walk.row_slots, slots) >= gpu.sm_count]
-        steps = walk.images * walk.image_steps(walk.pixels)
-        for slots in (*reversed(filling), *counts[:1]):
-            if steps <= most_steps * walk.rows(slots):
-                return Tiling(walk, slots, walk.images, walk.pixels)
+        # Try the tiles that give every SM a block, from the most segments down. Last try the tile with the
+        # fewest segments, which has the most rows of threads and so the fewest iterations.
+        choices = traversal.segment_choices()
+        filling = [segments for segments in choices if cdiv(traversal.row_segments, segments) >= gpu.sm_count]
+        for segments in (*reversed(filling), *choices[:1]):
+            if traversal.unsplit_iterations(segments) <= max_iterations:
+                return Tiling(
+                    traversal, segments, block_images=traversal.images, block_pixels=traversal.plane_size
+                )
     return None
 
 
-def split(operands: Sequence[Operand], gpu: Gpu, total_values: int = 0, merged_parts: int = 0) -> Tiling:
-    """Return a tiling that fills the device, if possible in one wave.
+def split(
+    tensors: Sequence[ImageBatch], gpu: Gpu, *, partial_values: int = 0, max_merged_partials: int = 0
+) -> Tiling:
+    """Return a tiling with enough splits to fill the GPU, if possible in one wave.
 
-    A reduction's totals have `total_values` fields. If slightly longer blocks would leave at most
-    `merged_parts` partials of each channel, it takes those.
+    For a reduction, `partial_values` is the number of values in a partial. If each channel has at most
+    `max_merged_partials`, the next launch merges them itself. Slightly longer blocks are worth taking for
+    that.
     """
-    dense = operands[0]
-    walk = next(_walks(operands))
+    dense = tensors[0]
+    traversal = next(traversals(tensors))
+    min_iterations = _MIN_REDUCE_ITERATIONS if partial_values else _MIN_APPLY_ITERATIONS
 
-    min_iterations = _REDUCING_STEPS if total_values else _APPLYING_STEPS
-
-    def steps_with(slots: int) -> int:
-        return cdiv(walk.images * walk.image_steps(walk.pixels), walk.rows(slots))
-
-    def merit(slots: int) -> tuple[float, float, float]:
-        """Busy threads come first, then enough steps for each, and then few partials."""
-        lengths = steps_with(slots) / min_iterations
-        fills = 2 * cdiv(walk.row_slots, slots) * max(1, int(lengths)) >= gpu.sm_count
-        row_bytes = slots * walk.width * dense.dtype.itemsize
-        busy = walk.row_threads(slots) * min(walk.rows(slots), walk.images * walk.pixels) / walk.block(slots)
-        busy *= walk.row_slots / round_up(walk.row_slots, slots)
-        if slots < walk.row_slots:
-            busy *= min(1, row_bytes / LINE_BYTES) * row_bytes / round_up(row_bytes, SECTOR_BYTES)
-        return min(busy, _GOOD_OCCUPANCY), fills * min(lengths, 1), -abs(math.log(row_bytes / LINE_BYTES))
-
-    slots = max(walk.slot_counts(), key=merit)
-    steps, tiles, block = steps_with(slots), cdiv(walk.row_slots, slots), walk.block(slots)
-    resident = min(
-        _RESIDENT_THREADS // block, blocks_per_sm(gpu, shared_bytes(dense, block, walk.lanes * total_values))
+    # First choose the tile's width.
+    segments = max(
+        traversal.segment_choices(),
+        key=lambda segments: _score_width(
+            traversal, segments, itemsize=dense.itemsize, min_iterations=min_iterations, gpu=gpu
+        ),
     )
-    span = iterations_per_program(
-        steps,
-        tiles,
+    column_tiles, block = cdiv(traversal.row_segments, segments), traversal.block(segments)
+
+    # Then choose the number of splits.
+    block_bytes = shared_bytes(dense, block, reduced_values=traversal.thread_channels * partial_values)
+    resident = min(_RESIDENT_THREADS // block, blocks_per_sm(gpu, block_bytes))
+    total_iterations = traversal.unsplit_iterations(segments)
+    block_iterations = iterations_per_program(
+        total_iterations,
+        column_tiles,
         sm_count=gpu.sm_count,
         resident=range(resident, 2 * resident),
         min_iterations=min_iterations,
-        setup_iterations=4,
+        setup_iterations=_SETUP_ITERATIONS,
     )
-    splits = cdiv(steps, span)
-    best = _cut(walk, slots, splits)
-    if 2 * best.grid < gpu.sm_count <= 2 * tiles * splits:  # Rounding to images has lost some splits.
-        best = _cut(walk, slots, round_up(splits, walk.images) if splits > walk.images else 2 * splits)
-    few_splits = merged_parts // (walk.row_slots // walk.channels)
-    if best.parts > merged_parts and few_splits and cdiv(steps, few_splits) <= span + _MERGE_STEPS:
-        longer = _cut(walk, slots, few_splits)
-        if 2 * longer.grid >= min(gpu.sm_count, 2 * best.grid):
-            return longer
-    return best
+    splits = cdiv(total_iterations, block_iterations)
+    tiling = _with_splits(traversal, segments, splits)
+    # Tiles are whole images, which can round the number of splits down. Ask for more if that has left over
+    # half of the SMs without a block.
+    if 2 * tiling.grid < gpu.sm_count <= 2 * column_tiles * splits:
+        more = round_up(splits, traversal.images) if splits > traversal.images else 2 * splits
+        tiling = _with_splits(traversal, segments, more)
+
+    # Take fewer splits if that saves the merging launch, and adds less time than that launch would take. They
+    # must still give half of the SMs a block, or else be no fewer than before.
+    few_splits = max_merged_partials // (traversal.row_segments // traversal.channels)
+    if tiling.partial_count > max_merged_partials and few_splits:
+        extra_iterations = cdiv(total_iterations, few_splits) - block_iterations
+        if extra_iterations <= _MERGE_LAUNCH_ITERATIONS:
+            longer = _with_splits(traversal, segments, few_splits)
+            if 2 * longer.grid >= min(gpu.sm_count, 2 * tiling.grid):
+                return longer
+    return tiling
 
 
-def _cut(walk: Walk, slots: int, splits: int) -> Tiling:
-    """Cut each channel into about `splits` runs of whole images, or else pieces of a plane."""
-    if splits < 2 * walk.images and walk.pixels <= walk.most_pixels:
-        return Tiling(walk, slots, min(cdiv(walk.images, splits), walk.most_images), walk.pixels)
-    pixels = min(walk.most_pixels, cdiv(walk.pixels, max(1, splits // walk.images)))
-    return Tiling(walk, slots, 1, pixels if walk.pack == 1 else round_up(pixels, _OCTET))
+class _WidthScore(NamedTuple):
+    """How good a tile's width is. Larger is better, and each field breaks ties in the ones before it."""
+
+    efficiency: float  # the fraction of threads, and of fetched bytes, that is useful; up to _GOOD_EFFICIENCY
+    length: float  # the fraction of `min_iterations` that a thread gets; 0 if half of the SMs would be idle
+    # Highest for a row of one cache line. Longer rows mean fewer column tiles, so more splits and partials.
+    closeness_to_line: float
 
 
-def _walks(operands: Sequence[Operand]) -> Iterator[Walk]:
-    """Yield the walks that suit all operands, best first. The last takes one element at a time."""
-    dense = operands[0]
-    images, channels, pixels, pack = dense.images, dense.channels, dense.pixels, dense.pack
-    strides = tuple(operand.strides for operand in operands)
-    if all(operand.aligned for operand in operands):
-        # Planes waste lanes at their ends, and threads where a whole channel is only a few steps.
-        short = pixels % _OCTET or pixels < 64 or images * pixels < 4 * _BLOCK * pack
-        matrix = _matrix(operands) if dense.by_pixel or short else None
-        if matrix is not None and matrix.slot_counts():
-            yield matrix
-        if not dense.by_pixel and all(_planes_line_up(operand, dense) for operand in operands):
-            yield Walk(False, pack, channels, images, channels, 1, pixels, strides)
-    yield Walk(dense.by_pixel, 1, channels, images, channels, 1, pixels, strides)
+def _score_width(
+    traversal: Traversal, segments: int, *, itemsize: int, min_iterations: int, gpu: Gpu
+) -> _WidthScore:
+    row_bytes = segments * traversal.segment_width * itemsize
+    used_rows = min(traversal.thread_rows(segments), traversal.images * traversal.plane_size)
+    efficiency = traversal.row_threads(segments) * used_rows / traversal.block(segments)
+    efficiency *= traversal.row_segments / round_up(traversal.row_segments, segments)  # the last tile's waste
+    if (
+        segments < traversal.row_segments
+    ):  # The tile's rows are apart, and may use only part of what they fetch.
+        efficiency *= min(1, row_bytes / LINE_BYTES) * row_bytes / round_up(row_bytes, SECTOR_BYTES)
 
-
-def _planes_line_up(operand: Operand, dense: Operand) -> bool:
-    gaps = operand.image_stride - dense.image_stride, operand.channel_stride - dense.channel_stride
-    return operand.pixel_stride == 1 and not math.gcd(*gaps) % dense.pack
-
-
-def _matrix(operands: Sequence[Operand]) -> Walk | None:
-    """Return the wide walk by columns, if each operand's lines (pixels, or else images) are contiguous."""
-    dense = operands[0]
-    width = 1 if dense.by_pixel else dense.pixels
-    line = dense.channels * width
-    lines_per_row = _OCTET // math.gcd(line, _OCTET)
-    strides = []
-    for operand in operands:
-        image, channel, pixel, span = operand.strides
-        if dense.by_pixel and dense.pixels > 1:
-            stride, contiguous = pixel, channel == 1 and image == dense.pixels * pixel
-        else:
-            stride, contiguous = image, channel == width and (pixel == 1 or width == 1)
-        if not contiguous or (stride != line and (lines_per_row > 1 or stride % dense.pack)):
-            return None
-        strides.append((stride * lines_per_row, 1, 0, span))
-    rows = cdiv(dense.size, line * lines_per_row)
-    return Walk(
-        True, dense.pack, dense.channels, rows, dense.channels * lines_per_row, width, 1, tuple(strides)
+    affordable_splits = traversal.unsplit_iterations(segments) / min_iterations
+    blocks = cdiv(traversal.row_segments, segments) * max(1, int(affordable_splits))
+    return _WidthScore(
+        efficiency=min(efficiency, _GOOD_EFFICIENCY),
+        length=min(affordable_splits, 1) if 2 * blocks >= gpu.sm_count else 0,
+        closeness_to_line=-abs(math.log(row_bytes / LINE_BYTES)),
     )
+
+
+def _with_splits(traversal: Traversal, segments: int, splits: int) -> Tiling:
+    """Return a tiling with about this many splits. At two or more per image, they are pieces of planes."""
+    if splits < 2 * traversal.images and traversal.plane_size <= traversal.max_block_pixels:
+        images = min(cdiv(traversal.images, splits), traversal.max_block_images)
+        return Tiling(traversal, segments, block_images=images, block_pixels=traversal.plane_size)
+    pieces = max(1, splits // traversal.images)
+    pixels = min(cdiv(traversal.plane_size, pieces), traversal.max_block_pixels)
+    if traversal.vectorized:
+        pixels = round_up(pixels, MASK_BYTE_ELEMENTS)
+    return Tiling(traversal, segments, block_images=1, block_pixels=pixels)

@@ -1,7 +1,6 @@
-"""Launches the ops in which no image of a batch depends on another."""
+"""Launches the ops in which no image depends on another, splitting a batch that is too large for one grid."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ..._plan_tools import cdiv
 from ..._schedule import Buffer, Schedule
@@ -12,23 +11,23 @@ def launch(
     schedule: Schedule,
     planner: Callable[..., Launch],
     tensors: tuple[Buffer, ...],
-    settings: tuple[Any, ...] = (),
-    scalars: tuple[float, ...] = (),
+    doubles: tuple[float, ...] = (),
 ) -> None:
-    """Launch what `planner(tensors, *settings, gpu)` plans."""
-    plan = planner(tensors, *settings, schedule.gpu)
+    """Launch `planner(*tensors, gpu=...)`. The kernel's struct starts with the tensors and the doubles."""
+    plan = planner(*tensors, gpu=schedule.gpu)
     if plan.grid < INT32_LIMIT:
-        schedule.launch(plan, *tensors, *scalars)
+        schedule.launch(plan, *tensors, *doubles)
     else:
         for half in halves(tensors):
-            launch(schedule, planner, half, settings, scalars)
+            launch(schedule, planner, half, doubles)
 
 
 def halves(tensors: tuple[Buffer, ...]) -> Iterator[tuple[Buffer, ...]]:
-    """Cut a batch that has more tiles than a grid has blocks."""
+    """Yield views of the first half of each tensor's images, and then views of the second half."""
     images = tensors[0].shape[0]
     middle = cdiv(images, 2)
     for first, count in (0, middle), (middle, images - middle):
         yield tuple(
-            each.view((count, *each.shape[1:]), each.strides, first * each.strides[0]) for each in tensors
+            tensor.view((count, *tensor.shape[1:]), tensor.strides, offset=first * tensor.strides[0])
+            for tensor in tensors
         )

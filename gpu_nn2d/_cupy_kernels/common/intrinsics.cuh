@@ -1,5 +1,6 @@
-// All the inline PTX. It stands in for cuda_fp16.h and cuda_bf16.h, which would add their parsing
-// time to every first use and need more headers than torch's wheels bring.
+// All the inline PTX. Some of it replaces cuda_fp16.h and cuda_bf16.h, which would add their parsing time
+// to every compilation, and which need more headers than torch's wheels bring. The rest pins down
+// instructions where the compiler's own choice is slower.
 
 #define INLINE __device__ __forceinline__
 
@@ -8,8 +9,9 @@ INLINE char* shared_memory() {
     return reinterpret_cast<char*>(dynamic_shared);
 }
 
-// Spelled out, because the compiler splits a plain copy when a narrower path stands beside it. The
-// load takes the read-only path: no launch reads an image that it writes.
+// A 16-byte load and store. Written in C++, they are split into smaller accesses whenever a neighbouring
+// branch moves the same data element by element. The load goes through the read-only cache (`nc`), which
+// is safe because no launch reads an image that it also writes.
 INLINE uint4 load_16(const void* global) {
     uint4 bits;
     asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -24,15 +26,15 @@ INLINE void store_16(void* global, uint4 bits) {
                  : "l"(__cvta_generic_to_global(global)), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
 }
 
-// `start + index * stride` in one instruction. The compiler would share partial sums between unrolled
-// indices, at a cost of several instructions and a register for each.
-INLINE int step_to(int start, int index, int stride) {
+// `start + index * stride` in one instruction. In an unrolled loop the compiler would derive each address
+// from the others, at a cost of several instructions and a register for each.
+INLINE int strided_address(int start, int index, int stride) {
     asm("mad.lo.s32 %0, %1, %2, %0;" : "+r"(start) : "r"(index), "r"(stride));
     return start;
 }
 
-// The bits of an element of BYTES bytes, at an address in shared memory. Halves come in the low half of a
-// register. Through a pointer, the address would be computed in 64 bits.
+// Loads the bits of one element from shared memory. The address is an int, because arithmetic on a pointer
+// would be done in 64 bits. A 2-byte element arrives in the low half of a 32-bit register.
 template <int BYTES>
 INLINE auto load_shared(int address) {
     if constexpr (BYTES == 8) {
@@ -54,7 +56,7 @@ INLINE void store_shared(int address, Bits bits) {
     else asm volatile("st.shared.u64 [%0], %1;" ::"r"(address), "l"(bits));
 }
 
-// `global + count` in one instruction. The compiler would add up 64-bit offsets first, which takes four.
+// `global + count` in one instruction. The compiler would add up 64-bit offsets first, in four instructions.
 template <class T>
 INLINE T* advance(T* global, int count) {
     unsigned long long address;
@@ -76,7 +78,7 @@ INLINE unsigned short float_to_half(float value) {
     return bits;
 }
 
-// One instruction each, good to about two units in the last place.
+// One instruction each, with an error of about 2 ulp.
 INLINE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -94,6 +96,7 @@ INLINE float fast_reciprocal(float x) {
 
 #if __CUDA_ARCH__ >= 800
 
+// Rounds two floats, and returns them in the low and high halves of one register.
 INLINE unsigned two_halves(float low, float high) {
     unsigned bits;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
@@ -106,7 +109,8 @@ INLINE unsigned two_bfloats(float low, float high) {
     return bits;
 }
 
-// Copies 16 bytes without holding a register, so a block has its whole tile in flight at once.
+// Starts an asynchronous copy of 16 bytes. It holds no register, so a block can have all the loads of its
+// tile in flight at once. `finish_copies` waits for the copies of the calling thread.
 INLINE void start_copy(void* shared, const void* global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                  :
@@ -116,12 +120,13 @@ INLINE void start_copy(void* shared, const void* global) {
 
 INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-#else
+#else  // Older GPUs have no paired conversions, no conversion to bfloat16 and no asynchronous copies.
 
 INLINE unsigned two_halves(float low, float high) {
     return float_to_half(low) | unsigned(float_to_half(high)) << 16;
 }
 
+// Rounds to nearest, with ties to even.
 INLINE unsigned round_to_bfloat(float value) {
     const unsigned bits = __float_as_uint(value);
     return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;

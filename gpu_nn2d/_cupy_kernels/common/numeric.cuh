@@ -1,23 +1,32 @@
-// Element types, their accumulators, and the arithmetic that all kernels share.
+// Element types, their accumulators, and the arithmetic that all kernels use.
 //
-// A kernel takes one struct, made of 8-byte fields only: pointers, then doubles, then the plan's
-// integers. `Launch.pack` in plan.py writes them in that order.
+// Conventions of every kernel:
+//   - T is the element type of a tensor, and A = Acc<T> the type of the arithmetic: double for double, and
+//     float for the others. V is the number of elements in one access.
+//   - A kernel has one argument, a struct made only of 8-byte fields: pointers, then doubles, then the
+//     plan's integers. So Python can write it without knowing any padding rules (`Launch` in planning.py).
+//     An absent tensor is a null pointer.
+//   - A "team" is a group of 1, 2, 4, ... or 32 lanes of one warp that compute one result together, and
+//     combine their values by shuffles. A lane's "rank" is its index in its team.
+//   - Names for a shape follow `ImageBatch` in planning.py: a tensor is [images, channels, plane], and a
+//     "pixel" is an index into the flattened H x W plane.
 
 #include "common/intrinsics.cuh"
 
 using Long = long long;
 
-// The low half of an 8-byte field.
+// An 8-byte field of a kernel's argument whose value fits in 32 bits. Only its low half is read.
 #define INT alignas(8) int
 
-constexpr int THREADS = 256;  // the most in a block, as in plan.py
+constexpr int MAX_THREADS = 256;  // in a block, as in planning.py
 constexpr int WARP = 32;
 constexpr double LOG2_E = 1.4426950408889634;
 
-// Promises room for this many full blocks on a processor: 2 allow 128 registers a thread, 3 allow 80 and
-// 4 allow 64. With no such figure the assembler picks a limit itself, and sometimes spills to meet it.
-// Kernels on doubles get twice the registers.
-#define KERNEL(BLOCKS) __global__ __launch_bounds__(THREADS, sizeof(T) == 8 ? (BLOCKS) / 2 : (BLOCKS)) void
+// Declares a kernel whose registers must let BLOCKS blocks of MAX_THREADS be resident on an SM. 2 blocks
+// allow 128 registers a thread, 3 allow 80 and 4 allow 64. Without this bound the assembler picks a limit
+// itself, and sometimes spills to meet it. Kernels on doubles ask for half the blocks, to get more registers.
+#define KERNEL(BLOCKS) \
+    __global__ __launch_bounds__(MAX_THREADS, sizeof(T) == 8 ? (BLOCKS) / 2 : (BLOCKS)) void
 
 struct Half {
     unsigned short bits;
@@ -26,6 +35,7 @@ struct BFloat {
     unsigned short bits;
 };
 
+// Converts an element to its accumulator type.
 INLINE float widen(Half value) { return half_to_float(value.bits); }
 INLINE float widen(BFloat value) { return __uint_as_float(unsigned(value.bits) << 16); }
 INLINE float widen(float value) { return value; }
@@ -34,12 +44,14 @@ INLINE double widen(double value) { return value; }
 template <class T>
 using Acc = decltype(widen(T()));
 
+// Rounds an accumulator to the type of `target`.
 INLINE void assign(Half& target, float value) { target = Half{float_to_half(value)}; }
 INLINE void assign(BFloat& target, float value) { target = BFloat{(unsigned short)two_bfloats(value, 0)}; }
 INLINE void assign(float& target, float value) { target = value; }
 INLINE void assign(double& target, double value) { target = value; }
 
-// An element as the bits of a register, and back.
+// The same two conversions, for an element that is held as the raw bits of a register. The first argument
+// only selects the element type.
 INLINE unsigned round_to_bits(Half, float value) { return float_to_half(value); }
 INLINE unsigned round_to_bits(BFloat, float value) { return two_bfloats(value, 0); }
 INLINE unsigned round_to_bits(float, float value) { return __float_as_uint(value); }
@@ -53,28 +65,31 @@ INLINE double widen_bits(double, unsigned long long bits) { return __longlong_as
 template <class T>
 using Bits = decltype(round_to_bits(T(), Acc<T>()));
 
+// Doubles get the accurate functions. The approximate ones for floats are in intrinsics.cuh.
 INLINE double fast_exp2(double x) { return exp2(x); }
 INLINE double fast_log2(double x) { return log2(x); }
 INLINE double fast_reciprocal(double x) { return 1 / x; }
 
 template <class N>
-INLINE N least(N a, N b) {
+INLINE N min_of(N a, N b) {
     return b < a ? b : a;
 }
 
 template <class N>
-INLINE N greatest(N a, N b) {
+INLINE N max_of(N a, N b) {
     return b > a ? b : a;
 }
 
 template <class N>
 INLINE N clamp(N value, N low, N high) {
-    return least(greatest(value, low), high);
+    return min_of(max_of(value, low), high);
 }
 
 __device__ __noinline__ Long long_quotient(Long a, Long b) { return (unsigned long long)a / b; }
 
-// Division of a non-negative number by a multiplication and a shift.
+// Divides non-negative numbers by `value`, with a multiplication and a shift (`magic_number` in
+// _plan_tools.py). The true multiplier has 33 bits. The field holds the low 32, and adding n supplies the
+// term of the top bit. Numbers of 2^31 and above take a real division.
 struct Divisor {
     Long value;
     INT multiplier, shift;
@@ -84,24 +99,30 @@ struct Divisor {
         return (n | value) >> 31 ? long_quotient(n, value) : quotient(int(n));
     }
 
-    // Divides `n` in place, and returns the remainder.
+    // Replaces `n` with its quotient, and returns the remainder. Successive calls turn a flat index into
+    // coordinates, innermost first. With width.value = 5:
+    //
+    //     int row = 17;
+    //     const int column = width.divmod(row);  // row = 3, column = 2
     template <class Index>
-    INLINE Index split(Index& n) const {
-        const Index whole = n;
+    INLINE Index divmod(Index& n) const {
+        const Index dividend = n;
         n = quotient(n);
-        return whole - n * Index(value);
+        return dividend - n * Index(value);
     }
 };
 
-// Where a tensor's elements lie. `span` counts from its first to just past its last.
+// A tensor's strides in elements. `span` is the offset just past its last element.
 struct Strides {
     Long image, channel, pixel, span;
 
-    INLINE Long at(Long n, Long c, Long p) const { return n * image + c * channel + p * pixel; }
-    INLINE int room(Long offset) const { return clamp<Long>(span - offset, 0, 1 << 30); }
+    INLINE Long offset(Long n, Long c, Long p) const { return n * image + c * channel + p * pixel; }
+
+    // The number of elements from `start` to the tensor's end, capped so that it fits an int.
+    INLINE int remaining(Long start) const { return clamp<Long>(span - start, 0, 1 << 30); }
 };
 
-// Calls `function(0)` to `function(COUNT - 1)` with constant indices, which keeps arrays in registers.
+// Calls `function(0)` to `function(COUNT - 1)`. The indices are constants, which keeps arrays in registers.
 template <int COUNT, class F>
 INLINE void unrolled(F function) {
 #pragma unroll
@@ -110,15 +131,17 @@ INLINE void unrolled(F function) {
 
 INLINE int log2_of(int power_of_two) { return 31 - __clz(power_of_two); }
 
+// Returns `value` as lane `this lane ^ distance` holds it. The whole warp must call it.
 template <class A>
-INLINE A from_lane(A value, int distance) {
+INLINE A shuffle_xor(A value, int distance) {
     return __shfl_xor_sync(0xffffffffu, value, distance);
 }
 
-// Sums over `team` lanes that lie `spread` apart. The whole warp must call it.
+// Gives each lane the sum over its team, whose lanes are `lane_stride` apart. The whole warp must call it.
 template <class A>
-INLINE A team_sum(A value, int team, int spread = 1) {
+INLINE A team_sum(A value, int team_size, int lane_stride = 1) {
 #pragma unroll 1
-    for (int distance = spread; distance < spread * team; distance *= 2) value += from_lane(value, distance);
+    for (int distance = lane_stride; distance < lane_stride * team_size; distance *= 2)
+        value += shuffle_xor(value, distance);
     return value;
 }

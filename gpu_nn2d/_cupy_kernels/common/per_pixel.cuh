@@ -1,54 +1,70 @@
-// The frame of the ops that work along each pixel's channels: LRN and softmax.
+// The body of the kernels that work along each pixel's channels: LRN and softmax.
+//
+// A block owns all channels of `block_pixels` consecutive pixels of one image. Each pixel goes to one team
+// of neighbouring threads (see numeric.cuh), and the op decides how a team divides the channels. With teams
+// of 4 in a block of 128:
+//
+//     thread        0 1 2 3   4 5 6 7   ...   124 125 126 127
+//     rank          0 1 2 3   0 1 2 3          0   1   2   3
+//     iteration 0   pixel 0   pixel 1            pixel 31
+//     iteration 1   pixel 32  pixel 33           pixel 63
+//
+// Normally the tiles are staged in shared memory (see tile.cuh), and each element is read or written once in
+// global memory. With too many channels for that, the op works on the tensors themselves, and its repeated
+// reads rely on the cache.
 
 #include "common/tile.cuh"
 
+// per_pixel_plan.py fills it in.
 struct PixelTiling {
-    Long pixels;
+    Long plane_size;
     INT channels, block_pixels;
-    Divisor pieces;  // blocks along an image
-    INT team;        // neighbouring threads that share a pixel
-    INT staged;      // whether tiles pass through shared memory
-    Staging first, second, output;
+    Divisor blocks_per_image;
+    INT team_size;
+    INT staged;                     // whether the tiles pass through shared memory
+    Staging first, second, output;  // An op with one input ignores `second`.
 };
 
-// One thread's place among those that share a pixel. `channels` is 0 for a team with no pixel.
-struct Member {
-    int rank, team, channels;
+// A thread, as one of the team that works on a pixel.
+struct TeamMember {
+    int rank, team_size;
+    int channels;  // 0 if the team is past the block's last pixel
 };
 
-// A block owns all channels of some pixels of one image. It calls `op(member, first, second, output)`
-// with views of one pixel, in whole warps. Staged, it reads and writes each element once; otherwise
-// `op` works on the tensors themselves, and reads again from cache.
+// Calls `op(member, first, second, output)` for each of the block's pixels, where the last three are views
+// that start at that pixel. A warp's lanes all make the same number of calls, so `op` may shuffle.
 template <int INPUTS, class First, class Second, class Output, class Op>
-INLINE void each_pixel(const First* first, const Second* second, Output* output, const PixelTiling& t,
-                       Op op) {
+INLINE void for_each_pixel(const First* first, const Second* second, Output* output,
+                           const PixelTiling& tiling, Op op) {
     int image = blockIdx.x;
-    const Long start = Long(t.pieces.split(image)) * t.block_pixels;
-    const int pixels = least<Long>(t.block_pixels, t.pixels - start), channels = t.channels, team = t.team;
+    const Long first_pixel = Long(tiling.blocks_per_image.divmod(image)) * tiling.block_pixels;
+    const int pixels = min_of<Long>(tiling.block_pixels, tiling.plane_size - first_pixel);
+    const int channels = tiling.channels, team_size = tiling.team_size;
 
     const auto run = [&](auto first_view, auto second_view, auto output_view) {
-        const int shift = log2_of(team), rank = threadIdx.x & (team - 1);
+        const int shift = log2_of(team_size), rank = threadIdx.x & (team_size - 1);
+        // `thread & -WARP` is the warp's first lane, so the whole warp goes on while any lane has a pixel.
 #pragma unroll 1
         for (int thread = threadIdx.x; (thread & -WARP) >> shift < pixels; thread += blockDim.x) {
             const int p = thread >> shift;
-            op(Member{rank, team, p < pixels ? channels : 0}, first_view.from(p), second_view.from(p),
-               output_view.from(p));
+            op(TeamMember{rank, team_size, p < pixels ? channels : 0}, first_view.from_pixel(p),
+               second_view.from_pixel(p), output_view.from_pixel(p));
         }
     };
-    if (!t.staged) {
-        run(global_view(first, t.first.strides, image, 0, start),
-            global_view(second, t.second.strides, image, 0, start),
-            global_view(output, t.output.strides, image, 0, start));
+    if (!tiling.staged) {
+        run(global_view(first, tiling.first.strides, image, 0, first_pixel),
+            global_view(second, tiling.second.strides, image, 0, first_pixel),
+            global_view(output, tiling.output.strides, image, 0, first_pixel));
         return;
     }
-    const Tile<First> first_tile(first, t.first, image, 0, start, channels, pixels);
-    const Tile<Second> second_tile(second, t.second, image, 0, start, channels, pixels);
-    first_tile.fetch(first);
-    if constexpr (INPUTS == 2) second_tile.fetch(second);
-    const Tile<Output> output_tile(output, t.output, image, 0, start, channels, pixels);
+    const Tile<First> first_tile(first, tiling.first, image, 0, first_pixel, channels, pixels);
+    const Tile<Second> second_tile(second, tiling.second, image, 0, first_pixel, channels, pixels);
+    first_tile.load(first);
+    if constexpr (INPUTS == 2) second_tile.load(second);
+    const Tile<Output> output_tile(output, tiling.output, image, 0, first_pixel, channels, pixels);
     finish_copies();
     __syncthreads();
     run(first_tile.view(), second_tile.view(), output_tile.view());
     __syncthreads();
-    output_tile.flush(output);
+    output_tile.store(output);
 }

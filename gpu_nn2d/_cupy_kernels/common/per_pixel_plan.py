@@ -1,108 +1,183 @@
-"""Plans the ops that work along each pixel's channels, for pixels.cuh."""
+"""Plans the ops that work along each pixel's channels, for per_pixel.cuh.
+
+A block owns all channels of some pixels, and a team of threads takes each pixel. The plan chooses the pixels
+of a block, the size of a team, and whether the tiles are staged in shared memory.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._gpu import Gpu
 from ..._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two, round_up
 from ..._schedule import Buffer
 from ..planning import (
-    THREADS,
-    THREADS_PER_PROCESSOR,
+    MAX_THREADS,
+    TARGET_THREADS_PER_SM,
     WARP,
-    Operand,
+    Divisor,
+    ImageBatch,
     clamp,
-    divisor,
-    even_share,
+    even_piece_size,
     three_block_bytes,
 )
-from ..source import Kernel, instantiate
-from .tile_plan import CONFLICT_FREE_TEAM, Layout, Tile, block_threads, lay_out, preferred_bytes
+from .tile_plan import (
+    CONFLICT_FREE_TEAM_SIZE,
+    SharedLayout,
+    Staging,
+    TileSize,
+    block_threads,
+    lay_out,
+    preferred_bytes,
+)
 
-_FEWEST_PIXELS = THREADS // WARP  # A team is at most a warp, so fewer would leave warps idle.
-_PLANE_TEAM = 8  # Each member reads its own cache line, and more would cost more than they hide.
-_MOST_PIXELS = 16 * THREADS
+_MIN_BLOCK_PIXELS = MAX_THREADS // WARP  # A team is at most a warp, so fewer pixels would leave warps idle.
+_MAX_BLOCK_PIXELS = 16 * MAX_THREADS
+# In an unstaged NCHW tile, each thread of a team reads a different cache line. Beyond this many, the extra
+# lines cost more than the latency that the extra threads hide.
+_MAX_UNSTAGED_NCHW_TEAM_SIZE = 8
 
 
 class PixelTiling(NamedTuple):
-    kernel: Kernel
+    """Mirrors `PixelTiling` in common/per_pixel.cuh."""
+
+    plane_size: int
+    channels: int
+    block_pixels: int
+    blocks_per_image: Divisor
+    team_size: int
+    staged: bool
+    first: Staging
+    second: Staging
+    output: Staging
+
+
+class PerPixelPlan(NamedTuple):
     grid: int
     block: int
     shared_bytes: int
-    team: int
-    by_pixel: bool  # whether any operand is
-    fields: tuple[Any, ...]
+    tiling: PixelTiling
+    any_channels_last: bool  # among the tensors
 
 
-def tiling(op: str, tensors: Sequence[Buffer], shares: tuple[int, int], gpu: Gpu) -> PixelTiling:
-    """`tensors` are the input (two for backward), then the output.
+def plan_per_pixel(
+    inputs: Sequence[Buffer], output: Buffer, gpu: Gpu, *, min_thread_channels: int, max_thread_channels: int
+) -> PerPixelPlan:
+    """Plan an op with one or two inputs.
 
-    `shares` are the fewest channels worth a thread, and the most that one can take from a staged tile.
+    Teams are small enough to give each thread `min_thread_channels`, if the tensors have that many. In a
+    staged tile they are also large enough that no thread has more than `max_thread_channels`.
     """
-    operands = _merge_images([Operand.of(tensor) for tensor in tensors])
-    images, channels, pixels = operands[0].images, operands[0].channels, operands[0].pixels
-    by_pixel = any(operand.by_pixel for operand in operands)
-    largest_team = min(WARP, floor_power_of_two(channels // shares[0]))
+    tensors = _merge_images([ImageBatch.of(tensor) for tensor in (*inputs, output)])
+    first = tensors[0]
+    images, channels, plane_size = first.images, first.channels, first.plane_size
+    any_channels_last = any(tensor.channels_last for tensor in tensors)
+    min_team_size = next_power_of_two(cdiv(channels, max_thread_channels))
+    max_team_size = min(WARP, floor_power_of_two(channels // min_thread_channels))
 
-    def layout_for(count: int) -> Layout:
-        return lay_out(*(Tile(operand, channels, min(count, pixels), count) for operand in operands))
-
-    # Tiles grow past the preferred size until they cover a cache line of each plane, or more where planes
-    # start partway through a sector. They shrink where the device would otherwise be half empty.
-    runs = [_run_pixels(operand) for operand in operands if not operand.by_pixel]
-    wanted = max([THREADS // largest_team // 2, *runs])
-    preferred = preferred_bytes(operands, gpu)
-    most_bytes = gpu.block_shared_bytes if any(map(_straddles, operands)) else three_block_bytes(gpu)
-    busy = sum(operand.size * operand.dtype.itemsize for operand in operands) >= gpu.saturation_bytes
-
-    def suits(count: int) -> bool:
-        fills = not busy or 2 * images * cdiv(pixels, count) >= gpu.sm_count
-        return fills and layout_for(count).shared_bytes <= (preferred if count > wanted else most_bytes)
-
-    most = clamp(next_power_of_two(pixels), _FEWEST_PIXELS, _MOST_PIXELS)
-    counts = {most >> shift for shift in range(most.bit_length())} | {count for count in runs if count < most}
-    block_pixels = next(
-        (n for n in sorted(counts, reverse=True) if n > _FEWEST_PIXELS and suits(n)), _FEWEST_PIXELS
-    )
-    stagings, shared_bytes = layout_for(block_pixels)
-
-    block = block_threads(channels * min(block_pixels, pixels), shared_bytes)
-    smallest_team = next_power_of_two(cdiv(channels, shares[1]))
-    staged = shared_bytes <= gpu.block_shared_bytes and smallest_team <= WARP
+    block_pixels = _staged_block_pixels(tensors, max_team_size, gpu)
+    (*input_stagings, output_staging), shared_bytes = _layout(tensors, block_pixels)
+    block = block_threads(channels * min(block_pixels, plane_size), shared_bytes)
+    staged = shared_bytes <= gpu.block_shared_bytes and min_team_size <= WARP
     if staged:
-        conflicts = by_pixel and channels * operands[0].dtype.itemsize % SECTOR_BYTES == 0
-        sharing = floor_power_of_two(block // block_pixels)
-        team = clamp(max(sharing, conflicts * CONFLICT_FREE_TEAM), smallest_team, largest_team)
-        block = round_up(even_share(block_pixels * team, block), WARP)  # So each warp takes as many pixels.
+        team_size = floor_power_of_two(block // block_pixels)  # gives every thread a pixel
+        # With pixels of this length, lanes that each took a pixel would conflict in shared memory's banks.
+        if any_channels_last and channels * first.itemsize % SECTOR_BYTES == 0:
+            team_size = max(team_size, CONFLICT_FREE_TEAM_SIZE)
+        team_size = clamp(team_size, min_team_size, max_team_size)
+        # Shrink the block until its warps all make the same number of iterations.
+        block = round_up(even_piece_size(block_pixels * team_size, max_size=block), WARP)
     else:
-        # In planes, a warp's access is longest with the smallest team that still fills the device.
-        filling = next_power_of_two(cdiv(gpu.sm_count * THREADS_PER_PROCESSOR, images * pixels))
-        team = largest_team if by_pixel or pixels < WARP else min(largest_team, filling, _PLANE_TEAM)
-        block_pixels, shared_bytes = block // team, 0
-    pieces = cdiv(pixels, block_pixels)
-    fields = pixels, channels, block_pixels, divisor(pieces), team, staged, stagings[0], *stagings[-2:]
-    first, last = operands[0].dtype, operands[-1].dtype
-    if len(operands) == 2:
-        kernel = instantiate(f"{op}/kernels.cu", f"{op}_forward", first, last)
-    else:
-        kernel = instantiate(f"{op}/kernels.cu", f"{op}_backward", last, first)
-    return PixelTiling(kernel, images * pieces, block, shared_bytes, team, by_pixel, fields)
+        team_size = max_team_size
+        if not any_channels_last and plane_size >= WARP:
+            # In NCHW a warp reads WARP / team_size consecutive pixels. So take the smallest team that still
+            # fills the GPU.
+            filling = next_power_of_two(cdiv(gpu.sm_count * TARGET_THREADS_PER_SM, first.pixel_count))
+            team_size = min(team_size, filling, _MAX_UNSTAGED_NCHW_TEAM_SIZE)
+        block_pixels, shared_bytes = block // team_size, 0
+
+    blocks_per_image = cdiv(plane_size, block_pixels)
+    return PerPixelPlan(
+        grid=images * blocks_per_image,
+        block=block,
+        shared_bytes=shared_bytes,
+        tiling=PixelTiling(
+            plane_size=plane_size,
+            channels=channels,
+            block_pixels=block_pixels,
+            blocks_per_image=Divisor.of(blocks_per_image),
+            team_size=team_size,
+            staged=staged,
+            first=input_stagings[0],
+            second=input_stagings[-1],
+            output=output_staging,
+        ),
+        any_channels_last=any_channels_last,
+    )
 
 
-def _straddles(operand: Operand) -> bool:
-    """Whether it has planes that start partway through a sector."""
-    return not operand.by_pixel and operand.channel_stride * operand.dtype.itemsize % SECTOR_BYTES != 0
+def _layout(tensors: Sequence[ImageBatch], block_pixels: int) -> SharedLayout:
+    tiles = (
+        TileSize(
+            tensor,
+            channels=tensor.channels,
+            pixels=min(block_pixels, tensor.plane_size),
+            first_pixel_multiple=block_pixels,
+        )
+        for tensor in tensors
+    )
+    return lay_out(*tiles)
 
 
-def _run_pixels(operand: Operand) -> int:
-    """Return how many pixels of a plane use 85% of the sectors that they touch."""
-    return (LINE_BYTES * 3 // 2 if _straddles(operand) else LINE_BYTES) // operand.dtype.itemsize
+def _staged_block_pixels(tensors: Sequence[ImageBatch], max_team_size: int, gpu: Gpu) -> int:
+    """Return the largest tile, in pixels, that fits its budget of shared memory and leaves enough blocks.
+
+    The budget is normally `preferred_bytes`. With many channels that allows too few pixels to read NCHW
+    planes efficiently, or to occupy a block's threads. Up to that many pixels, a tile may take more memory.
+    """
+    images, plane_size = tensors[0].images, tensors[0].plane_size
+    efficient_runs = [_efficient_run_pixels(tensor) for tensor in tensors if not tensor.channels_last]
+    needed_pixels = max([MAX_THREADS // max_team_size // 2, *efficient_runs])
+    normal_budget = preferred_bytes(tensors, gpu)
+    misaligned = any(map(_has_misaligned_planes, tensors))
+    max_budget = gpu.block_shared_bytes if misaligned else three_block_bytes(gpu)
+    bandwidth_bound = sum(tensor.nbytes for tensor in tensors) >= gpu.saturation_bytes
+
+    def is_acceptable(pixels: int) -> bool:
+        blocks = images * cdiv(plane_size, pixels)
+        if bandwidth_bound and 2 * blocks < gpu.sm_count:  # Over half of the SMs would have no block.
+            return False
+        budget = normal_budget if pixels > needed_pixels else max_budget
+        return _layout(tensors, pixels).shared_bytes <= budget
+
+    largest = clamp(next_power_of_two(plane_size), _MIN_BLOCK_PIXELS, _MAX_BLOCK_PIXELS)
+    candidates = {largest >> shift for shift in range(largest.bit_length())}
+    candidates |= {pixels for pixels in efficient_runs if pixels < largest}
+    for pixels in sorted(candidates, reverse=True):
+        if pixels > _MIN_BLOCK_PIXELS and is_acceptable(pixels):
+            return pixels
+    return _MIN_BLOCK_PIXELS
 
 
-def _merge_images(operands: list[Operand]) -> list[Operand]:
-    """Treat the batch as one long image where every operand allows it, so that tiles span images."""
-    if operands[0].pixels == 1:
-        operands = [operand._replace(pixel_stride=operand.image_stride) for operand in operands]
-    if any(operand.image_stride != operand.pixels * operand.pixel_stride for operand in operands):
-        return operands
-    return [o._replace(images=1, height=o.images * o.height, image_stride=0) for o in operands]
+def _has_misaligned_planes(tensor: ImageBatch) -> bool:
+    """Whether it is NCHW, with planes that start partway through a sector."""
+    return not tensor.channels_last and tensor.channel_stride * tensor.itemsize % SECTOR_BYTES != 0
+
+
+def _efficient_run_pixels(tensor: ImageBatch) -> int:
+    """Return how many pixels of an NCHW plane a tile should take.
+
+    That is a cache line. A misaligned run also touches a sector that it only partly uses, so it takes a line
+    and a half to use 85% of what it fetches.
+    """
+    return (LINE_BYTES * 3 // 2 if _has_misaligned_planes(tensor) else LINE_BYTES) // tensor.itemsize
+
+
+def _merge_images(tensors: list[ImageBatch]) -> list[ImageBatch]:
+    """Treat the batch as one tall image if every tensor's strides allow it, so that tiles can span images."""
+    if tensors[0].plane_size == 1:
+        tensors = [tensor._replace(pixel_stride=tensor.image_stride) for tensor in tensors]
+    if any(tensor.image_stride != tensor.plane_size * tensor.pixel_stride for tensor in tensors):
+        return tensors
+    return [
+        tensor._replace(images=1, height=tensor.images * tensor.height, image_stride=0) for tensor in tensors
+    ]

@@ -1,18 +1,29 @@
-// Moves V elements at a time: 16 bytes, or else a single element.
+// Loads and stores a vector: the V elements of one 16-byte access, or a single element where V is 1.
+//
+// Vectors start at multiples of 16 bytes, but planes and rows start and end anywhere. So a vector comes
+// with a bit set, always called `valid`, whose bit i says that element i belongs to the caller. For
+// float32 (V = 4) and a range of 6 elements that starts 3 elements into a vector:
+//
+//     elements    | . . . x | x x x x | x . . . |
+//     start          -3        1         5          of the vector, counted from the start of the range
+//     valid         0b1000    0b1111    0b0001      valid_within<4>(start, 6)
+//
+// A load may read the other elements too, if they are inside the tensor. A store never writes them.
 
 #include "common/numeric.cuh"
 
 template <class T>
-constexpr int WIDE = 16 / sizeof(T);
+constexpr int VECTOR_SIZE = 16 / sizeof(T);
 
-// Bit i of a lane set stands for element i of a pack.
 template <int V>
-constexpr unsigned ALL_LANES = (1u << V) - 1;
+constexpr unsigned ALL_VALID = (1u << V) - 1;
 
-// The lanes of a pack that starts at `start` which fall in [0, length).
+// Which of the elements start, start + 1, ..., start + V - 1 fall in [0, length).
 template <int V>
-INLINE unsigned lanes_within(int start, int length) {
-    return ((1u << clamp(length - start, 0, V)) - 1) & ~0u << clamp(-start, 0, V);
+INLINE unsigned valid_within(int start, int length) {
+    const unsigned before_end = (1u << clamp(length - start, 0, V)) - 1;
+    const unsigned from_zero = ~0u << clamp(-start, 0, V);
+    return before_end & from_zero;
 }
 
 // How many elements `address` lies past a multiple of 16 bytes.
@@ -21,6 +32,7 @@ INLINE int misalignment(const T* address) {
     return unsigned(reinterpret_cast<unsigned long long>(address)) % 16 / sizeof(T);
 }
 
+// Conversions between two floats and one register that holds two 2-byte elements.
 INLINE void widen_pair(Half, unsigned word, float* values) {
     values[0] = half_to_float(word), values[1] = half_to_float(word >> 16);
 }
@@ -30,43 +42,45 @@ INLINE void widen_pair(BFloat, unsigned word, float* values) {
 INLINE unsigned round_pair(Half, const float* values) { return two_halves(values[0], values[1]); }
 INLINE unsigned round_pair(BFloat, const float* values) { return two_bfloats(values[0], values[1]); }
 
-// Out of line, since only a tensor's ends and unusual strides come here.
+// Loads the valid elements one by one, and gives zero for the others. It is not inlined, because only the
+// ends of a tensor and unusual strides need it.
 template <class T>
-__device__ __noinline__ uint4 load_lanes(const T* address, unsigned lanes, Long step = 1) {
-    T elements[WIDE<T>] = {};
+__device__ __noinline__ uint4 load_elements(const T* address, unsigned valid, Long stride = 1) {
+    T elements[VECTOR_SIZE<T>] = {};
 #pragma unroll
-    for (int i = 0; i < WIDE<T>; ++i)
-        if (lanes >> i & 1) elements[i] = address[i * step];
+    for (int i = 0; i < VECTOR_SIZE<T>; ++i)
+        if (valid >> i & 1) elements[i] = address[i * stride];
     uint4 bits;
     memcpy(&bits, elements, 16);
     return bits;
 }
 
-template <class T, int V = WIDE<T>>
-struct Pack {
+// Holds the elements as they are in memory. `get` and `set` convert to and from the accumulator type.
+template <class T, int V = VECTOR_SIZE<T>>
+struct Vector {
     uint4 bits = {};
 
-    // Reads at least `lanes`. `inside` says that the other lanes, too, lie within the tensor.
-    INLINE void load(const T* address, unsigned lanes = ALL_LANES<V>, bool inside = true) {
-        if (lanes) bits = inside ? load_16(address) : load_lanes(address, lanes);
+    // Reads at least the valid elements. `in_bounds` says that all 16 bytes lie within the tensor.
+    INLINE void load(const T* address, unsigned valid = ALL_VALID<V>, bool in_bounds = true) {
+        if (valid) bits = in_bounds ? load_16(address) : load_elements(address, valid);
     }
 
-    INLINE void store(T* address, unsigned lanes) const {
-        if (lanes == ALL_LANES<V>) return store_16(address, bits);
-        if (lanes) store_lanes(address, lanes);
+    INLINE void store(T* address, unsigned valid) const {
+        if (valid == ALL_VALID<V>) return store_16(address, bits);
+        if (valid) store_elements(address, valid);
     }
 
-    INLINE void store_lanes(T* address, unsigned lanes) const {
-        // Half a pack, as at either end of a 14x14 plane, takes one store.
-        if (lanes == ALL_LANES<V / 2> || lanes == ALL_LANES<V / 2> << V / 2) {
-            const bool low = lanes & 1;
+    INLINE void store_elements(T* address, unsigned valid) const {
+        // Exactly half a vector takes one 8-byte store. Every 14x14 plane of a half type has such an end.
+        if (valid == ALL_VALID<V / 2> || valid == ALL_VALID<V / 2> << V / 2) {
+            const bool low = valid & 1;
             reinterpret_cast<uint2*>(address)[!low] = low ? uint2{bits.x, bits.y} : uint2{bits.z, bits.w};
             return;
         }
         T elements[V];
         memcpy(elements, &bits, 16);
         unrolled<V>([&](int i) {
-            if (lanes >> i & 1) address[i] = elements[i];
+            if (valid >> i & 1) address[i] = elements[i];
         });
     }
 
@@ -90,23 +104,24 @@ struct Pack {
     }
 };
 
+// The scalar form, for tensors whose strides or alignment rule out 16-byte accesses.
 template <class T>
-struct Pack<T, 1> {
+struct Vector<T, 1> {
     T element = {};
 
-    INLINE void load(const T* address, unsigned lanes = 1, bool = true) {
-        if (lanes) element = *address;
+    INLINE void load(const T* address, unsigned valid = 1, bool = true) {
+        if (valid) element = *address;
     }
-    INLINE void store(T* address, unsigned lanes) const {
-        if (lanes) *address = element;
+    INLINE void store(T* address, unsigned valid) const {
+        if (valid) *address = element;
     }
     INLINE void get(Acc<T> (&values)[1]) const { values[0] = widen(element); }
     INLINE void set(const Acc<T> (&values)[1]) { assign(element, values[0]); }
 };
 
 template <class T, int V>
-INLINE void store_rounded(T* address, const Acc<T> (&values)[V], unsigned lanes = ALL_LANES<V>) {
-    Pack<T, V> pack;
-    pack.set(values);
-    pack.store(address, lanes);
+INLINE void store_rounded(T* address, const Acc<T> (&values)[V], unsigned valid = ALL_VALID<V>) {
+    Vector<T, V> vector;
+    vector.set(values);
+    vector.store(address, valid);
 }

@@ -1,21 +1,32 @@
-// Local response normalisation. T is the input's type, and Y the output's.
+// Local response normalisation. T is the input's type, and Y the output's. common/per_pixel.cuh gives each
+// pixel to a team of threads, and each thread takes a range of consecutive channels.
 //
-// With s[c] = k + coefficient * (sum of x^2 over the window of c), and t[c] = grad[c] * x[c] *
-// s[c]^(-beta-1):
-//     y[c] = x[c] * s[c]^-beta
-//     grad_input[c] = grad[c] * s[c]^-beta - 2 * beta * coefficient * x[c] * (sum of t over windows that hold
-//     c)
-// Every window is summed afresh, so a spike or a NaN reaches no other.
+// The window of channel c is the channels c - before to c + after. With `keep_first`, it also holds channel 0
+// after it has moved past it. The names below follow these formulas:
+//
+//     s[c]          = k + coefficient * (sum of x^2 over the window of c)
+//     y[c]          = x[c] * s[c]^-beta
+//
+//     direct[c]     = grad[c] * s[c]^-beta
+//     t[c]          = direct[c] * x[c] / s[c]
+//     t_sum[c]      = sum of t[j] over the windows j that hold c, which are j = c - after to c + before
+//     grad_input[c] = direct[c] - 2 * beta * coefficient * x[c] * t_sum[c]
+//
+// Every window is summed afresh. A running sum would carry the rounding error of a huge value, or a NaN, into
+// windows that do not hold it.
+//
+// Each pass has two forms. The sliding form keeps a short window in registers, and reads each channel once.
+// The general form takes any window and any constants, and reads the window again for each channel.
 
 #include "common/per_pixel.cuh"
 
-constexpr int REACH = 2;  // Windows of up to five channels, the usual size, slide along in registers.
-constexpr int BATCH = 4;  // channels that a thread takes at a time
+constexpr int HALO = 2;    // The sliding form's limit on `before` and `after`. The usual window is 5.
+constexpr int UNROLL = 4;  // channels in one iteration of a thread
 
 struct Window {
     double coefficient, beta, k;
     INT before, after, keep_first;
-    INT stretch;  // consecutive channels that one member of a team takes
+    INT thread_channels;  // the length of each thread's range
 };
 
 template <class A>
@@ -23,167 +34,193 @@ __device__ __noinline__ A exact_power(A base, A exponent) {
     return pow(base, exponent);
 }
 
-// One member's stretch of one pixel.
+// One thread's channels [begin, end) of one pixel, with the formulas that both passes use.
 template <class A>
-struct Stretch {
+struct ChannelRange {
     A coefficient, beta, k;
     int before, after, begin, end, channels;
-    bool keep_first, positive;
+    bool keep_first;
+    bool has_fast_power;  // whether the constants let s^-beta be taken as exp2(-beta * log2(s))
 
-    INLINE Stretch(const Window& w) : coefficient(w.coefficient), beta(w.beta), k(w.k) {
+    INLINE ChannelRange(const Window& w) : coefficient(w.coefficient), beta(w.beta), k(w.k) {
         before = w.before, after = w.after, keep_first = w.keep_first;
-        positive = coefficient >= 0 && k >= 0 && beta > 0;
+        has_fast_power = coefficient >= 0 && k >= 0 && beta > 0;
     }
-    INLINE void place(const Member& member, int stretch) {
-        channels = member.channels, begin = member.rank * stretch, end = least(begin + stretch, channels);
+    INLINE void start_pixel(const TeamMember& member, int thread_channels) {
+        channels = member.channels;
+        begin = member.rank * thread_channels;
+        end = min_of(begin + thread_channels, channels);
     }
 
-    INLINE bool slides() const { return before <= REACH && after <= REACH && positive; }
-    INLINE bool holds(int c) const { return unsigned(c) < unsigned(channels); }
+    INLINE bool can_slide() const { return before <= HALO && after <= HALO && has_fast_power; }
+    INLINE bool exists(int c) const { return unsigned(c) < unsigned(channels); }
 
-    template <class Line>
-    INLINE A read(const Line& line, int c, bool inner = false) const {
-        return inner || holds(c) ? line(c) : 0;
+    // Channel c, or zero if there is none. `interior` promises that there is, and removes the test.
+    template <class PixelView>
+    INLINE A read(const PixelView& view, int c, bool interior = false) const {
+        return interior || exists(c) ? view(c) : 0;
     }
-    template <class Line>
-    INLINE A first_square(const Line& x) const {
+
+    // What `keep_first` adds to the windows that have moved past channel 0. Without it, zero.
+    template <class PixelView>
+    INLINE A first_square(const PixelView& x) const {
         const A value = keep_first ? read(x, 0) : 0;
         return value * value;
     }
 
+    // s^-beta
     INLINE A fast_power(A s) const { return fast_exp2(-beta * fast_log2(s)); }
-    INLINE A power(A s) const { return positive ? fast_power(s) : exact_power(s, -beta); }
+    INLINE A power(A s) const { return has_fast_power ? fast_power(s) : exact_power(s, -beta); }
 
-    // s[c], from registers that hold x around channel c. `far`: c is known to be past REACH.
-    INLINE A sliding_scale(const A* x, int c, A first, bool far) const {
-        A sum = (far || c > before ? first : 0) + x[0] * x[0];
+    // s[c] in the sliding form. `x` points into registers, with channel c at x[0]. `past_halo` promises that
+    // c > HALO, and removes the test of whether the window has left channel 0.
+    INLINE A sliding_s(const A* x, int c, A first_square, bool past_halo) const {
+        A sum = (past_halo || c > before ? first_square : 0) + x[0] * x[0];
 #pragma unroll
-        for (int d = 1; d <= REACH; ++d) {
+        for (int d = 1; d <= HALO; ++d) {
             if (d <= before) sum += x[-d] * x[-d];
             if (d <= after) sum += x[d] * x[d];
         }
         return k + coefficient * sum;
     }
 
-    template <class Line>
-    INLINE A scale(const Line& x, int c, A first) const {
-        A sum = c > before ? first : 0;
+    // s[c] in the general form.
+    template <class PixelView>
+    INLINE A general_s(const PixelView& x, int c, A first_square) const {
+        A sum = c > before ? first_square : 0;
 #pragma unroll 1
-        for (int j = greatest(c - before, 0); j <= least(c + after, channels - 1); ++j)
-            sum += x(j) * x(j);
+        for (int j = max_of(c - before, 0); j <= min_of(c + after, channels - 1); ++j) sum += x(j) * x(j);
         return k + coefficient * sum;
     }
 
-    // Calls `use(c, x, inner)` for batches of channels from `from` to at least `to`. x[0] is channel c, and
-    // the registers reach REACH channels past both ends of the batch. An `inner` batch needs no bounds
-    // checks.
-    template <class Line, class Use>
-    INLINE void slide(const Line& line, int from, int to, Use use) const {
-        A x[2 * REACH + BATCH];
+    // Calls `use(c, near, interior)` for c = from, from + UNROLL, ... while c < to. near[i] is channel c + i:
+    //
+    //     i      -2 -1 | 0  1  2  3 | 4  5
+    //             halo |   UNROLL   | halo
+    //
+    // Each iteration keeps the last four registers as its first four, and reads four new channels. An
+    // `interior` iteration is not the first and stays inside the range, so it needs no bounds checks. Only
+    // staged tiles get that second copy of the code.
+    template <class PixelView, class Use>
+    INLINE void slide(const PixelView& view, int from, int to, Use use) const {
+        A x[2 * HALO + UNROLL];
 #pragma unroll
-        for (int i = 0; i < 2 * REACH; ++i) x[i] = read(line, from - REACH + i);
+        for (int i = 0; i < 2 * HALO; ++i) x[i] = read(view, from - HALO + i);
 #pragma unroll 1
-        for (int c = from; c < to; c += BATCH) {
-            const auto batch = [&](bool inner) {
-                unrolled<BATCH>([&](int b) { x[2 * REACH + b] = read(line, c + REACH + b, inner); });
-                use(c, x + REACH, inner);
+        for (int c = from; c < to; c += UNROLL) {
+            const auto iteration = [&](bool interior) {
+                unrolled<UNROLL>([&](int u) { x[2 * HALO + u] = read(view, c + HALO + u, interior); });
+                use(c, x + HALO, interior);
             };
-            if (Line::STAGED && c > from && c + BATCH + REACH <= end) {
-                batch(true);
+            if (PixelView::STAGED && c > from && c + UNROLL + HALO <= end) {
+                iteration(/*interior=*/true);
             } else {
-                batch(false);
+                iteration(/*interior=*/false);
             }
 #pragma unroll
-            for (int i = 0; i < 2 * REACH; ++i) x[i] = x[i + BATCH];
+            for (int i = 0; i < 2 * HALO; ++i) x[i] = x[i + UNROLL];
         }
     }
 };
 
 template <class T, class Y>
-struct LrnForward {
+struct LrnForwardArgs {
     const T* x;
     Y* y;
     Window window;
     PixelTiling tiling;
 };
 
-// A block owns some pixels (see pixels.cuh), and passes over them once.
+// A block owns all channels of some pixels, and makes one pass over them.
 template <class T, class Y>
-KERNEL(3) lrn_forward(const LrnForward<T, Y> a) {
+KERNEL(3) lrn_forward(const LrnForwardArgs<T, Y> args) {
     using A = Acc<T>;
-    Stretch<A> own(a.window);
-    each_pixel<1>(a.x, a.x, a.y, a.tiling, [&](const Member& member, auto x, auto, auto y) {
-        own.place(member, a.window.stretch);
-        const A first = own.first_square(x);
-        if (own.slides()) {
-            own.slide(x, own.begin, own.end, [&](int c, const A* near, bool inner) {
+    ChannelRange<A> own(args.window);
+    const auto one_pixel = [&](const TeamMember& member, auto x, auto, auto y) {
+        own.start_pixel(member, args.window.thread_channels);
+        const A first_square = own.first_square(x);
+        if (own.can_slide()) {
+            own.slide(x, own.begin, own.end, [&](int c, const A* near, bool interior) {
 #pragma unroll
-                for (int b = 0; b < BATCH; ++b) {
-                    const A value =
-                        near[b] * own.fast_power(own.sliding_scale(near + b, c + b, first, inner && b));
-                    y.set(c + b, value, inner || c + b < own.end);
+                for (int u = 0; u < UNROLL; ++u) {
+                    const A s = own.sliding_s(near + u, c + u, first_square, /*past_halo=*/interior && u);
+                    const A value = near[u] * own.fast_power(s);
+                    y.set(c + u, value, /*wanted=*/interior || c + u < own.end);
                 }
             });
         } else {
 #pragma unroll 1
             for (int c = own.begin; c < own.end; ++c)
-                y.set(c, x(c) * own.power(own.scale(x, c, first)));
+                y.set(c, x(c) * own.power(own.general_s(x, c, first_square)));
         }
+    };
+    for_each_pixel<1>(args.x, args.x, args.y, args.tiling, one_pixel);
+}
+
+// Both forms of the gradient call `emit(c, x[c], direct[c], t[c], t_sum[c], interior)` for each channel of
+// the thread's range. They also call it for a few channels beside the range, which `emit` must ignore.
+
+// t_sum[c] needs t up to HALO channels ahead, so the output lags behind the input. The iteration at c
+// computes `direct` and `t` for channels c to c + 3, and emits channels c - 2 to c + 1:
+//
+//     index in t and direct    0    1    2    3    4    5    6    7
+//     channel                 c-4  c-3  c-2  c-1   c   c+1  c+2  c+3
+//                             [ from the last  ]  [    computed    ]
+//                                       [     emitted     ]
+template <class A, class GradView, class PixelView, class Emit>
+INLINE void sliding_gradient(const ChannelRange<A>& own, const GradView& grad, const PixelView& x,
+                             A first_square, Emit emit) {
+    A direct[2 * HALO + UNROLL] = {}, t[2 * HALO + UNROLL] = {};
+    own.slide(x, own.begin - HALO, own.end + HALO, [&](int c, const A* near, bool interior) {
+#pragma unroll
+        for (int u = 0; u < UNROLL; ++u) {
+            const int i = 2 * HALO + u;
+            const A s = own.sliding_s(near + u, c + u, first_square, /*past_halo=*/interior && u);
+            direct[i] = own.read(grad, c + u, interior) * own.fast_power(s);
+            t[i] = interior || own.exists(c + u) ? direct[i] * near[u] * fast_reciprocal(s) : 0;
+        }
+#pragma unroll
+        for (int u = 0; u < UNROLL; ++u) {
+            const int i = HALO + u;
+            A t_sum = t[i];
+#pragma unroll
+            for (int d = 1; d <= HALO; ++d) {
+                if (d <= own.after) t_sum += t[i - d];
+                if (d <= own.before) t_sum += t[i + d];
+            }
+            emit(c - HALO + u, near[u - HALO], direct[i], t[i], t_sum, interior);
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * HALO; ++i) direct[i] = direct[i + UNROLL], t[i] = t[i + UNROLL];
     });
 }
 
-// Both forms call `emit(c, x[c], grad[c] * s[c]^-beta, t[c], sum of t around c, inner)` for the stretch, and
-// for a few channels beside it.
-template <class A, class Grad, class Line, class Emit>
-INLINE void sliding_gradient(const Stretch<A>& own, const Grad& grad, const Line& x, A first, Emit emit) {
-    // Entry i of these is channel c - 2 * REACH + i.
-    A direct[2 * REACH + BATCH] = {}, t[2 * REACH + BATCH] = {};
-    own.slide(x, own.begin - REACH, own.end + REACH, [&](int c, const A* near, bool inner) {
-#pragma unroll
-        for (int b = 0; b < BATCH; ++b) {
-            const A s = own.sliding_scale(near + b, c + b, first, inner && b);
-            direct[2 * REACH + b] = own.read(grad, c + b, inner) * own.fast_power(s);
-            t[2 * REACH + b] =
-                inner || own.holds(c + b) ? direct[2 * REACH + b] * near[b] * fast_reciprocal(s) : 0;
-        }
-#pragma unroll
-        for (int b = 0; b < BATCH; ++b) {
-            const int i = REACH + b;
-            A around = t[i];
-#pragma unroll
-            for (int d = 1; d <= REACH; ++d) {
-                if (d <= own.after) around += t[i - d];
-                if (d <= own.before) around += t[i + d];
-            }
-            emit(c - REACH + b, near[b - REACH], direct[i], t[i], around, inner);
-        }
-#pragma unroll
-        for (int i = 0; i < 2 * REACH; ++i) direct[i] = direct[i + BATCH], t[i] = t[i + BATCH];
-    });
-}
-
-template <class A, class Grad, class Line, class Emit>
-INLINE void general_gradient(const Stretch<A>& own, const Grad& grad, const Line& x, A first, Emit emit) {
+// Takes UNROLL channels at a time, so that each t[j], which costs a window's sum, serves up to four of them.
+template <class A, class GradView, class PixelView, class Emit>
+INLINE void general_gradient(const ChannelRange<A>& own, const GradView& grad, const PixelView& x,
+                             A first_square, Emit emit) {
 #pragma unroll 1
-    for (int c = own.begin; c < own.end; c += BATCH) {
-        A direct[BATCH] = {}, t[BATCH] = {}, around[BATCH] = {};
+    for (int c = own.begin; c < own.end; c += UNROLL) {
+        A direct[UNROLL] = {}, t[UNROLL] = {}, t_sum[UNROLL] = {};
 #pragma unroll 1
-        for (int j = greatest(c - own.after, 0); j < least(c + BATCH + own.before, own.channels); ++j) {
-            const A s = own.scale(x, j, first), scaled = grad(j) * own.power(s);
-            const A term = scaled * x(j) * fast_reciprocal(s);
+        for (int j = max_of(c - own.after, 0); j < min_of(c + UNROLL + own.before, own.channels); ++j) {
+            const A s = own.general_s(x, j, first_square);
+            const A direct_j = grad(j) * own.power(s);
+            const A t_j = direct_j * x(j) * fast_reciprocal(s);
 #pragma unroll
-            for (int b = 0; b < BATCH; ++b) {
-                if (j == c + b) direct[b] = scaled, t[b] = term;
-                if (j >= c + b - own.after && j <= c + b + own.before) around[b] += term;
+            for (int u = 0; u < UNROLL; ++u) {
+                if (j == c + u) direct[u] = direct_j, t[u] = t_j;
+                if (j >= c + u - own.after && j <= c + u + own.before) t_sum[u] += t_j;
             }
         }
 #pragma unroll
-        for (int b = 0; b < BATCH; ++b) emit(c + b, own.read(x, c + b), direct[b], t[b], around[b], false);
+        for (int u = 0; u < UNROLL; ++u)
+            emit(c + u, own.read(x, c + u), direct[u], t[u], t_sum[u], /*interior=*/false);
     }
 }
 
 template <class T, class Y>
-struct LrnBackward {
+struct LrnBackwardArgs {
     const Y* grad_output;
     const T* x;
     T* grad_input;
@@ -191,32 +228,32 @@ struct LrnBackward {
     PixelTiling tiling;
 };
 
-// A block owns some pixels (see pixels.cuh), and passes over them once. With `keep_first`, every window
-// holds channel 0, whose gradient is therefore written again at the end.
+// A block owns all channels of some pixels, and makes one pass over them, in which it recomputes s.
 template <class T, class Y>
-KERNEL(3) lrn_backward(const LrnBackward<T, Y> a) {
+KERNEL(3) lrn_backward(const LrnBackwardArgs<T, Y> args) {
     using A = Acc<T>;
-    Stretch<A> own(a.window);
+    ChannelRange<A> own(args.window);
     const A rate = 2 * own.beta * own.coefficient;
-    each_pixel<2>(
-        a.grad_output, a.x, a.grad_input, a.tiling, [&](const Member& member, auto grad, auto x, auto out) {
-            own.place(member, a.window.stretch);
-            const unsigned count = greatest(own.end - own.begin, 0);
-            const A first = own.first_square(x);
-            A total = 0;
-            const auto emit = [&](int c, A value, A direct, A t, A around, bool inner) {
-                const bool owned = inner || unsigned(c - own.begin) < count;
-                if (owned) total += t;
-                out.set(c, direct - rate * value * around, owned);
-            };
-            if (own.slides()) {
-                sliding_gradient(own, grad, x, first, emit);
-            } else {
-                general_gradient(own, grad, x, first, emit);
-            }
-            if (!own.keep_first) return;
-            total = team_sum(total, member.team);
-            if (member.rank == 0 && count)
-                out.set(0, grad(0) * own.power(own.scale(x, 0, first)) - rate * x(0) * total);
-        });
+    const auto one_pixel = [&](const TeamMember& member, auto grad, auto x, auto grad_input) {
+        own.start_pixel(member, args.window.thread_channels);
+        const unsigned count = max_of(own.end - own.begin, 0);
+        const A first_square = own.first_square(x);
+        A t_total = 0;
+        const auto emit = [&](int c, A value, A direct, A t, A t_sum, bool interior) {
+            const bool owned = interior || unsigned(c - own.begin) < count;
+            if (owned) t_total += t;
+            grad_input.set(c, direct - rate * value * t_sum, owned);
+        };
+        if (own.can_slide()) {
+            sliding_gradient(own, grad, x, first_square, emit);
+        } else {
+            general_gradient(own, grad, x, first_square, emit);
+        }
+        if (!own.keep_first) return;
+        // Every window holds channel 0, so its t_sum runs over all channels. Write its gradient again.
+        t_total = team_sum(t_total, member.team_size);
+        if (member.rank == 0 && count)
+            grad_input.set(0, grad(0) * own.power(own.general_s(x, 0, first_square)) - rate * x(0) * t_total);
+    };
+    for_each_pixel<2>(args.grad_output, args.x, args.grad_input, args.tiling, one_pixel);
 }

@@ -1,15 +1,10 @@
-"""Local response normalisation's plan and launchers."""
+"""Adds LRN's launches to a schedule. `Kernels` in `_backends/protocol.py` describes the arguments."""
 
-from ..._gpu import Gpu
-from ..._plan_tools import cdiv
+from functools import partial
+
 from ..._schedule import Buffer, Schedule
 from ..common import imagewise
-from ..common.per_pixel_plan import tiling
-from ..planning import INT32_LIMIT, PACK_BYTES, Launch
-
-# Channels for each thread. It also reads up to eight around its own, and has no upper limit.
-_SHARES = 8, INT32_LIMIT
-_BANK_BYTES = 4
+from . import plan
 
 
 def lrn_forward(
@@ -23,7 +18,8 @@ def lrn_forward(
     beta: float,
     k: float,
 ) -> None:
-    imagewise.launch(schedule, _plan, (x, y), (before, after, keep_first), (coefficient, beta, k))
+    planner = partial(plan.forward, window=plan.WindowShape(before, after, keep_first))
+    imagewise.launch(schedule, planner, tensors=(x, y), doubles=(coefficient, beta, k))
 
 
 def lrn_backward(
@@ -38,16 +34,5 @@ def lrn_backward(
     beta: float,
     k: float,
 ) -> None:
-    imagewise.launch(
-        schedule, _plan, (grad_output, x, grad_input), (before, after, keep_first), (coefficient, beta, k)
-    )
-
-
-def _plan(tensors: tuple[Buffer, ...], before: int, after: int, keep_first: bool, gpu: Gpu) -> Launch:
-    tiles = tiling("lrn", tensors, _SHARES, gpu)
-    x = tensors[-2]
-    stretch = cdiv(x.shape[1], tiles.team)
-    if tiles.by_pixel and tiles.team > 1 and stretch * x.itemsize % PACK_BYTES == 0:
-        stretch += cdiv(_BANK_BYTES, x.itemsize)  # or a team's members would meet in the same banks
-    window = before, after, keep_first, stretch
-    return Launch.of(tiles.kernel, tiles.grid, tiles.shared_bytes, window, tiles.fields, block=tiles.block)
+    planner = partial(plan.backward, window=plan.WindowShape(before, after, keep_first))
+    imagewise.launch(schedule, planner, tensors=(grad_output, x, grad_input), doubles=(coefficient, beta, k))

@@ -1,35 +1,40 @@
-// Replication padding. An axis's `shift` is the padding before it, which may be negative.
+// Replication padding, as two rules for the gather in common/gather.cuh. `axis.padding` is the padding before
+// the first position, and a negative one crops. With 3 positions, padded by 2 before and 1 after:
+//
+//     forward     a b c               ->  a a a b c c
+//     backward    g0 g1 g2 g3 g4 g5   ->  g0+g1+g2  g3  g4+g5
 
 #include "common/gather.cuh"
 
-struct Replicate : PlainSum {
+struct PadForwardRule : SumRule {
     static constexpr bool COPIES = true;
 
     template <class Index>
-    INLINE static Range<Index> range(const Axis& axis, Index i) {
-        const Index source = clamp<Index>(i - Index(axis.shift), 0, Index(axis.input.value) - 1);
+    INLINE static Range<Index> window(const Axis& axis, Index i) {
+        const Index source = clamp<Index>(i - Index(axis.padding), 0, Index(axis.input.value) - 1);
         return {source, source + 1};
     }
 };
 
-// The first and last positions also collect the padding beside them. Cropped ones collect nothing.
-struct Collect : PlainSum {
+// Each position takes the gradient of its own copy. The first and last positions also take that of the
+// padding beside them. A position that was cropped away gets an empty window, and so a zero.
+struct PadBackwardRule : SumRule {
     template <class Index>
-    INLINE static Range<Index> range(const Axis& axis, Index i) {
-        const Index size = axis.input.value, source = i + Index(axis.shift);
-        return {i == 0 ? 0 : clamp<Index>(source, 0, size),
-                i == Index(axis.output.value) - 1 ? size : clamp<Index>(source + 1, 0, size)};
+    INLINE static Range<Index> window(const Axis& axis, Index i) {
+        const Index padded_size = axis.input.value, copy = i + Index(axis.padding);
+        return {i == 0 ? 0 : clamp<Index>(copy, 0, padded_size),
+                i == Index(axis.output.value) - 1 ? padded_size : clamp<Index>(copy + 1, 0, padded_size)};
     }
 };
 
-// A block owns a tile of the output (see gather.cuh).
+// A block owns a tile of y. It reads the part of x under the tile once, and writes the tile once.
 template <class T>
-KERNEL(3) pad_forward(const Gather<T> a) {
-    gather<Replicate>(a);
+KERNEL(3) pad_forward(const GatherArgs<T> args) {
+    gather<PadForwardRule>(args);
 }
 
-// A block owns a tile of the input's gradient (see gather.cuh).
+// A block owns a tile of grad_input. It reads that tile's part of grad_output once, and writes the tile once.
 template <class T>
-KERNEL(3) pad_backward(const Gather<T> a) {
-    gather<Collect>(a);
+KERNEL(3) pad_backward(const GatherArgs<T> args) {
+    gather<PadBackwardRule>(args);
 }

@@ -1,248 +1,323 @@
-// Adaptive average pooling.
+// Adaptive average pooling. plan.py chooses between these kernels:
+//
+//     pool_forward    Small windows: a thread sums a window (see common/gather.cuh).
+//     pool_reduce     Large windows: a team of lanes sums a window, or a part of one.
+//     pool_merge      Adds up the partials, if pool_reduce split the windows into parts.
+//     pool_backward   The gradient in general, as a gather.
+//     pool_broadcast  The gradient of global pooling, which is one value for each plane.
+//
+// pool_reduce also computes the gradient where the output is much larger than the input.
 
 #include "common/gather.cuh"
 
-// Position i of `from` overlaps these positions of `to`. The relation is its own inverse.
+// Stretch an axis of `from` positions and one of `to` positions to the same length. Position i of the first
+// then overlaps positions floor(i * to / from) to ceil((i + 1) * to / from) - 1 of the second. For example,
+// pooling 5 positions to 3:
+//
+//     input    |  0  |  1  |  2  |  3  |  4  |
+//     output   |    0    |    1    |    2    |
+//
+// Output 1 averages inputs 1 to 3, and input 1 gets gradient from outputs 0 and 1. Overlapping is symmetric,
+// so this one function gives the windows of both passes.
 template <class Index>
 INLINE Range<Index> overlap(Index i, const Divisor& from, const Divisor& to) {
     const Index scaled = i * Index(to.value);
     return {from.quotient(scaled), from.quotient(scaled + Index(to.value + from.value - 1))};
 }
 
-struct Overlap : PlainSum {
+struct OverlapRule : SumRule {
     template <class Index>
-    INLINE static Range<Index> range(const Axis& axis, Index i) {
+    INLINE static Range<Index> window(const Axis& axis, Index i) {
         return overlap(i, axis.output, axis.input);
     }
 };
 
-struct Average : Overlap {
+struct PoolForwardRule : OverlapRule {
     static constexpr bool AVERAGES = true;
-    static constexpr int BATCH = 4;  // Its tiles have few outputs, which must keep the threads busy.
+    // A tile has few outputs. Strips of fewer channels make more strips, so that more threads have one.
+    static constexpr int STRIP_CHANNELS = 4;
 };
 
-struct Share : Overlap {
-    static constexpr bool WEIGHS = true;
+// Each element of grad_output is divided by the size of the window that it averaged in the forward pass. In
+// the diagram above, grad_input[1] = grad_output[0] / 2 + grad_output[1] / 3.
+struct PoolBackwardRule : OverlapRule {
+    static constexpr bool DIVIDES_INPUTS = true;
 
     template <class Index>
-    INLINE static Index weight(const Axis& axis, Index j) {
+    INLINE static Index divisor(const Axis& axis, Index j) {
         return overlap(j, axis.input, axis.output).size();
     }
 };
 
-// For small windows. A block owns a tile of the output (see gather.cuh).
+// A block owns a tile of y. It reads the windows of that tile once, and writes the tile once.
 template <class T>
-KERNEL(3) pool_forward(const Gather<T> a) {
-    gather<Average>(a);
+KERNEL(3) pool_forward(const GatherArgs<T> args) {
+    gather<PoolForwardRule>(args);
 }
 
-// A block owns a tile of the input's gradient (see gather.cuh).
+// A block owns a tile of grad_input. It reads that tile's part of grad_output once, and writes the tile once.
 template <class T>
-KERNEL(3) pool_backward(const Gather<T> a) {
-    gather<Share>(a);
+KERNEL(3) pool_backward(const GatherArgs<T> args) {
+    gather<PoolBackwardRule>(args);
 }
 
+// ---- Large windows ----
+//
+// A window is a set of "runs" of consecutive pixels. A run is one of its rows, or the whole window if that
+// spans the width of the plane. Where there are too few windows to fill the GPU, each is split into "parts":
+// bands of several runs, or else pieces of one run. One team sums one part.
+//
+//     2 parts: bands of 2 runs        8 parts: each run in 2 pieces
+//         0 0 0 0 0 0                     0 0 0 1 1 1
+//         0 0 0 0 0 0                     2 2 2 3 3 3
+//         1 1 1 1 1 1                     4 4 4 5 5 5
+//         1 1 1 1 1 1                     6 6 6 7 7 7
+//
+// In NCHW a vector holds V pixels of a run, and a team's lanes are neighbours that take successive vectors.
+// With ACROSS_CHANNELS a vector holds V channels of one pixel, and the team computes V outputs. To coalesce,
+// neighbouring lanes must then take neighbouring channels, so `lane_stride` teams are interleaved. With a
+// team_size of 2 and a lane_stride of 4:
+//
+//     lane    0 1 2 3 4 5 6 7   8 9 10 11 12 13 14 15
+//     team    0 1 2 3 0 1 2 3   4 5  6  7  4  5  6  7      the next team has the next V channels
+//     rank    0 0 0 0 1 1 1 1   0 0  0  0  1  1  1  1      the next rank has the next pixel
+//
+// For the gradient, x is grad_output and y is grad_input. x is then at least as large as y on both axes, so
+// each of its positions came from one position of y, or straddles two and gives half to each. Pooling 2 to 5:
+//
+//     y (grad_input)    |      0       |      1       |     y[0] = x[0] + x[1] + x[2] / 2
+//     x (grad_output)   |  0  |  1  |  2  |  3  |  4  |     y[1] = x[2] / 2 + x[3] + x[4]
+
 template <class T>
-struct Reduction {
+struct ReduceArgs {
     const T* x;
     T* y;
-    Acc<T>* partials;  // [parts, y's elements], or null where a window is one part
+    Acc<T>* partials;  // [parts, y's elements]. If it is given, it is written instead of y.
     Axis rows, columns;
-    Divisor channel_units, images;
-    Divisor pieces;     // parts along a run, which is a row of a window
-    Divisor run_steps;  // accesses that cover a part's share of a run
-    Long parts;
+    Divisor channel_groups;  // C / V with ACROSS_CHANNELS, and otherwise C
+    Divisor images;
+    Divisor pieces;              // of a run
+    Divisor accesses_per_piece;  // enough for the worst misalignment
+    Long parts;                  // of a window
     INT band_runs, piece_length;
-    INT joined;        // whether windows span the width, so that their rows are one run
-    INT backward;      // whether it is the gradient of an output at least as large as the input
-    INT fits;          // whether 32 bits are enough to find a part
-    INT team, spread;  // lanes that share a part, and how far apart they are
+    INT single_run;  // whether a whole window is one run
+    INT backward;
+    INT int32_indices;  // whether `find_part` may compute in 32 bits
+    INT team_size, lane_stride;
     Strides x_strides, y_strides;
 };
 
 // The part of a window that one team sums.
 template <class A>
 struct Part {
-    Long source, target, index;
-    int runs, length;
-    A area;  // of the whole window; 1 for `backward`
-    // For `backward`: which runs, and which places in a run, are shared with the neighbouring windows.
-    int shared_runs[2], shared_places[2];
+    Long x_offset, y_offset;
+    Long index;  // among the window's parts. The teams that pad the last block get `parts` or more.
+    int runs, run_length;
+    A area;  // that the sum is divided by: the whole window's, or 1 for the gradient
+    // For the gradient: the window's first and last rows and columns, if they straddle two windows. They
+    // count from the part's corner.
+    int halved_runs[2], halved_columns[2];
 };
 
-// Returns `place` if the bound before window `index` falls inside a position, and else one that none has.
+// Returns `position` if the boundary before window `index` cuts through a position of x. If the boundary
+// falls between two positions, it returns a number that equals no position.
 template <class Index>
-INLINE int shared_place(const Axis& axis, Index index, Long place) {
+INLINE int if_straddling(const Axis& axis, Index index, Long position) {
     constexpr int NOWHERE = 1 << 30;
     Index scaled = index * Index(axis.input.value);
-    return axis.output.split(scaled) ? clamp<Long>(place, -NOWHERE, NOWHERE) : NOWHERE;
+    return axis.output.divmod(scaled) ? clamp<Long>(position, -NOWHERE, NOWHERE) : NOWHERE;
 }
 
-template <class Index, int V, bool ACROSS, class T>
-INLINE Part<Acc<T>> find_part(const Reduction<T>& a, int spread) {
-    const Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
-    Index index = (thread >> log2_of(a.team) & -spread) + (threadIdx.x & (spread - 1)), channel = 0;
-    if (ACROSS) channel = a.channel_units.split(index) * V;
-    const Index column = a.columns.output.split(index), row = a.rows.output.split(index);
-    if (!ACROSS) channel = a.channel_units.split(index);
-    const Index image = a.images.split(index);
+// Finds this thread's team, and reads the team's number as a flat index in the order of y's memory:
+//     [band, piece, image, row, column, channel group]   with ACROSS_CHANNELS
+//     [band, piece, image, channel, row, column]         otherwise
+template <class Index, int V, bool ACROSS_CHANNELS, class T>
+INLINE Part<Acc<T>> find_part(const ReduceArgs<T>& args, int lane_stride) {
+    const Index thread = Index(blockIdx.x) * MAX_THREADS + threadIdx.x;
+    const Index first_interleaved_team = thread >> log2_of(args.team_size) & -lane_stride;
+    Index index = first_interleaved_team + (threadIdx.x & (lane_stride - 1)), channel = 0;
+    if (ACROSS_CHANNELS) channel = args.channel_groups.divmod(index) * V;
+    const Index column = args.columns.output.divmod(index), row = args.rows.output.divmod(index);
+    if (!ACROSS_CHANNELS) channel = args.channel_groups.divmod(index);
+    const Index image = args.images.divmod(index);
     Index band = index;
-    const Long start = Long(a.pieces.split(band)) * a.piece_length, first_run = Long(band) * a.band_runs;
+    const Long piece_start = Long(args.pieces.divmod(band)) * args.piece_length;
+    const Long first_run = Long(band) * args.band_runs;
 
-    const Range<Index> rows = Overlap::range(a.rows, row), columns = Overlap::range(a.columns, column);
+    const Range<Index> rows = OverlapRule::window(args.rows, row);
+    const Range<Index> columns = OverlapRule::window(args.columns, column);
     const Long area = Long(rows.size()) * columns.size();
-    const Long pixel = (rows.begin + first_run) * a.columns.input.value + columns.begin + start;
-    Part<Acc<T>> part = {a.x_strides.at(image, channel, pixel),
-                         a.y_strides.at(image, channel, row * a.columns.output.value + column),
-                         index,
-                         int(clamp<Long>((a.joined ? 1 : rows.size()) - first_run, 0, a.band_runs)),
-                         int(clamp<Long>((a.joined ? area : columns.size()) - start, 0, a.piece_length)),
-                         Acc<T>(rows.size()) * Acc<T>(columns.size())};
-    if (a.backward) {
+    const Long x_pixel = (rows.begin + first_run) * args.columns.input.value + columns.begin + piece_start;
+    const Long x_offset = args.x_strides.offset(image, channel, x_pixel);
+    const Long y_offset = args.y_strides.offset(image, channel, row * args.columns.output.value + column);
+    const Long part_index = index;
+    const Long runs_left = (args.single_run ? 1 : rows.size()) - first_run;
+    const int runs = clamp<Long>(runs_left, 0, args.band_runs);
+    const Long pixels_left = (args.single_run ? area : columns.size()) - piece_start;
+    const int run_length = clamp<Long>(pixels_left, 0, args.piece_length);
+    Part<Acc<T>> part = {
+        x_offset, y_offset, part_index, runs, run_length, Acc<T>(rows.size()) * Acc<T>(columns.size())};
+    if (args.backward) {
         part.area = 1;
-        part.shared_runs[0] = shared_place(a.rows, row, -first_run);
-        part.shared_runs[1] = shared_place(a.rows, row + 1, rows.size() - 1 - first_run);
-        part.shared_places[0] = shared_place(a.columns, column, -start);
-        part.shared_places[1] = shared_place(a.columns, column + 1, columns.size() - 1 - start);
+        part.halved_runs[0] = if_straddling(args.rows, row, -first_run);
+        part.halved_runs[1] = if_straddling(args.rows, row + 1, rows.size() - 1 - first_run);
+        part.halved_columns[0] = if_straddling(args.columns, column, -piece_start);
+        part.halved_columns[1] = if_straddling(args.columns, column + 1, columns.size() - 1 - piece_start);
     }
     return part;
 }
 
-// An output that straddles two inputs gives each half of its gradient.
-template <int V, bool ACROSS, class A>
-INLINE void weigh(A (&values)[V], const Part<A>& part, int run, int start) {
-    const A row_weight = run == part.shared_runs[0] || run == part.shared_runs[1] ? 0.5f : 1;
+// For the gradient: halves the values in a straddling row, and again those in a straddling column. The vector
+// starts at pixel `start` of run `run`.
+template <int V, bool ACROSS_CHANNELS, class A>
+INLINE void halve_straddling(A (&values)[V], const Part<A>& part, int run, int start) {
+    const A row_weight = run == part.halved_runs[0] || run == part.halved_runs[1] ? 0.5f : 1;
     unrolled<V>([&](int i) {
-        const int place = ACROSS ? start : start + i;
-        const bool shared = place == part.shared_places[0] || place == part.shared_places[1];
-        values[i] *= shared ? row_weight / 2 : row_weight;
+        const int column = ACROSS_CHANNELS ? start : start + i;
+        const bool halved = column == part.halved_columns[0] || column == part.halved_columns[1];
+        values[i] *= halved ? row_weight / 2 : row_weight;
     });
 }
 
-// For large windows. A team of lanes owns one window, or one part of it, and reads it once. Packs lie
-// ACROSS channels, or else along the window's rows, which are rounded outward to whole packs.
-template <class T, int V, bool ACROSS>
-KERNEL(4) pool_reduce(const Reduction<T> a) {
+// A team owns one part of one window, and reads it once. Without ACROSS_CHANNELS, each run is rounded outward
+// to aligned vectors, and the elements outside the run are left out of the sum.
+template <class T, int V, bool ACROSS_CHANNELS>
+KERNEL(4) pool_reduce(const ReduceArgs<T> args) {
     using A = Acc<T>;
-    constexpr int LANES = ACROSS ? V : 1, BATCH = 4;
-    const int team = a.team, spread = ACROSS ? a.spread : 1,
-              rank = (threadIdx.x >> log2_of(spread)) & (team - 1);
-    const Part<A> part =
-        a.fits ? find_part<int, V, ACROSS>(a, spread) : find_part<Long, V, ACROSS>(a, spread);
-    const bool live = part.index < a.parts;
-    const int steps = live ? part.runs * int(a.run_steps.value) : 0;
-    const Long run_stride = a.columns.input.value * a.x_strides.pixel;
-    const T* source = a.x + part.source;
-    const Long end = part.source + (part.runs - 1) * run_stride + part.length;
-    const bool inside = part.source >= V && end + V <= a.x_strides.span;  // even when rounded outward
+    constexpr int OUTPUTS = ACROSS_CHANNELS ? V : 1;  // of a team
+    constexpr int UNROLL = 4;                         // loads that a thread has in flight
+    const int team_size = args.team_size, lane_stride = ACROSS_CHANNELS ? args.lane_stride : 1;
+    const int rank = (threadIdx.x >> log2_of(lane_stride)) & (team_size - 1);
+    const Part<A> part = args.int32_indices ? find_part<int, V, ACROSS_CHANNELS>(args, lane_stride)
+                                            : find_part<Long, V, ACROSS_CHANNELS>(args, lane_stride);
+    const bool has_part = part.index < args.parts;  // Lanes without one stay, for the shuffles.
+    const int accesses = has_part ? part.runs * int(args.accesses_per_piece.value) : 0;
+    const Long run_stride = args.columns.input.value * args.x_strides.pixel;
+    const T* corner = args.x + part.x_offset;
+    // Whether the part stays inside the tensor even when its runs are rounded outward.
+    const Long end = part.x_offset + (part.runs - 1) * run_stride + part.run_length;
+    const bool in_bounds = part.x_offset >= V && end + V <= args.x_strides.span;
 
-    A sums[LANES] = {};
+    A sums[OUTPUTS] = {};
 #pragma unroll 1
-    for (int step = rank; step < steps; step += BATCH * team) {
-        Pack<T, V> packs[BATCH];
-        unsigned lanes[BATCH];
-        int runs[BATCH], starts[BATCH];
-        unrolled<BATCH>([&](int b) {
-            int run = step + b * team;
-            const int within = a.run_steps.split(run), length = run < part.runs ? part.length : -V;
-            const T* first = source + run * run_stride;
-            runs[b] = run, starts[b] = within;
-            if constexpr (ACROSS) {
-                packs[b].load(first + within * a.x_strides.pixel, within < length);
+    for (int access = rank; access < accesses; access += UNROLL * team_size) {
+        Vector<T, V> vectors[UNROLL];
+        unsigned valid[UNROLL];
+        int runs[UNROLL], starts[UNROLL];
+        unrolled<UNROLL>([&](int u) {
+            int run = access + u * team_size;
+            const int in_run = args.accesses_per_piece.divmod(run);
+            const int length = run < part.runs ? part.run_length : -V;  // With -V, no element is valid.
+            const T* run_source = corner + run * run_stride;
+            runs[u] = run, starts[u] = in_run;
+            if constexpr (ACROSS_CHANNELS) {
+                vectors[u].load(run_source + in_run * args.x_strides.pixel, /*valid=*/in_run < length);
             } else {
-                const int start = starts[b] = within * V - misalignment(first);
-                lanes[b] = lanes_within<V>(start, length);
-                packs[b].load(first + start, lanes[b], inside || lanes[b] == ALL_LANES<V>);
+                const int start = starts[u] = in_run * V - misalignment(run_source);
+                valid[u] = valid_within<V>(start, length);
+                vectors[u].load(run_source + start, valid[u], in_bounds || valid[u] == ALL_VALID<V>);
             }
         });
-        A batch[LANES] = {};  // Summing in two levels keeps long windows accurate.
-        unrolled<BATCH>([&](int b) {
+        A subtotals[OUTPUTS] = {};  // Summing in two levels keeps long windows accurate.
+        unrolled<UNROLL>([&](int u) {
             A values[V];
-            packs[b].get(values);
-            if (a.backward) weigh<V, ACROSS>(values, part, runs[b], starts[b]);
+            vectors[u].get(values);
+            if (args.backward) halve_straddling<V, ACROSS_CHANNELS>(values, part, runs[u], starts[u]);
             unrolled<V>([&](int i) {
-                if (ACROSS || lanes[b] >> i & 1) batch[i % LANES] += values[i];
+                if (ACROSS_CHANNELS || valid[u] >> i & 1) subtotals[i % OUTPUTS] += values[i];
             });
         });
-        unrolled<LANES>([&](int i) { sums[i] += batch[i]; });
+        unrolled<OUTPUTS>([&](int i) { sums[i] += subtotals[i]; });
     }
 
 #pragma unroll 1
-    for (int distance = spread; distance < spread * team; distance *= 2)
-        unrolled<LANES>([&](int i) { sums[i] += from_lane(sums[i], distance); });
-    if (!live || rank) return;
-    unrolled<LANES>([&](int i) { sums[i] *= fast_reciprocal(part.area); });
-    if (a.partials) {
-        unrolled<LANES>(
-            [&](int i) { a.partials[part.index * a.y_strides.span + part.target + i] = sums[i]; });
+    for (int distance = lane_stride; distance < lane_stride * team_size; distance *= 2)
+        unrolled<OUTPUTS>([&](int i) { sums[i] += shuffle_xor(sums[i], distance); });
+    if (!has_part || rank) return;
+    unrolled<OUTPUTS>([&](int i) { sums[i] *= fast_reciprocal(part.area); });
+    if (args.partials) {
+        unrolled<OUTPUTS>(
+            [&](int i) { args.partials[part.index * args.y_strides.span + part.y_offset + i] = sums[i]; });
     } else {
-        store_rounded(a.y + part.target, sums);
+        store_rounded(args.y + part.y_offset, sums);
     }
 }
 
 template <class T>
-struct Parts {
-    const Acc<T>* partials;
+struct MergeArgs {
+    const Acc<T>* partials;  // [parts, outputs], already divided by the window's area
     T* y;
-    Long outputs, parts, team;
+    Long outputs, parts, team_size;
 };
 
-// A team of lanes owns one output, and reads each of its partials once.
+// A team owns one output, and reads each of its partials once. All teams of a warp are interleaved, so that
+// neighbouring lanes read neighbouring outputs.
 template <class T>
-KERNEL(4) pool_merge(const Parts<T> a) {
-    constexpr int BATCH = 12;  // loads in flight: this launch is a few round trips to L2 and little else
-    const int team = a.team, spread = WARP / team, lane = threadIdx.x % WARP;
-    const Long output = (Long(blockIdx.x) * THREADS + threadIdx.x) / WARP * spread + lane % spread;
+KERNEL(4) pool_merge(const MergeArgs<T> args) {
+    constexpr int UNROLL = 12;  // loads in flight. This launch is a few round trips to L2 and little else.
+    const int team_size = args.team_size, lane_stride = WARP / team_size, lane = threadIdx.x % WARP;
+    const Long warp = (Long(blockIdx.x) * MAX_THREADS + threadIdx.x) / WARP;
+    const Long output = warp * lane_stride + lane % lane_stride;
     Acc<T> sum = 0;
 #pragma unroll 1
-    for (Long first = lane / spread; output < a.outputs && first < a.parts; first += BATCH * team) {
-        Acc<T> values[BATCH];
-        unrolled<BATCH>([&](int b) {
-            const Long part = first + b * team;
-            values[b] = part < a.parts ? a.partials[part * a.outputs + output] : 0;
+    for (Long first = lane / lane_stride; output < args.outputs && first < args.parts;
+         first += UNROLL * team_size) {
+        Acc<T> values[UNROLL];
+        unrolled<UNROLL>([&](int u) {
+            const Long part = first + u * team_size;
+            values[u] = part < args.parts ? args.partials[part * args.outputs + output] : 0;
         });
-        unrolled<BATCH>([&](int b) { sum += values[b]; });
+        unrolled<UNROLL>([&](int u) { sum += values[u]; });
     }
-    sum = team_sum(sum, team, spread);
-    if (output < a.outputs && lane < spread) assign(a.y[output], sum);
+    sum = team_sum(sum, team_size, lane_stride);
+    if (output < args.outputs && lane < lane_stride) assign(args.y[output], sum);
 }
 
+// ---- The gradient of global pooling ----
+
 template <class T>
-struct Broadcast {
-    const T* grad_output;  // dense
-    T* grad_input;         // of fewer than 2^31 elements
-    INT size, steps, channels_last;
-    Divisor pixels, channel_packs;
+struct BroadcastArgs {
+    const T* grad_output;  // a dense [images, channels]
+    T* grad_input;
+    INT numel;       // of grad_input; below 2^31
+    INT iterations;  // the vectors that a thread stores
+    INT channels_last;
+    Divisor plane_size, vectors_per_pixel;
 };
 
-// Global pooling's backward pass. A block owns `steps` packs per thread of the gradient, in memory
-// order, and writes them once. A pack holds channels of one pixel, or pixels of at most two planes.
+// grad_input[n, c, :] = grad_output[n, c] / plane_size. A block owns a range of consecutive vectors of
+// grad_input, and writes each once.
 template <class T>
-KERNEL(4) pool_broadcast(const Broadcast<T> a) {
+KERNEL(4) pool_broadcast(const BroadcastArgs<T> args) {
     using A = Acc<T>;
-    constexpr int V = WIDE<T>;
-    const int size = a.size, steps = a.steps, packs = (size - 1) / V + 1;
-    const A share = fast_reciprocal(A(int(a.pixels.value)));
-    const int first = blockIdx.x * steps * THREADS, end = least(first + steps * THREADS, packs);
+    constexpr int V = VECTOR_SIZE<T>;
+    const int numel = args.numel, iterations = args.iterations, vectors = (numel - 1) / V + 1;
+    const A scale = fast_reciprocal(A(int(args.plane_size.value)));
+    const int first = blockIdx.x * iterations * MAX_THREADS;
+    const int end = min_of(first + iterations * MAX_THREADS, vectors);
 #pragma unroll 2
-    for (int pack = first + threadIdx.x; pack < end; pack += THREADS) {
+    for (int vector = first + threadIdx.x; vector < end; vector += MAX_THREADS) {
         A values[V];
-        if (a.channels_last) {
-            int pixel = pack;
-            const int unit = a.channel_packs.split(pixel);
-            Pack<T> source;
-            source.load(a.grad_output + (a.pixels.quotient(pixel) * int(a.channel_packs.value) + unit) * V);
-            source.get(values);
+        if (args.channels_last) {  // The vector is V channels of one pixel.
+            int pixel = vector;
+            const int in_pixel = args.vectors_per_pixel.divmod(pixel);
+            const int image = args.plane_size.quotient(pixel);
+            Vector<T> grad;
+            grad.load(args.grad_output + (image * int(args.vectors_per_pixel.value) + in_pixel) * V);
+            grad.get(values);
 #pragma unroll
-            for (int i = 0; i < V; ++i) values[i] *= share;
+            for (int i = 0; i < V; ++i) values[i] *= scale;
         } else {
-            int plane = pack * V;
-            const int left = int(a.pixels.value) - a.pixels.split(plane);
-            const A here = widen(a.grad_output[plane]) * share;
-            const A next = widen(a.grad_output[plane + (left < V && pack * V + left < size)]) * share;
+            // The vector is V pixels. If its plane has fewer than V left, the rest belong to the next plane.
+            // The plan ensures that a plane has at least V pixels, so there is no third.
+            int plane = vector * V;
+            const int left = int(args.plane_size.value) - args.plane_size.divmod(plane);
+            const A here = widen(args.grad_output[plane]) * scale;
+            const bool enters_next = left < V && vector * V + left < numel;
+            const A next = widen(args.grad_output[plane + enters_next]) * scale;
 #pragma unroll
             for (int i = 0; i < V; ++i) values[i] = i < left ? here : next;
         }
-        store_rounded(a.grad_input + pack * V, values, lanes_within<V>(0, size - pack * V));
+        store_rounded(args.grad_input + vector * V, values, valid_within<V>(0, numel - vector * V));
     }
 }

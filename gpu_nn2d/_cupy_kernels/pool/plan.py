@@ -1,4 +1,15 @@
-"""Which launches adaptive average pooling makes."""
+"""Plans adaptive average pooling.
+
+| Pass | Case | Kernels |
+|---|---|---|
+| Forward | Small windows | `pool_forward`, a gather |
+| Forward | Large windows, or vectorized channels_last | `pool_reduce`, and `pool_merge` if it is split |
+| Backward | The output is much larger than the input | The same two, with the tensors' roles exchanged |
+| Backward | Global pooling | `pool_broadcast` |
+| Backward | Otherwise | `pool_backward`, a gather |
+
+kernels.cu explains the runs, parts and teams of `pool_reduce`, with diagrams.
+"""
 
 import math
 from typing import NamedTuple
@@ -6,148 +17,284 @@ from typing import NamedTuple
 from ..._gpu import Gpu
 from ..._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, floor_power_of_two, next_power_of_two, round_up
 from ..._schedule import Buffer
-from ..common.gather_plan import Axis, gather
+from ..common.gather_plan import Axis, AxisSizes, plan_gather
 from ..planning import (
     INT32_LIMIT,
-    THREADS,
-    THREADS_PER_PROCESSOR,
+    MAX_THREADS,
+    TARGET_THREADS_PER_SM,
     WARP,
+    Divisor,
+    ImageBatch,
     Launch,
-    Operand,
+    Strides,
     clamp,
-    divisor,
 )
 from ..source import instantiate
 
 _FILE = "pool/kernels.cu"
-_LARGE_WINDOW = 32  # Pixels. Below this, setting up a team costs more than its share of the sum.
-_AVERAGE_BATCH = 4  # as in pool.cu
-_BATCH = 4  # loads that a thread has in flight, as in `pool_reduce`
-# Steps that a thread keeps when a window is split. Its partials then add at most a few percent.
-_SPLIT_STEPS = 8
-_LONG_STEPS = 32  # A thread that would take more is slower than a second launch, however small the tensor.
-_PARTS_PER_PROCESSOR = 12  # of one window: enough warps for every processor, and few for one warp to merge
-_MOST_STEPS = 2**24  # in a part, so that positions within it take 32 bits
-_BROADCAST_STEPS = 8  # stores for each thread, to pay for starting it
+_LARGE_WINDOW = 32  # Pixels. In a smaller window, a team's set-up costs more than its sum.
+_FORWARD_STRIP_CHANNELS = 4  # `PoolForwardRule::STRIP_CHANNELS` in kernels.cu
+_REDUCE_UNROLL = 4  # the loads that a thread of `pool_reduce` has in flight
+# Splitting a window leaves each thread at least this many accesses. The partials then add at most a few
+# percent.
+_MIN_SPLIT_ACCESSES = 8
+# A thread with more accesses than this takes longer than a second launch does, however small the tensor is.
+_MAX_UNSPLIT_ACCESSES = 32
+# Limits the parts of one window. It gives every SM enough warps, and one warp few enough partials to merge.
+_MAX_PARTS_PER_SM = 12
+_MAX_PART_ACCESSES = 2**24  # so that positions within a part fit in 32 bits
+_MAX_BROADCAST_ITERATIONS = 8  # This many stores pay for starting a thread.
 
 
-class Plan(NamedTuple):
+class PoolPlan(NamedTuple):
     first: Launch
     merge: Launch | None = None
-    parts: int = 0  # of each window; 0 where `first` is no reduction
+    parts: int = 0  # of each window, if `first` is `pool_reduce`
 
 
-def forward(source: Buffer, target: Buffer, gpu: Gpu) -> Plan:
-    x, y = Operand.of(source), Operand.of(target)
-    rows, columns = Axis(x.height, y.height), Axis(x.width, y.width)
-    height, width = _reach(rows, 1), _reach(columns, 1)
-    if height * width < (2 if _is_wide_across(x, y) else _LARGE_WINDOW):
-        return Plan(
-            gather(instantiate(_FILE, "pool_forward", x.dtype), x, y, _reach, gpu, batch=_AVERAGE_BATCH)
-        )
-    return _reduction(x, y, backward=False, gpu=gpu)
+class ReduceIntegers(NamedTuple):
+    """Mirrors the end of `ReduceArgs` in pool/kernels.cu."""
+
+    rows: Axis
+    columns: Axis
+    channel_groups: Divisor
+    images: Divisor
+    pieces: Divisor
+    accesses_per_piece: Divisor
+    parts: int
+    band_runs: int
+    piece_length: int
+    single_run: bool
+    backward: bool
+    int32_indices: bool
+    team_size: int
+    lane_stride: int
+    x_strides: Strides
+    y_strides: Strides
 
 
-def _is_wide_across(x: Operand, y: Operand) -> bool:
-    """Whether packs can lie across channels."""
-    aligned = x.aligned and not math.gcd(x.channels, x.image_stride, x.pixel_stride) % x.pack
+class MergeIntegers(NamedTuple):
+    """Mirrors the end of `MergeArgs` in pool/kernels.cu."""
+
+    outputs: int
+    parts: int
+    team_size: int
+
+
+class BroadcastIntegers(NamedTuple):
+    """Mirrors the end of `BroadcastArgs` in pool/kernels.cu."""
+
+    numel: int
+    iterations: int
+    channels_last: bool
+    plane_size: Divisor
+    vectors_per_pixel: Divisor
+
+
+def forward(source: Buffer, target: Buffer, gpu: Gpu) -> PoolPlan:
+    x, y = ImageBatch.of(source), ImageBatch.of(target)
+    min_reduced_area = 2 if _vectorizes_across_channels(x, y) else _LARGE_WINDOW
+    if _max_window_area(x, y) >= min_reduced_area:
+        return _reduction(x, y, backward=False, gpu=gpu)
+    kernel = instantiate(_FILE, "pool_forward", x.dtype)
+    return PoolPlan(
+        plan_gather(kernel, x, y, gpu, input_extent=_max_overlap, strip_channels=_FORWARD_STRIP_CHANNELS)
+    )
+
+
+def backward(grad_output: Buffer, grad_input: Buffer, gpu: Gpu) -> PoolPlan:
+    source, target = ImageBatch.of(grad_output), ImageBatch.of(grad_input)
+    upsampled = source.height >= target.height and source.width >= target.width
+    if upsampled and _max_window_area(source, target) >= _LARGE_WINDOW:
+        return _reduction(source, target, backward=True, gpu=gpu)
+    if _can_broadcast(source, target):
+        return PoolPlan(_broadcast(target, gpu))
+    kernel = instantiate(_FILE, "pool_backward", source.dtype)
+    return PoolPlan(plan_gather(kernel, source, target, gpu, input_extent=_max_overlap))
+
+
+def _max_overlap(axis: AxisSizes, outputs: int) -> int:
+    """Return the largest number of input positions that this many consecutive outputs overlap.
+
+    Measure the axis in units that make an input `axis.output` long and an output `axis.input` long. Outputs
+    then start at multiples of the two sizes' gcd, and the worst one starts that far before an input's end.
+    Pooling 5 to 3, an output is 5 units long and can start 2 units into an input that is 3 units long. So it
+    overlaps up to ceil(7 / 3) = 3 inputs.
+    """
+    latest_start = axis.output - math.gcd(axis.input, axis.output)
+    return min(axis.input, cdiv(latest_start + outputs * axis.input, axis.output))
+
+
+def _max_window(source_size: int, target_size: int) -> int:
+    return _max_overlap(AxisSizes(source_size, target_size), outputs=1)
+
+
+def _max_window_area(source: ImageBatch, target: ImageBatch) -> int:
+    return _max_window(source.height, target.height) * _max_window(source.width, target.width)
+
+
+def _vectorizes_across_channels(x: ImageBatch, y: ImageBatch) -> bool:
+    """Whether both are channels_last, and each pixel of x is a whole number of aligned vectors."""
+    aligned = x.aligned and math.gcd(x.channels, x.image_stride, x.pixel_stride) % x.vector_size == 0
     return aligned and x.channel_stride == y.channel_stride == 1
 
 
-def _reduction(x: Operand, y: Operand, backward: bool, gpu: Gpu) -> Plan:
-    """Give each of y's windows, or each part of one, to a team of lanes."""
-    rows, columns = Axis(x.height, y.height), Axis(x.width, y.width)
-    height, width = _reach(rows, 1), _reach(columns, 1)
-    # Backward weighs a row that two windows share, so it has to tell the rows apart.
-    joined = y.width == 1 and not (backward and x.height % y.height)
-    runs, length = (1, height * width) if joined else (height, width)
-    wide_across = _is_wide_across(x, y)
-    across = wide_across or x.pixel_stride != 1 or length < x.pack // 2
-    pack = x.pack if wide_across or not across else 1
-    if across:
-        units, slack = x.channels // pack, 0
-        line = LINE_BYTES // (pack * x.dtype.itemsize)
-        spread = min(WARP, line, next_power_of_two(units))
-    else:
-        row_starts = x.width if y.height > 1 else 0
-        on_packs = x.aligned and joined and not math.gcd(x.image_stride, x.channel_stride, row_starts) % pack
-        units, slack, spread = x.channels, 0 if on_packs else pack - 1, 1
-    along = 1 if across else pack
-    steps, windows = runs * cdiv(length + slack, along), x.images * units * y.pixels
-    threads = gpu.sm_count * THREADS_PER_PROCESSOR
-    # Larger teams coalesce better, but each lane pays for finding its window.
-    team = min(
-        WARP // spread, floor_power_of_two(steps // (_BATCH if windows < threads // 4 else _SPLIT_STEPS))
+class _WindowReads(NamedTuple):
+    """How `pool_reduce` reads the largest window."""
+
+    single_run: bool
+    runs: int
+    run_length: int  # pixels
+    across_channels: bool
+    vector_size: int
+    max_misalignment: int = 0  # the pixels by which a run can start past an aligned vector
+
+    @property
+    def access_pixels(self) -> int:
+        return 1 if self.across_channels else self.vector_size
+
+    @property
+    def access_channels(self) -> int:
+        return self.vector_size if self.across_channels else 1
+
+    def run_accesses(self, pixels: int) -> int:
+        """Return the accesses that cover this many pixels of a run, wherever they start."""
+        return cdiv(pixels + self.max_misalignment, self.access_pixels)
+
+
+def _window_reads(x: ImageBatch, y: ImageBatch, backward: bool) -> _WindowReads:
+    height, width = _max_window(x.height, y.height), _max_window(x.width, y.width)
+    # A window of the plane's full width is one run. But the gradient halves a row that straddles two windows,
+    # so if there are such rows it has to tell the rows apart.
+    single_run = y.width == 1 and not (backward and x.height % y.height)
+    runs, run_length = (1, height * width) if single_run else (height, width)
+    scalar = _WindowReads(single_run, runs, run_length, across_channels=True, vector_size=1)
+    if _vectorizes_across_channels(x, y):
+        return scalar._replace(vector_size=x.vector_size)
+    if x.pixel_stride != 1 or run_length < x.vector_size // 2:  # Vectors along a run would be mostly waste.
+        return scalar
+    start_multiple = math.gcd(x.image_stride, x.channel_stride, x.width if y.height > 1 else 0)
+    runs_aligned = x.aligned and single_run and start_multiple % x.vector_size == 0
+    return scalar._replace(
+        across_channels=False,
+        vector_size=x.vector_size,
+        max_misalignment=0 if runs_aligned else x.vector_size - 1,
     )
-    parts = cdiv(steps, _MOST_STEPS)
-    is_long = x.size * x.dtype.itemsize >= gpu.saturation_bytes // 2 or steps > _LONG_STEPS * team
-    if 2 * windows * team <= threads and is_long:
-        most = min(steps // (team * _SPLIT_STEPS), gpu.sm_count * _PARTS_PER_PROCESSOR)
-        parts = clamp(threads // (windows * team), parts, most)  # one wave
-    # Where half of the SMs would still have no block, teams grow, down to a sector of each pixel for a warp.
-    while is_long and 2 * parts * windows * team < gpu.sm_count * THREADS and 2 * team <= steps:
-        if team * spread == WARP:
-            if spread * pack * x.dtype.itemsize <= SECTOR_BYTES:
+
+
+class _Teams(NamedTuple):
+    size: int
+    lane_stride: int
+    per_window: int  # the parts to aim for
+
+
+def _choose_teams(x: ImageBatch, reads: _WindowReads, windows: int, gpu: Gpu) -> _Teams:
+    """Choose how many lanes sum a window. `windows` counts the channels of one access as one window."""
+    accesses = reads.runs * reads.run_accesses(reads.run_length)
+    access_bytes = reads.vector_size * x.itemsize
+    wave_threads = gpu.sm_count * TARGET_THREADS_PER_SM
+
+    lane_stride = 1
+    if reads.across_channels:  # Interleave enough teams to read a cache line of each pixel, or all of it.
+        channel_groups = x.channels // reads.access_channels
+        lane_stride = min(WARP, LINE_BYTES // access_bytes, next_power_of_two(channel_groups))
+    # Larger teams coalesce better, but every lane pays for finding its window. So a thread keeps several
+    # accesses, and more of them where the windows alone come near to filling the GPU.
+    min_thread_accesses = _REDUCE_UNROLL if windows < wave_threads // 4 else _MIN_SPLIT_ACCESSES
+    size = min(WARP // lane_stride, floor_power_of_two(accesses // min_thread_accesses))
+
+    # Split the windows until they make one wave, if the launch is long enough to pay for a merge.
+    parts = cdiv(accesses, _MAX_PART_ACCESSES)
+    is_long = x.nbytes >= gpu.saturation_bytes // 2 or accesses > _MAX_UNSPLIT_ACCESSES * size
+    if is_long and 2 * windows * size <= wave_threads:
+        max_parts = min(accesses // (size * _MIN_SPLIT_ACCESSES), gpu.sm_count * _MAX_PARTS_PER_SM)
+        parts = clamp(wave_threads // (windows * size), parts, max_parts)
+
+    # If half of the SMs would still have no block, double the teams. Once the interleaved teams fill a warp,
+    # that means interleaving fewer of them, which stops when a warp reads only one sector of each pixel.
+    while is_long and 2 * parts * windows * size < gpu.sm_count * MAX_THREADS and 2 * size <= accesses:
+        if size * lane_stride == WARP:
+            if lane_stride * access_bytes <= SECTOR_BYTES:
                 break
-            spread //= 2
-        team *= 2
-    # A part is a band of the window's runs, or a piece of one.
-    band_runs = cdiv(runs, parts)
-    piece_length = min(length, round_up(cdiv(length, cdiv(parts, runs)), along))
-    pieces = cdiv(length, piece_length)
-    parts = pieces * cdiv(runs, band_runs)
-    fits = rows.fits_32_bits and columns.fits_32_bits and (parts * windows + 1) * team < INT32_LIMIT // 2
+            lane_stride //= 2
+        size *= 2
+    return _Teams(size, lane_stride, per_window=parts)
 
-    first = Launch.of(
-        instantiate(_FILE, "pool_reduce", x.dtype, pack, across),
-        cdiv(parts * windows * team, THREADS),
-        0,
-        (rows.fields, columns.fields, divisor(units), divisor(x.images), divisor(pieces)),
-        divisor(cdiv(piece_length + slack, along)),
-        (parts, band_runs, piece_length, joined, backward, fits, team, spread, x.strides, y.strides),
+
+def _reduction(x: ImageBatch, y: ImageBatch, *, backward: bool, gpu: Gpu) -> PoolPlan:
+    """Give each window of x, or each part of one, to a team of lanes."""
+    reads = _window_reads(x, y, backward)
+    channel_groups = x.channels // reads.access_channels
+    windows = x.images * channel_groups * y.plane_size
+    teams = _choose_teams(x, reads, windows, gpu)
+
+    # A part is a band of runs. If more parts are wanted than there are runs, it is a piece of one run.
+    band_runs = cdiv(reads.runs, teams.per_window)
+    wanted_pieces = cdiv(teams.per_window, reads.runs)
+    piece_length = round_up(cdiv(reads.run_length, wanted_pieces), reads.access_pixels)
+    piece_length = min(piece_length, reads.run_length)
+    pieces = cdiv(reads.run_length, piece_length)
+    parts = pieces * cdiv(reads.runs, band_runs)
+
+    rows, columns = AxisSizes(x.height, y.height), AxisSizes(x.width, y.width)
+    threads = parts * windows * teams.size
+    reduce = Launch.of(
+        instantiate(_FILE, "pool_reduce", x.dtype, reads.vector_size, reads.across_channels),
+        grid=cdiv(threads, MAX_THREADS),
+        integers=ReduceIntegers(
+            rows=rows.for_kernel(),
+            columns=columns.for_kernel(),
+            channel_groups=Divisor.of(channel_groups),
+            images=Divisor.of(x.images),
+            pieces=Divisor.of(pieces),
+            accesses_per_piece=Divisor.of(reads.run_accesses(piece_length)),
+            parts=parts,
+            band_runs=band_runs,
+            piece_length=piece_length,
+            single_run=reads.single_run,
+            backward=backward,
+            int32_indices=rows.fits_int32 and columns.fits_int32 and threads + teams.size < INT32_LIMIT // 2,
+            team_size=teams.size,
+            lane_stride=teams.lane_stride,
+            x_strides=x.strides,
+            y_strides=y.strides,
+        ),
     )
-    if parts == 1:
-        return Plan(first, None, 1)
-    team = min(WARP, floor_power_of_two(parts // _BATCH))
-    grid = cdiv(y.size * team, THREADS)
-    return Plan(
-        first, Launch.of(instantiate(_FILE, "pool_merge", x.dtype), grid, 0, y.size, parts, team), parts
-    )
+    return PoolPlan(reduce, merge=_merge(y, parts) if parts > 1 else None, parts=parts)
 
 
-def backward(grad_output: Buffer, grad_input: Buffer, gpu: Gpu) -> Plan:
-    source, target = Operand.of(grad_output), Operand.of(grad_input)
-    if source.height >= target.height and source.width >= target.width:
-        height, width = (
-            _reach(Axis(source.height, target.height), 1),
-            _reach(Axis(source.width, target.width), 1),
-        )
-        if height * width >= _LARGE_WINDOW:
-            return _reduction(source, target, backward=True, gpu=gpu)
-    return Plan(_spreading(source, target, gpu))
-
-
-def _spreading(source: Operand, target: Operand, gpu: Gpu) -> Launch:
-    dense = source.strides[:2] == (source.channels, 1)
-    if target.by_pixel:
-        in_packs = source.aligned and target.channels % target.pack == 0
-    else:
-        in_packs = target.pixels >= target.pack
-    if not (source.pixels == 1 and dense and in_packs and target.size < INT32_LIMIT):
-        return gather(instantiate(_FILE, "pool_backward", source.dtype), source, target, _reach, gpu)
-
-    packs = cdiv(target.size, target.pack)
-    steps = clamp(packs // (gpu.sm_count * THREADS_PER_PROCESSOR), 1, _BROADCAST_STEPS)
+def _merge(y: ImageBatch, parts: int) -> Launch:
+    """Give each output the largest team that leaves every lane several partials to load at once."""
+    team_size = min(WARP, floor_power_of_two(parts // _REDUCE_UNROLL))
     return Launch.of(
-        instantiate(_FILE, "pool_broadcast", source.dtype),
-        cdiv(packs, steps * THREADS),
-        0,
-        (target.size, steps, target.by_pixel),
-        (divisor(target.pixels), divisor(cdiv(target.channels, target.pack))),
+        instantiate(_FILE, "pool_merge", y.dtype),
+        grid=cdiv(y.numel * team_size, MAX_THREADS),
+        integers=MergeIntegers(outputs=y.numel, parts=parts, team_size=team_size),
     )
 
 
-def _reach(axis: Axis, outputs: int) -> int:
-    """The most input positions that this many consecutive outputs overlap."""
-    latest_start = axis.output - math.gcd(axis.input, axis.output)
-    return min(axis.input, cdiv(latest_start + outputs * axis.input, axis.output))
+def _can_broadcast(grad_output: ImageBatch, grad_input: ImageBatch) -> bool:
+    """Whether this is global pooling, on tensors that suit `pool_broadcast`."""
+    dense = grad_output.image_stride == grad_output.channels and grad_output.channel_stride == 1
+    if grad_input.channels_last:  # A vector must lie within one pixel.
+        vectorizes = grad_output.aligned and grad_input.channels % grad_input.vector_size == 0
+    else:  # A vector must lie within two planes.
+        vectorizes = grad_input.plane_size >= grad_input.vector_size
+    return grad_output.plane_size == 1 and dense and vectorizes and grad_input.numel < INT32_LIMIT
+
+
+def _broadcast(grad_input: ImageBatch, gpu: Gpu) -> Launch:
+    vectors = cdiv(grad_input.numel, grad_input.vector_size)
+    wave_threads = gpu.sm_count * TARGET_THREADS_PER_SM
+    iterations = clamp(vectors // wave_threads, 1, _MAX_BROADCAST_ITERATIONS)
+    return Launch.of(
+        instantiate(_FILE, "pool_broadcast", grad_input.dtype),
+        grid=cdiv(vectors, iterations * MAX_THREADS),
+        integers=BroadcastIntegers(
+            numel=grad_input.numel,
+            iterations=iterations,
+            channels_last=grad_input.channels_last,
+            plane_size=Divisor.of(grad_input.plane_size),
+            vectors_per_pixel=Divisor.of(cdiv(grad_input.channels, grad_input.vector_size)),
+        ),
+    )

@@ -1,111 +1,128 @@
-// Softmax over channels. T is the input's type, and Y the output's.
+// Softmax over channels. T is the input's type, and Y the output's. common/per_pixel.cuh gives each pixel to
+// a team of threads, and this file does the arithmetic of one pixel.
 
 #include "common/per_pixel.cuh"
 
-constexpr int BATCH = 4;  // channels between two tests for the end of a share
-constexpr int HELD = 40;  // channels that a thread can keep in registers
+constexpr int UNROLL = 4;                  // channels between two tests for the end of a thread's loop
+constexpr int MAX_REGISTER_CHANNELS = 40;  // that a thread can keep in registers; plan.py keeps to it
 
-// One member's channels. Members take turns along them.
-struct Share {
-    int rank, team, count;
+// The channels of one thread. The team's threads interleave: with 10 channels and a team of 4, rank 1 has
+// channels 1, 5 and 9. It calls those i = 0, 1 and 2, and its `count` is 3.
+struct InterleavedChannels {
+    int rank, team_size, count;
 
-    INLINE Share(const Member& m)
-        : rank(m.rank), team(m.team), count((m.channels - rank + team - 1) >> log2_of(team)) {}
+    INLINE InterleavedChannels(const TeamMember& member)
+        : rank(member.rank),
+          team_size(member.team_size),
+          count((member.channels - rank + team_size - 1) >> log2_of(team_size)) {}
 
-    template <class Line>
-    INLINE Line of(const Line& line) const {
-        return line.channels(rank, team);
+    // Turns a view of all channels into one that is indexed by i.
+    template <class PixelView>
+    INLINE PixelView select(const PixelView& view) const {
+        return view.slice_channels(rank, team_size);
     }
 
-    // Calls `use(i, read(i))` for each channel, with a batch of reads in flight.
+    // Calls `use(i, read(i))` for each i, with UNROLL reads in flight.
     template <class Read, class Use>
-    INLINE void each(Read read, Use use) const {
+    INLINE void for_each(Read read, Use use) const {
         int i = 0;
 #pragma unroll 1
-        for (; i + BATCH <= count; i += BATCH) {
-            decltype(read(0)) values[BATCH];
-            unrolled<BATCH>([&](int b) { values[b] = read(i + b); });
-            unrolled<BATCH>([&](int b) { use(i + b, values[b]); });
+        for (; i + UNROLL <= count; i += UNROLL) {
+            decltype(read(0)) values[UNROLL];
+            unrolled<UNROLL>([&](int u) { values[u] = read(i + u); });
+            unrolled<UNROLL>([&](int u) { use(i + u, values[u]); });
         }
 #pragma unroll 1
         for (; i < count; ++i) use(i, read(i));
     }
 
-    // Calls `visit(i, i < count)` with constant `i`, for whole batches: so also for a few past the count.
+    // Calls `visit(i, i < count)` for i up to the next multiple of UNROLL. The loop is fully unrolled, so i
+    // is a constant and can index an array in registers.
     template <class Visit>
-    INLINE void each_held(Visit visit) const {
+    INLINE void for_each_register(Visit visit) const {
 #pragma unroll
-        for (int i = 0; i < HELD; i += BATCH) {
+        for (int i = 0; i < MAX_REGISTER_CHANNELS; i += UNROLL) {
             if (i >= count) break;
-            if (i + BATCH <= count) unrolled<BATCH>([&](int b) { visit(i + b, true); });
-            else unrolled<BATCH>([&](int b) { visit(i + b, i + b < count); });
+            if (i + UNROLL <= count) unrolled<UNROLL>([&](int u) { visit(i + u, true); });
+            else unrolled<UNROLL>([&](int u) { visit(i + u, i + u < count); });
         }
     }
 };
 
 template <class T, class Y>
-struct SoftmaxForward {
+struct SoftmaxForwardArgs {
     const T* x;
     Y* y;
     PixelTiling tiling;
 };
 
-// A block owns some pixels (see pixels.cuh). It reads a staged tile once, into registers, and otherwise
-// three times. An infinite maximum or a NaN makes the sum NaN, and with it the whole pixel.
+// A block owns all channels of some pixels, and makes three passes: the maximum, the sum of exponentials, and
+// the output. A staged tile is read once, into registers. An unstaged one is read again in each pass. An
+// infinite maximum or a NaN makes the sum NaN, and with it the whole pixel.
 template <class T, class Y>
-KERNEL(3) softmax_forward(const SoftmaxForward<T, Y> a) {
+KERNEL(3) softmax_forward(const SoftmaxForwardArgs<T, Y> args) {
     using A = Acc<T>;
-    each_pixel<1>(a.x, a.x, a.y, a.tiling, [](const Member& member, auto input, auto, auto output) {
-        constexpr bool HOLDS = decltype(input)::STAGED;
-        const Share share(member);
-        const auto x = share.of(input);
-        const auto y = share.of(output);
-        const A lowest = -__uint_as_float(0x7f800000u);
-        A top = lowest, sum = 0, held[HOLDS ? HELD : 1];
+    const auto one_pixel = [](const TeamMember& member, auto x_pixel, auto, auto y_pixel) {
+        constexpr bool IN_REGISTERS = decltype(x_pixel)::STAGED;
+        const InterleavedChannels own(member);
+        const auto x = own.select(x_pixel);
+        const auto y = own.select(y_pixel);
+        const A minus_infinity = -__uint_as_float(0x7f800000u);
+        A maximum = minus_infinity, sum = 0, values[IN_REGISTERS ? MAX_REGISTER_CHANNELS : 1];
         const auto read = [&](int i) { return x(i); };
-        const auto exponential = [&](A value) { return fast_exp2((value - top) * A(LOG2_E)); };
+        const auto exponential = [&](A value) { return fast_exp2((value - maximum) * A(LOG2_E)); };
 
-        if constexpr (HOLDS)
-            share.each_held([&](int i, bool exists) { top = fmax(top, held[i] = exists ? read(i) : lowest); });
-        else share.each(read, [&](int, A value) { top = fmax(top, value); });
+        if constexpr (IN_REGISTERS) {
+            own.for_each_register([&](int i, bool exists) {
+                maximum = fmax(maximum, values[i] = exists ? read(i) : minus_infinity);
+            });
+        } else {
+            own.for_each(read, [&](int, A value) { maximum = fmax(maximum, value); });
+        }
 #pragma unroll 1
-        for (int distance = 1; distance < member.team; distance *= 2)
-            top = fmax(top, from_lane(top, distance));
+        for (int distance = 1; distance < member.team_size; distance *= 2)
+            maximum = fmax(maximum, shuffle_xor(maximum, distance));
 
-        if constexpr (HOLDS) share.each_held([&](int i, bool) { sum += held[i] = exponential(held[i]); });
-        else share.each(read, [&](int, A value) { sum += exponential(value); });
-        const A scale = fast_reciprocal(team_sum(sum, member.team));
+        if constexpr (IN_REGISTERS) {
+            own.for_each_register([&](int i, bool) { sum += values[i] = exponential(values[i]); });
+        } else {
+            own.for_each(read, [&](int, A value) { sum += exponential(value); });
+        }
+        const A scale = fast_reciprocal(team_sum(sum, member.team_size));
 
-        if constexpr (HOLDS)
-            share.each_held([&](int i, bool exists) { y.set(i, held[i] * scale, exists); });
-        else share.each(read, [&](int i, A value) { y.set(i, exponential(value) * scale); });
-    });
+        if constexpr (IN_REGISTERS) {
+            own.for_each_register([&](int i, bool exists) { y.set(i, values[i] * scale, exists); });
+        } else {
+            own.for_each(read, [&](int i, A value) { y.set(i, exponential(value) * scale); });
+        }
+    };
+    for_each_pixel<1>(args.x, args.x, args.y, args.tiling, one_pixel);
 }
 
 template <class T, class Y>
-struct SoftmaxBackward {
+struct SoftmaxBackwardArgs {
     const Y *grad_output, *y;
     T* grad_input;
     PixelTiling tiling;
 };
 
-// A block owns some pixels (see pixels.cuh), and passes over them twice: dot product, output.
+// grad_input = y * (grad_output - dot(grad_output, y)). A block owns all channels of some pixels, and makes
+// two passes over its tiles: the dot product, and the output.
 template <class T, class Y>
-KERNEL(3) softmax_backward(const SoftmaxBackward<T, Y> a) {
+KERNEL(3) softmax_backward(const SoftmaxBackwardArgs<T, Y> args) {
     using A = Acc<T>;
-    each_pixel<2>(a.grad_output, a.y, a.grad_input, a.tiling,
-                  [](const Member& member, auto first, auto second, auto output) {
-                      const Share share(member);
-                      const auto grad = share.of(first), y = share.of(second);
-                      const auto out = share.of(output);
-                      struct Pair {
-                          A grad, y;
-                      };
-                      const auto read = [&](int i) { return Pair{grad(i), y(i)}; };
-                      A dot = 0;
-                      share.each(read, [&](int, Pair value) { dot += value.grad * value.y; });
-                      dot = team_sum(dot, member.team);
-                      share.each(read,
-                                 [&](int i, Pair value) { out.set(i, value.y * (value.grad - dot)); });
-                  });
+    const auto one_pixel = [](const TeamMember& member, auto grad_pixel, auto y_pixel, auto result_pixel) {
+        const InterleavedChannels own(member);
+        const auto grad = own.select(grad_pixel), y = own.select(y_pixel);
+        const auto grad_input = own.select(result_pixel);
+        struct Pair {
+            A grad, y;
+        };
+        const auto read = [&](int i) { return Pair{grad(i), y(i)}; };
+        A dot = 0;
+        own.for_each(read, [&](int, Pair value) { dot += value.grad * value.y; });
+        dot = team_sum(dot, member.team_size);
+        own.for_each(read, [&](int i, Pair value) { grad_input.set(i, value.y * (value.grad - dot)); });
+    };
+    for_each_pixel<2>(args.grad_output, args.y, args.grad_input, args.tiling, one_pixel);
 }

@@ -1,23 +1,13 @@
-"""Softmax's plan and launchers."""
+"""Adds softmax's launches to a schedule. `Kernels` in `_backends/protocol.py` describes the arguments."""
 
-from ..._gpu import Gpu
 from ..._schedule import Buffer, Schedule
 from ..common import imagewise
-from ..common.per_pixel_plan import tiling
-from ..planning import Launch
-
-# Channels for each thread. With fewer, shuffles outweigh its work; the most is HELD in softmax.cu.
-_SHARES = 4, 40
+from . import plan
 
 
 def softmax_forward(schedule: Schedule, x: Buffer, y: Buffer) -> None:
-    imagewise.launch(schedule, _plan, (x, y))
+    imagewise.launch(schedule, plan.forward, tensors=(x, y))
 
 
 def softmax_backward(schedule: Schedule, grad_output: Buffer, y: Buffer, grad_input: Buffer) -> None:
-    imagewise.launch(schedule, _plan, (grad_output, y, grad_input))
-
-
-def _plan(tensors: tuple[Buffer, ...], gpu: Gpu) -> Launch:
-    tiles = tiling("softmax", tensors, _SHARES, gpu)
-    return Launch.of(tiles.kernel, tiles.grid, tiles.shared_bytes, tiles.fields, block=tiles.block)
+    imagewise.launch(schedule, plan.backward, tensors=(grad_output, y, grad_input))

@@ -1,9 +1,11 @@
-// The fused activations. The kind is a run-time value, which costs one uniform branch per pack and
-// spares a compilation per activation. Every kind passes NaN on.
+// The activations that can be fused into batch norm, and their derivatives. `z` is an activation's input.
+//
+// The kind is a run-time value. That costs one uniform branch for each vector, and saves compiling every
+// kernel once for each activation. Every kind passes NaN on.
 
 #include "common/numeric.cuh"
 
-// In the order of ACTIVATIONS in batch_norm.py.
+// In the order of ACTIVATIONS in plan.py.
 enum Activation { IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU_TANH, GELU };
 
 // The tanh form of GELU is z * sigmoid(LINEAR * z + CUBIC * z^3).
@@ -19,6 +21,7 @@ INLINE A tanh_cdf(A z) {
     return sigmoid(z * (A(LINEAR) + A(CUBIC) * z * z));
 }
 
+// exp(-z^2 / 2)
 template <class A>
 INLINE A bell(A z) {
     return fast_exp2(A(-LOG2_E / 2) * z * z);
@@ -26,8 +29,8 @@ INLINE A bell(A z) {
 
 INLINE double normal_cdf(double z) { return 0.5 + 0.5 * erf(z * 0.7071067811865476); }
 
-// Abramowitz and Stegun 26.2.17, within 1e-7. It takes half the instructions of erff, and shares its
-// exponential with the derivative.
+// Abramowitz and Stegun 26.2.17, within 1e-7. It takes half the instructions of erff, and GELU's derivative
+// reuses its exponential.
 INLINE float normal_cdf(float z) {
     const float t = fast_reciprocal(1 + 0.2316419f * fabsf(z));
     const float series =
@@ -55,7 +58,8 @@ INLINE void activate(A (&z)[V], int kind, A slope) {
     }
 }
 
-// Turns the gradient after the activation into the one before it. At a kink it picks as torch does.
+// Turns the gradient after the activation into the one before it, for any kind but IDENTITY. At a kink it
+// takes the same side as torch does.
 template <class A, int V>
 INLINE void differentiate(A (&grad)[V], const A (&z)[V], int kind, A slope) {
     if (kind <= RELU6) {

@@ -1,40 +1,52 @@
-// Batch norm's forward pass, fused with an add and an activation.
+// Batch norm's forward pass: y = activation(z), where z = (x - mean) * scale + bias + residual.
+//
+// `batch_norm_forward` does all the work on images, in the stages that plan.py describes.
+// `batch_norm_statistics` merges the partials between two of those stages, where there are many.
 
 #include "batch_norm/kernels/activation.cuh"
+#include "batch_norm/kernels/layer.cuh"
 #include "batch_norm/kernels/walk.cuh"
 
-// Sums of deviations from `centre`. Keeping the centre near the mean avoids cancellation, and the
-// first sum then holds what rounding took from it.
+// The mean and variance of a set of values, kept as sums of their deviations from a `centre`:
+//
+//     sum = sum of (x - centre)            mean               = centre + sum / count
+//     squares = sum of (x - centre)^2      squared deviations = squares - sum^2 / count
+//
+// That holds for any centre, but the subtraction cancels unless the centre is near the mean. So the centre
+// starts at the first value, and is moved to the mean from time to time. `sum` then holds what rounding took
+// from that mean. Unlike Welford's method, adding a value takes no division.
 template <class A>
 struct alignas(16) Moments {
     A count, centre, sum, squares;
-    static constexpr int BATCH = 4;  // sets that a fold merges at once, to share the search for their mean
+    static constexpr int MERGE_UNROLL = 4;  // Sets that are merged in one call find their common mean once.
 
-    INLINE void add(A x) {  // The caller counts it.
+    // The caller raises `count`, which it can often do for a whole vector at once.
+    INLINE void add(A x) {
         const A deviation = x - centre;
         sum += deviation, squares += deviation * deviation;
     }
-    INLINE void move_to(A target) {
-        const A shift = centre - target, moved = sum + count * shift;
-        squares += shift * (sum + moved);
-        centre = target, sum = moved;
+    // Every deviation grows by `shift`, so `squares` grows by 2 * shift * sum + count * shift^2.
+    INLINE void move_centre(A target) {
+        const A shift = centre - target, new_sum = sum + count * shift;
+        squares += shift * (sum + new_sum);
+        centre = target, sum = new_sum;
     }
-    INLINE A mean() const { return centre + sum * fast_reciprocal(greatest<A>(count, 1)); }
-    INLINE void recentre() { move_to(mean()); }
+    INLINE A mean() const { return centre + sum * fast_reciprocal(max_of<A>(count, 1)); }
+    INLINE void recentre() { move_centre(mean()); }
 
-    // Moves all sets to their common mean, and adds them up.
+    // Moves the centres of all sets to their common mean, after which their sums can simply be added.
     template <int N>
     INLINE void merge(Moments (&others)[N]) {
         if (count == 0) centre = others[0].centre;
-        A total = count, excess = sum;
+        A total_count = count, total_sum = sum;
         unrolled<N>([&](int i) {
-            total += others[i].count;
-            excess += others[i].sum + others[i].count * (others[i].centre - centre);
+            total_count += others[i].count;
+            total_sum += others[i].sum + others[i].count * (others[i].centre - centre);
         });
-        move_to(centre + excess * fast_reciprocal(greatest<A>(total, 1)));
-        count = total;
+        move_centre(centre + total_sum * fast_reciprocal(max_of<A>(total_count, 1)));
+        count = total_count;
         unrolled<N>([&](int i) {
-            others[i].move_to(centre);
+            others[i].move_centre(centre);
             sum += others[i].sum, squares += others[i].squares;
         });
     }
@@ -42,241 +54,270 @@ struct alignas(16) Moments {
         Moments one[] = {other};
         merge(one);
     }
-    INLINE Moments of_lane(int distance) const {
-        return {from_lane(count, distance), from_lane(centre, distance), from_lane(sum, distance),
-                from_lane(squares, distance)};
+    INLINE Moments from_lane_xor(int distance) const {
+        return {shuffle_xor(count, distance), shuffle_xor(centre, distance), shuffle_xor(sum, distance),
+                shuffle_xor(squares, distance)};
     }
-    INLINE A squared_deviations() const { return greatest<A>(squares - sum * (sum / count), 0); }
+    INLINE A squared_deviations() const { return max_of<A>(squares - sum * (sum / count), 0); }
 };
 
-// z = (x - mean) * scale + bias
+// A channel's entry in the block's table. scale = weight / sqrt(variance + eps).
 template <class A>
-struct Affine {
+struct ForwardCoefficients {
     A mean, scale, bias;
 };
 
-// The per-channel tensors and settings, which both kernels take.
+// The per-channel tensors and the settings, which both kernels take. In the methods, `stores` says whether
+// the calling thread is the one that writes this channel's results to global memory.
 template <class T>
-struct Layer {
+struct ForwardLayer {
     using A = Acc<T>;
 
-    Moments<A>* partials;
-    A* stats;
-    Vector<T> weight, bias, running_mean, running_var;
-    Long* counter;
+    Moments<A>* partials;  // [partial_count, C]
+    A* stats;              // [3, C]: mean, inverse standard deviation and count, for the backward pass
+    PerChannel<T> weight, bias, running_mean, running_var;
+    Long* counter;  // num_batches_tracked
     double momentum, eps, slope;
     Long channels;
-    INT as_image, cumulative;
+    INT image_dtype;  // see `PerChannel`
+    INT cumulative;   // whether the momentum is 1 / counter, as with torch's momentum=None
 
-    INLINE Affine<A> affine(Long c, A mean, A inverse_std) const {
-        return {mean, inverse_std * weight.read(c, as_image, 1), bias.read(c, as_image)};
+    INLINE ForwardCoefficients<A> coefficients(Long c, A mean, A inverse_std) const {
+        return {mean, inverse_std * weight.read(c, image_dtype, /*if_absent=*/1), bias.read(c, image_dtype)};
     }
 
-    // These two compute in the type of their arguments, and round only what they store.
+    // The next two compute in N, the type of their arguments, and round only what they store.
+
+    // Writes `stats`, and returns the coefficients.
     template <class N>
-    INLINE Affine<A> normalise(Long c, N mean, N variance, N count, bool saves) const {
+    INLINE ForwardCoefficients<A> from_variance(Long c, N mean, N variance, N count, bool stores) const {
         const A inverse_std = 1 / sqrt(variance + N(eps));
-        if (saves) stats[c] = mean, stats[channels + c] = inverse_std, stats[2 * channels + c] = count;
-        return affine(c, mean, inverse_std);
+        if (stores) stats[c] = mean, stats[channels + c] = inverse_std, stats[2 * channels + c] = count;
+        return coefficients(c, mean, inverse_std);
     }
 
-    // If it `saves`, it writes a channel's batch statistics and moves the running ones toward them.
+    // Finishes a channel in training: it also moves the running statistics toward those of the batch.
     template <class N>
-    INLINE Affine<A> conclude(Long c, N count, N mean, N deviations, bool saves = true) const {
-        if (saves && running_mean.data && count > 1) {  // No one process can check a joined batch's size.
+    INLINE ForwardCoefficients<A> finish(Long c, N count, N mean, N squared_deviations,
+                                         bool stores = true) const {
+        // One value has no unbiased variance. The host rejects such a batch, but it cannot know the size of a
+        // batch that spans processes.
+        if (stores && running_mean.data && count > 1) {
             const N rate = cumulative ? 1 / N(*counter) : N(momentum);
-            const N unbiased = deviations / (count - 1);
-            const A old_mean = running_mean.read(c, as_image), old_var = running_var.read(c, as_image);
-            running_mean.write(c, as_image, (1 - rate) * old_mean + rate * mean);
-            running_var.write(c, as_image, (1 - rate) * old_var + rate * unbiased);
+            const N unbiased = squared_deviations / (count - 1);
+            const A old_mean = running_mean.read(c, image_dtype), old_var = running_var.read(c, image_dtype);
+            running_mean.write(c, image_dtype, (1 - rate) * old_mean + rate * mean);
+            running_var.write(c, image_dtype, (1 - rate) * old_var + rate * unbiased);
         }
-        return normalise(c, mean, deviations / count, count, saves);
+        return from_variance(c, mean, squared_deviations / count, count, stores);
     }
 
-    INLINE Affine<A> conclude(Long c, const Moments<A>& total, bool saves = true) const {
-        return conclude(c, total.count, total.mean(), total.squared_deviations(), saves);
+    INLINE ForwardCoefficients<A> finish(Long c, const Moments<A>& total, bool stores = true) const {
+        return finish(c, total.count, total.mean(), total.squared_deviations(), stores);
     }
 
-    // Concludes from `gathered[processes, 3, C]`, in double so that every backend rounds alike.
-    INLINE void join(Long c, const A* gathered, Long processes) const {
-        const auto field = [&](Long process, int index) -> double {
-            return gathered[(3 * process + index) * channels + c];
+    // Finishes a channel from the statistics of all processes, `gathered[processes, 3, C]`. It computes in
+    // double, so that every backend rounds to the same result.
+    INLINE void finish_distributed(Long c, const A* gathered, Long processes) const {
+        enum { COUNT, MEAN, SQUARED_DEVIATIONS };
+        const auto read = [&](Long process, int field) -> double {
+            return gathered[(3 * process + field) * channels + c];
         };
-        double count = 0, centre = 0, excess = 0, deviations = 0;
+        // The centre is the mean of the first process that has any values.
+        double count = 0, centre = 0, sum = 0, squared_deviations = 0;
 #pragma unroll 1
         for (Long p = 0; p < processes; ++p) {
-            if (count == 0) centre = field(p, 1);
-            count += field(p, 0), excess += field(p, 0) * (field(p, 1) - centre);
+            if (count == 0) centre = read(p, MEAN);
+            count += read(p, COUNT), sum += read(p, COUNT) * (read(p, MEAN) - centre);
         }
-        const double mean = centre + excess / count;
+        const double mean = centre + sum / count;
 #pragma unroll 1
         for (Long p = 0; p < processes; ++p)
-            deviations += field(p, 2) + field(p, 0) * (field(p, 1) - mean) * (field(p, 1) - mean);
-        conclude(c, count, mean, deviations);
+            squared_deviations += read(p, SQUARED_DEVIATIONS) +
+                                  read(p, COUNT) * (read(p, MEAN) - mean) * (read(p, MEAN) - mean);
+        finish(c, count, mean, squared_deviations);
     }
 };
 
 template <class T>
-struct Forward {
+struct ForwardArgs {
     const T *x, *residual;
     T* y;
-    unsigned char* mask;
-    Layer<T> layer;
+    unsigned char* mask;  // one bit for each element of y, set where ReLU let its input through
+    ForwardLayer<T> layer;
     INT stage, activation;
-    Tiling tiling;
+    WalkPlan walk;
     Strides residual_strides;
 };
 
+// Reads the block's tile of x once. Each leader gets the moments of its segment.
 template <class T, int V, bool COLUMNS>
-INLINE Moments<Acc<T>> measure(const Walk<T, V, COLUMNS>& walk, const T* x) {
+INLINE Moments<Acc<T>> tile_moments(const Walk<T, V, COLUMNS>& walk, const T* x) {
     using A = Acc<T>;
-    constexpr int LANES = Walk<T, V, COLUMNS>::LANES;
-    Moments<A> moments[LANES] = {};
+    constexpr int CHANNELS = Walk<T, V, COLUMNS>::THREAD_CHANNELS;
+    Moments<A> moments[CHANNELS] = {};
     const auto input = walk.cursor(x);
-    walk.template sweep<4>(
-        [&](const Spot& spot) {
-            Pack<T, V> pack;
-            input.load(pack, spot);
-            return pack;
+    walk.template for_each_access<4>(
+        [&](const Access& access) {
+            Vector<T, V> vector;
+            input.load(vector, access);
+            return vector;
         },
-        [&](const Spot& spot, const Pack<T, V>& pack) {
+        [&](const Access& access, const Vector<T, V>& vector) {
             A values[V];
-            pack.get(values);
-            if (V > 1 && spot.lanes == ALL_LANES<V> && moments[0].count > 0) {
-                unrolled<V>([&](int i) { moments[i % LANES].add(values[i]); });
-                unrolled<LANES>([&](int i) { moments[i].count += V / LANES; });
-            } else if (spot.lanes) {
+            vector.get(values);
+            // The fast path takes a full vector, once an earlier one has set the centres.
+            if (V > 1 && access.valid == ALL_VALID<V> && moments[0].count > 0) {
+                unrolled<V>([&](int i) { moments[i % CHANNELS].add(values[i]); });
+                unrolled<CHANNELS>([&](int i) { moments[i].count += V / CHANNELS; });
+            } else if (access.valid) {
                 unrolled<V>([&](int i) {
-                    Moments<A>& lane = moments[i % LANES];
-                    if (spot.lanes >> i & 1) {
-                        if (lane.count == 0) lane.centre = values[i];
-                        lane.add(values[i]), lane.count += 1;
+                    Moments<A>& channel = moments[i % CHANNELS];
+                    if (access.valid >> i & 1) {
+                        if (channel.count == 0) channel.centre = values[i];
+                        channel.add(values[i]), channel.count += 1;
                     }
                 });
             }
         },
-        [&](int batches) {  // The mean settles, so the centre follows it ever more rarely.
-            const bool power_of_four = (batches & (batches - 1)) == 0 && batches & 0x55555555;
-            if (power_of_four) unrolled<LANES>([&](int i) { moments[i].recentre(); });
+        // The mean moves less and less as values accumulate, so recentre only after 1, 4, 16, ... groups.
+        [&](int groups) {
+            const bool power_of_four = (groups & (groups - 1)) == 0 && groups & 0x55555555;
+            if (power_of_four) unrolled<CHANNELS>([&](int i) { moments[i].recentre(); });
         });
-    return walk.tiling.fold(moments, fold_scratch<Moments<A>, A>());
+    return walk.plan.reduction.reduce(moments, reduction_scratch<Moments<A>, A>());
 }
 
-// Records which of `z` are above zero. The 8 / V threads that share a byte pool their bits. A byte that
-// straddles two planes has two owners, and each changes only its own bits, by integer atomics.
+// Sets the mask's bit for each valid element of `z` that is positive or NaN. The whole warp must call it.
+//
+// A byte covers 8 / V neighbouring threads, which combine their bits by shuffles. One register carries both
+// the values, in bits 0 to 7, and which of them are valid, in bits 8 to 15. If all 8 are valid, the first of
+// those threads stores the byte. Otherwise the byte lies at the end of a plane, and another block may own the
+// rest. Each then clears and sets only its own bits, with integer atomics on the surrounding 4-byte word.
 template <class A, int V>
-INLINE void write_mask(unsigned char* byte, const A (&z)[V], unsigned lanes) {
+INLINE void write_mask(unsigned char* byte, const A (&z)[V], unsigned valid) {
     unsigned bits = 0;
     unrolled<V>([&](int i) { bits |= z[i] <= 0 ? 0 : 1u << i; });
-    const int place = threadIdx.x % (8 / V) * V;
-    bits = ((bits & lanes) | lanes << 8) << place;
+    const int first_bit = threadIdx.x % (8 / V) * V;
+    bits = ((bits & valid) | valid << 8) << first_bit;
 #pragma unroll
-    for (int distance = 1; distance < 8 / V; distance *= 2) bits |= from_lane(bits, distance);
+    for (int distance = 1; distance < 8 / V; distance *= 2) bits |= shuffle_xor(bits, distance);
     const unsigned owned = bits >> 8;
-    if (place == 0 && owned == 0xff) {
+    if (first_bit == 0 && owned == 0xff) {
         *byte = bits;
-    } else if (place == 0 && owned) {
-        const int within = misalignment(byte) % 4;
-        unsigned* word = reinterpret_cast<unsigned*>(byte - within);
-        atomicAnd(word, ~(owned << 8 * within));
-        atomicOr(word, (bits & 0xff) << 8 * within);
+    } else if (first_bit == 0 && owned) {
+        const int byte_in_word = misalignment(byte) % 4;
+        unsigned* word = reinterpret_cast<unsigned*>(byte - byte_in_word);
+        atomicAnd(word, ~(owned << 8 * byte_in_word));
+        atomicOr(word, (bits & 0xff) << 8 * byte_in_word);
     }
 }
 
-// A block owns a tile (see batch_norm_walk.cuh). REDUCE reads x once and writes a partial per slot.
-// APPLY and FROZEN read x and the residual once and write y once. MERGE_AND_APPLY first merges the
-// partials of its own channels. WHOLE does it all for channels that it owns entirely, and reads x the
-// second time from cache.
+// A block owns a tile (see walk.cuh). It first finds its channels' coefficients, in a way that depends on the
+// stage. Every stage but REDUCE then reads x and the residual once, and writes y once.
+//
+//     REDUCE           Reads x once, writes a partial for each segment, and stops.
+//     APPLY            Takes the statistics that `batch_norm_statistics` wrote.
+//     MERGE_AND_APPLY  Merges the partials of its own channels.
+//     SINGLE_LAUNCH    Owns entire channels, and reads x twice, the second time from cache.
+//     FROZEN           Takes the running statistics.
+//
+// The vectorized column walk keeps V sets of coefficients in each thread, so it is given more registers.
 template <class T, int V, bool COLUMNS>
-KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const Forward<T> a) {
+KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T> args) {
     using A = Acc<T>;
-    constexpr int LANES = Walk<T, V, COLUMNS>::LANES;
-    const Walk<T, V, COLUMNS> walk(a.tiling);
-    const Layer<T>& layer = a.layer;
-    Affine<A>* table = slot_table<Affine<A>>();
-    const int c = walk.led_channel();
+    constexpr int CHANNELS = Walk<T, V, COLUMNS>::THREAD_CHANNELS;
+    const Walk<T, V, COLUMNS> walk(args.walk);
+    const ForwardLayer<T>& layer = args.layer;
+    const BlockReduction& teams = args.walk.reduction;
+    ForwardCoefficients<A>* table = segment_table<ForwardCoefficients<A>>();
+    const int c = walk.team_channel();
 
-    if (a.stage != APPLY && a.stage != FROZEN) {
+    if (args.stage != APPLY && args.stage != FROZEN) {
         Moments<A> total;
-        if (a.stage == MERGE_AND_APPLY) {
-            total = walk.merge_few(layer.partials + c);
+        if (args.stage == MERGE_AND_APPLY) {
+            total = walk.merge_partials(layer.partials + c);
         } else {
-            total = measure(walk, a.x);
+            total = tile_moments(walk, args.x);
             if (layer.counter && blockIdx.x == 0 && threadIdx.x == 0) *layer.counter += 1;
         }
-        if (a.stage == REDUCE) {
-            if (walk.leads()) layer.partials[walk.partial_index()] = total;
+        if (args.stage == REDUCE) {
+            if (walk.is_leader()) layer.partials[walk.partial_index()] = total;
             return;
         }
-        if (walk.leads()) table[a.tiling.fold.slot()] = layer.conclude(c, total, walk.publishes());
-    } else if (walk.leads()) {
-        const bool saves = layer.stats && walk.publishes();
-        table[a.tiling.fold.slot()] =
-            a.stage == APPLY ? layer.affine(c, layer.stats[c], layer.stats[layer.channels + c])
-                             : layer.normalise(c, layer.running_mean.read(c, layer.as_image),
-                                               layer.running_var.read(c, layer.as_image), A(0), saves);
+        if (walk.is_leader()) table[teams.team_segment()] = layer.finish(c, total, walk.is_channel_writer());
+    } else if (walk.is_leader()) {
+        const bool stores = layer.stats && walk.is_channel_writer();
+        table[teams.team_segment()] =
+            args.stage == APPLY
+                ? layer.coefficients(c, layer.stats[c], layer.stats[layer.channels + c])
+                : layer.from_variance(c, layer.running_mean.read(c, layer.image_dtype),
+                                      layer.running_var.read(c, layer.image_dtype), /*count=*/A(0), stores);
     }
 
-    Affine<A> affine[LANES];
-    walk.distribute(table, affine);
+    ForwardCoefficients<A> coefficients[CHANNELS];
+    walk.read_table(table, coefficients);
     struct Inputs {
-        Pack<T, V> x, residual;
+        Vector<T, V> x, residual;
     };
     const A slope = layer.slope;
-    const auto x = walk.cursor(a.x), skip = walk.cursor(a.residual, a.residual_strides);
-    const auto y = walk.cursor(a.y);
-    unsigned char* mask = a.mask + (walk.origin >> 3);
-    walk.template sweep<4>(
-        [&](const Spot& spot) {
+    const auto x = walk.cursor(args.x), residual = walk.cursor(args.residual, args.residual_strides);
+    const auto y = walk.cursor(args.y);
+    unsigned char* mask = args.mask + (walk.origin >> 3);
+    walk.template for_each_access<4>(
+        [&](const Access& access) {
             Inputs inputs;
-            x.load(inputs.x, spot);
-            if (a.residual) skip.load(inputs.residual, spot);
+            x.load(inputs.x, access);
+            if (args.residual) residual.load(inputs.residual, access);
             return inputs;
         },
-        [&](const Spot& spot, const Inputs& inputs) {
-            A z[V], residual[V];
+        [&](const Access& access, const Inputs& inputs) {
+            A z[V], addend[V];
             inputs.x.get(z);
             unrolled<V>([&](int i) {
-                const Affine<A>& lane = affine[i % LANES];
-                z[i] = (z[i] - lane.mean) * lane.scale + lane.bias;
+                const ForwardCoefficients<A>& channel = coefficients[i % CHANNELS];
+                z[i] = (z[i] - channel.mean) * channel.scale + channel.bias;
             });
-            if (a.residual) {
-                inputs.residual.get(residual);
-                unrolled<V>([&](int i) { z[i] += residual[i]; });
+            if (args.residual) {
+                inputs.residual.get(addend);
+                unrolled<V>([&](int i) { z[i] += addend[i]; });
             }
-            if (V > 1 && a.mask) write_mask(advance(mask, walk.mask_bit(spot) >> 3), z, spot.lanes);
-            activate(z, a.activation, slope);
-            store_rounded(y.at(spot), z, spot.lanes);
+            if (V > 1 && args.mask) write_mask(advance(mask, walk.mask_bit(access) >> 3), z, access.valid);
+            activate(z, args.activation, slope);
+            store_rounded(y.address(access), z, access.valid);
         },
         [](int) {});
 }
 
+// SyncBatchNorm launches this kernel twice, with an all-gather in between: first with `local`, and then with
+// `gathered`. The three rows of both are the count, the mean and the sum of squared deviations.
 template <class T>
-struct Statistics {
-    const Acc<T>* gathered;  // [processes, 3, C]: read in place of the partials, if given
-    Acc<T>* local;           // [3, C]: written in place of the statistics, if given
-    Layer<T> layer;
-    Merging merging;
+struct StatisticsArgs {
+    const Acc<T>* gathered;  // [processes, 3, C]. If it is given, it is read instead of the partials.
+    Acc<T>* local;           // [3, C]. If it is given, it is written instead of finishing the channels.
+    ForwardLayer<T> layer;
+    MergePlan merge;
 };
 
-// A block owns a few channels, and reads each of their partials once.
+// A block owns a few channels. It reads each of their partials once, and finishes them.
 template <class T>
-KERNEL(4) batch_norm_statistics(const Statistics<T> a) {
+KERNEL(4) batch_norm_statistics(const StatisticsArgs<T> args) {
     using A = Acc<T>;
-    const Long channels = a.layer.channels;
-    if (a.gathered) {  // There are few, so a thread takes a channel.
-        const Long c = Long(blockIdx.x) * a.merging.fold.slots + threadIdx.x;
-        if (threadIdx.x < a.merging.fold.slots && c < channels) a.layer.join(c, a.gathered, a.merging.parts);
+    const Long channels = args.layer.channels;
+    if (args.gathered) {  // There are few processes, so one thread takes a whole channel.
+        const Long c = Long(blockIdx.x) * args.merge.reduction.segments + threadIdx.x;
+        if (threadIdx.x < args.merge.reduction.segments && c < channels)
+            args.layer.finish_distributed(c, args.gathered, /*processes=*/args.merge.partial_count);
         return;
     }
-    a.merging.template run<Moments<A>, A>(
-        [&](Long part, Long c) { return a.layer.partials[part * channels + c]; },
+    args.merge.template run<Moments<A>, A>(
+        [&](Long i, Long c) { return args.layer.partials[i * channels + c]; },
         [&](Long c, const Moments<A>& total) {
-            if (a.local) {
-                a.local[c] = total.count, a.local[channels + c] = total.mean();
-                a.local[2 * channels + c] = total.squared_deviations();
+            if (args.local) {
+                args.local[c] = total.count, args.local[channels + c] = total.mean();
+                args.local[2 * channels + c] = total.squared_deviations();
             } else {
-                a.layer.conclude(c, total);
+                args.layer.finish(c, total);
             }
         });
 }

@@ -1,263 +1,253 @@
-// How a batch norm block walks its share of a tensor, and folds its threads' totals into channels.
+// Which elements a batch norm block and each of its threads visit, and in what order.
 //
-// By COLUMNS, the tensor is a matrix with rows of whole pixels (channels_last) or whole images (small
-// NCHW planes), several to a row where that makes the row a multiple of 8 elements. A "slot" is one
-// channel's stretch of a row. A block owns some slots of some rows, and each thread keeps to one
-// column of packs, so each of its lanes stays in one channel.
+// Batch norm needs to know each element's channel. To make that free, a thread meets the same channels in
+// every iteration, and keeps their sums or coefficients in registers. There are two ways to arrange that, and
+// the template argument COLUMNS chooses between them. tiling.py decides, and sizes the tiles.
 //
-// Otherwise a block owns one channel of some images, or a piece of one plane. Packs start at multiples
-// of 8 elements, and lanes that belong to a neighbouring plane are left out.
+// THE COLUMN WALK (COLUMNS is true) serves channels_last, and NCHW with small planes. It treats the tensor as
+// a row-major matrix in which each column belongs to one channel. A row is one pixel in channels_last, or one
+// image in NCHW. Several of those share a row where that is needed to make its length a multiple of 8, so
+// that rows start on a vector and on a byte of the ReLU mask. A "segment" is the consecutive columns of one
+// channel. Both of these have rows of 24 elements, which is 3 vectors of a half type:
+//
+//     channels_last, C = 12. A row is 2 pixels, and has 24 segments of width 1.
+//         channel   | 0 1 2 3 4 5 6 7 | 8 9 10 11 0 1 2 3 | 4 5 6 7 8 9 10 11 |
+//
+//     NCHW, C = 3, 2x2 planes. A row is 2 images, and has 6 segments of width 4.
+//         channel   | 0 0 0 0 1 1 1 1 | 2 2  2  2 0 0 0 0 | 1 1 1 1 2 2  2  2 |
+//
+// A block owns some segments of some rows. Its threads form rows too, and move down the matrix together, so
+// each thread stays in one column of vectors. If the block had just 6 threads:
+//
+//         row 0     |    thread 0     |     thread 1      |     thread 2      |    iteration 0
+//         row 1     |    thread 3     |     thread 4      |     thread 5      |
+//         row 2     |    thread 0     |     thread 1      |     thread 2      |    iteration 1
+//         row 3     |    thread 3     |     thread 4      |     thread 5      |
+//
+// The plan presents this matrix as a tensor whose "images" are the rows, each with one pixel, and whose
+// channel stride is 1. That lets both walks use the same address arithmetic.
+//
+// THE PLANE WALK (COLUMNS is false) serves the other NCHW tensors. A block owns one channel of several
+// images, or a piece of one plane, and consecutive threads take consecutive vectors. In the terms above, the
+// block has one segment, and each thread is a row. A plane may start anywhere, so its range is rounded
+// outward to multiples of 8 elements, and the neighbours' elements are marked as not valid. A 7x7 plane of
+// channel 1 is the elements 49 to 97, which in a half type takes 7 vectors:
+//
+//         48                56                      96
+//         | . x x x x x x x | x x x x x x x x | ... | x x . . . . . . |
+//
+// With V = 1 both walks move single elements, and accept any strides and alignment. A row of the scalar
+// column walk is always one pixel.
+//
+// In every case, one column of the tile is a sequence of "accesses", numbered image by image. With R rows of
+// threads, the threads of row r make the accesses r, r + R, r + 2R and so on.
 
-#include "common/vector.cuh"
+#include "batch_norm/kernels/reduction.cuh"
 
-// In the order of `Stage` in batch_norm_plan.py.
-enum Stage { REDUCE, APPLY, MERGE_AND_APPLY, WHOLE, FROZEN };
-
-// The block's threads as `rows` rows of `slots` slots of `width` totals each.
-struct Fold {
-    INT slots, rows, team;
-    Divisor width;
-
-    // Teams of neighbouring threads take one slot each, and the first of a team leads it.
-    INLINE int slot() const { return threadIdx.x >> log2_of(team); }
-    INLINE int member() const { return threadIdx.x & (team - 1); }
-
-    // Merges in a fixed order. The leader of each slot gets that slot's total.
-    template <class Total, int LANES>
-    INLINE Total operator()(const Total (&totals)[LANES], Total* scratch) const {
-        const int pitch = blockDim.x + 1;  // odd, against bank conflicts
-#pragma unroll
-        for (int i = 0; i < LANES; ++i) scratch[i * pitch + threadIdx.x] = totals[i];
-        __syncthreads();
-        Total total = {};
-        constexpr int BATCH = LANES > 1 ? Total::BATCH : 1;  // A thread has about LANES totals to merge.
-        const int count = slot() < slots ? rows * int(width.value) : 0;
-#pragma unroll 1
-        for (int first = member(); first < count; first += BATCH * team) {
-            Total loaded[BATCH] = {};
-            unrolled<BATCH>([&](int b) {
-                int row = first + b * team;
-                if (row >= count) return;
-                const int within = width.split(row);
-                const unsigned entry = (row * slots + slot()) * int(width.value) + within;
-                loaded[b] = scratch[entry % LANES * pitch + entry / LANES];
-            });
-            total.merge(loaded);
-        }
-#pragma unroll 1
-        for (int distance = 1; distance < team; distance *= 2) total.merge(total.of_lane(distance));
-        return total;
-    }
-};
-
-struct Tiling {
+// The same for all blocks. `Tiling.walk_plan` in tiling.py fills it in.
+struct WalkPlan {
     Divisor channels;
-    INT row_slots;
-    Long images, pixels;
-    INT block_images, block_pixels;
-    Divisor tiles, pieces;  // blocks across a row's slots, and along a plane
-    Divisor image_steps;    // packs that a block takes from one image
-    Divisor row_threads;
-    INT parts;     // for MERGE_AND_APPLY, the partials of each channel
-    INT reversed;  // start from the end, which the pass before has left in L2
-    Fold fold;
-    Strides dense;
+    INT row_segments;  // in a row of the whole matrix: a multiple of `channels`
+    Long images, plane_size;
+    INT block_images, block_pixels;  // the size of a tile, with `reduction.segments`
+    Divisor column_tiles;            // tiles across a row
+    Divisor plane_pieces;            // tiles along a plane
+    Divisor accesses_per_image;      // in one column of a tile
+    Divisor row_threads;             // threads across a tile
+    INT partial_count;               // for MERGE_AND_APPLY: the partials of each channel
+    INT reversed;                    // whether to start at the end, which the previous launch has left in L2
+    BlockReduction reduction;
+    Strides dense_strides;  // of x, and of every image tensor that is written
 };
 
-// One pack, counted from the block's first image and pixel.
-struct Spot {
+// One vector of a thread's column. `image` and `pixel` count from the start of the tile. In the plane walk
+// `pixel` is negative for a vector that starts in the previous plane.
+struct Access {
     int image, pixel;
-    unsigned lanes;
+    unsigned valid;  // see common/vector.cuh; 0 if the thread has nothing to do
 };
 
-// A tensor as one thread sees it. The plan keeps a tile's extent within 32 bits.
+// One thread's column of one tensor. The plan keeps tiles small enough for 32-bit offsets from `origin`, so
+// only the origin needs 64-bit arithmetic.
 template <class T, int V>
 struct Cursor {
     const Strides& strides;
     T* origin;
-    int room;  // elements from there to the tensor's end
+    int remaining;  // elements from the origin to the tensor's end
 
-    INLINE int offset(const Spot& spot) const {
-        return spot.image * unsigned(strides.image) + spot.pixel * (V > 1 ? 1 : unsigned(strides.pixel));
+    INLINE int offset(const Access& access) const {
+        return access.image * unsigned(strides.image) + access.pixel * (V > 1 ? 1 : unsigned(strides.pixel));
     }
-    INLINE T* at(const Spot& spot) const { return advance(origin, offset(spot)); }
+    INLINE T* address(const Access& access) const { return advance(origin, offset(access)); }
 
     template <class Element>
-    INLINE void load(Pack<Element, V>& pack, const Spot& spot) const {
-        pack.load(at(spot), spot.lanes, offset(spot) <= room - V);
+    INLINE void load(Vector<Element, V>& vector, const Access& access) const {
+        vector.load(address(access), access.valid, /*in_bounds=*/offset(access) <= remaining - V);
     }
 };
 
+// One thread's view of its block's tile.
 template <class T, int V, bool COLUMNS>
 struct Walk {
-    static constexpr int LANES = COLUMNS ? V : 1;  // channels that a thread can meet
+    // How many sets of sums or coefficients a thread keeps. Element i of a vector uses set
+    // `i % THREAD_CHANNELS`: in the column walk each has its own, and in the plane walk all use one.
+    static constexpr int THREAD_CHANNELS = COLUMNS ? V : 1;
 
-    const Tiling& tiling;
-    Long first_image, first_pixel, column, origin;
-    int part, first_slot, slots, row, thread_column, steps, length, room;
-    bool active;
-    bool on_packs;  // whether each of the block's planes starts and ends on a multiple of 8 elements
+    const WalkPlan& plan;
+    Long first_image, first_pixel;  // of the tile
+    Long column;                    // this thread's first, in the matrix. In the plane walk, the channel.
+    Long origin;                    // the dense tensors' offset of (first_image, column, first_pixel)
+    int split;                      // the block's index among those that own the same segments
+    int first_segment, segments;    // of the tile
+    int row, tile_column;           // this thread's row of threads, and its first column within the tile
+    int accesses;                   // in a column of the tile
+    int pixels;                     // that the tile takes from each plane
+    int remaining;                  // elements from `origin` to the dense tensors' end
+    bool active;                    // false for a thread that is left over below or beside the tile
+    bool planes_aligned;            // whether the tile's planes all start and end on multiples of 8 elements
 
-    INLINE Walk(const Tiling& t) : tiling(t) {
-        part = t.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-        first_slot = t.tiles.split(part) * t.fold.slots;
-        slots = least(t.fold.slots, t.row_slots - first_slot);
-        int group = part;
-        first_pixel = Long(t.pieces.split(group)) * t.block_pixels;
-        first_image = Long(group) * t.block_images;
-        length = least<Long>(t.block_pixels, t.pixels - first_pixel);
-        steps = int(least<Long>(t.block_images, t.images - first_image)) * int(t.image_steps.value);
+    INLINE Walk(const WalkPlan& p) : plan(p) {
+        // The block's index is a flat index into [group of images, piece of the plane, column tile].
+        split = p.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+        first_segment = p.column_tiles.divmod(split) * p.reduction.segments;
+        segments = min_of(p.reduction.segments, p.row_segments - first_segment);
+        int image_group = split;
+        first_pixel = Long(p.plane_pieces.divmod(image_group)) * p.block_pixels;
+        first_image = Long(image_group) * p.block_images;
+        pixels = min_of<Long>(p.block_pixels, p.plane_size - first_pixel);
+        const int images = min_of<Long>(p.block_images, p.images - first_image);
+        accesses = images * int(p.accesses_per_image.value);
+
         row = threadIdx.x;
-        thread_column = COLUMNS ? t.row_threads.split(row) * V : 0;
-        column = Long(first_slot) * int(t.fold.width.value) + thread_column;
-        active = !COLUMNS || (row < t.fold.rows && thread_column < slots * int(t.fold.width.value));
-        origin = t.dense.at(first_image, column, first_pixel);
-        room = t.dense.room(origin);
-        on_packs = ((int(origin) | int(t.dense.image) | length) & 7) == 0;
+        tile_column = COLUMNS ? p.row_threads.divmod(row) * V : 0;
+        column = Long(first_segment) * int(p.reduction.width.value) + tile_column;
+        active =
+            !COLUMNS || (row < p.reduction.rows && tile_column < segments * int(p.reduction.width.value));
+        origin = p.dense_strides.offset(first_image, column, first_pixel);
+        remaining = p.dense_strides.remaining(origin);
+        planes_aligned = ((int(origin) | int(p.dense_strides.image) | pixels) & 7) == 0;
     }
 
+    // ---- Addresses ----
+
+    // For a dense tensor.
     template <class Element>
     INLINE Cursor<Element, V> cursor(Element* tensor) const {
-        return {tiling.dense, tensor + origin, room};
+        return {plan.dense_strides, tensor + origin, remaining};
     }
+    // For an input that has strides of its own.
     INLINE Cursor<const T, V> cursor(const T* tensor, const Strides& strides) const {
-        const Long first = strides.at(first_image, column, first_pixel);
-        return {strides, tensor + first, strides.room(first)};
+        const Long first = strides.offset(first_image, column, first_pixel);
+        return {strides, tensor + first, strides.remaining(first)};
     }
 
-    // The place of a pack's first lane in the ReLU mask, in bits from `mask + origin / 8`.
-    INLINE int mask_bit(const Spot& spot) const { return dense_offset(spot) + (int(origin) & 7); }
-    INLINE int dense_offset(const Spot& spot) const { return Cursor<T, V>{tiling.dense}.offset(spot); }
-
-    // Whether this thread speaks for a slot, and for which.
-    INLINE bool leads() const { return tiling.fold.member() == 0 && tiling.fold.slot() < slots; }
-    INLINE int led_slot() const { return first_slot + tiling.fold.slot(); }
-    INLINE int led_channel() const {
-        int slot = led_slot();
-        return tiling.channels.split(slot);
+    INLINE int dense_offset(const Access& access) const {
+        return Cursor<T, V>{plan.dense_strides}.offset(access);
     }
-    INLINE Long partial_index() const { return Long(part) * tiling.row_slots + led_slot(); }
 
-    // Whether this thread is the one in the grid that writes its channel's results.
-    INLINE bool publishes() const { return leads() && part == 0 && led_slot() == led_channel(); }
+    // The ReLU mask has one bit for each element of a dense tensor, in memory order. This is the bit of a
+    // vector's first element, counted from the byte `mask + origin / 8`.
+    INLINE int mask_bit(const Access& access) const { return dense_offset(access) + (int(origin) & 7); }
 
-    // Adds up the few partials of each slot's channel. The whole block calls it, and leaders get the totals.
-    // `partials` points to the first one of `led_channel`.
+    // ---- Per-channel work ----
+    //
+    // Each segment has a leader (see reduction.cuh), which does the work that is needed once for a channel:
+    // it reads the parameters, computes the coefficients and puts them in the table in shared memory. The
+    // segment that a thread leads has nothing to do with the column that it walks.
+
+    INLINE bool is_leader() const {
+        return plan.reduction.rank() == 0 && plan.reduction.team_segment() < segments;
+    }
+    INLINE int team_segment() const { return first_segment + plan.reduction.team_segment(); }
+    INLINE int team_channel() const {
+        int segment = team_segment();
+        return plan.channels.divmod(segment);
+    }
+
+    // Where a leader writes its partial. The partials are [splits, row_segments]. A row holds each channel
+    // equally often and in order, so whoever merges them can read them as [partial_count, channels].
+    INLINE Long partial_index() const { return Long(split) * plan.row_segments + team_segment(); }
+
+    // Many leaders in the grid may compute the same results for a channel. Only this one stores them.
+    INLINE bool is_channel_writer() const {
+        return is_leader() && split == 0 && team_segment() == team_channel();
+    }
+
+    // For MERGE_AND_APPLY: each team adds up the partials of its channel, and the leader gets the total.
+    // `partials` points to the first one of `team_channel()`. The whole block calls it.
     template <class Total>
-    INLINE Total merge_few(const Total* partials) const {
+    INLINE Total merge_partials(const Total* partials) const {
         Total total = {};
-        constexpr int BATCH = 8;
-        const Fold& fold = tiling.fold;
-        const int channels = tiling.channels.value, parts = fold.slot() < slots ? tiling.parts : 0;
+        constexpr int UNROLL = 8;  // loads in flight
+        const BlockReduction& teams = plan.reduction;
+        const int channels = plan.channels.value;
+        const int count = teams.team_segment() < segments ? plan.partial_count : 0;
 #pragma unroll 1
-        for (int first = fold.member(); first < parts; first += BATCH * fold.team) {
-            Total loaded[BATCH];
-            unrolled<BATCH>([&](int b) {
-                const int index = first + b * fold.team;
-                loaded[b] = index < parts ? partials[Long(index) * channels] : Total{};
+        for (int first = teams.rank(); first < count; first += UNROLL * teams.team_size) {
+            Total loaded[UNROLL];
+            unrolled<UNROLL>([&](int u) {
+                const int index = first + u * teams.team_size;
+                loaded[u] = index < count ? partials[Long(index) * channels] : Total{};
             });
             total.merge(loaded);
         }
 #pragma unroll 1
-        for (int distance = 1; distance < fold.team; distance *= 2) total.merge(total.of_lane(distance));
+        for (int distance = 1; distance < teams.team_size; distance *= 2)
+            total.merge(total.from_lane_xor(distance));
         return total;
     }
 
-    // Hands each lane the table entry of its slot.
+    // Waits for the leaders to fill the table, and copies the entries of this thread's columns to registers.
     template <class Entry>
-    INLINE void distribute(const Entry* table, Entry (&entries)[LANES]) const {
+    INLINE void read_table(const Entry* table, Entry (&entries)[THREAD_CHANNELS]) const {
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < LANES; ++i)
-            entries[i] = table[active ? tiling.fold.width.quotient(thread_column + i) : 0];
+        for (int i = 0; i < THREAD_CHANNELS; ++i)
+            entries[i] = table[active ? plan.reduction.width.quotient(tile_column + i) : 0];
     }
 
-    INLINE Spot spot(int step) const {
-        const int own_steps = active ? steps : 0;
-        Spot spot = {step, 0, 0};
+    // ---- The loop ----
+
+    // Finds access number `index` of this thread's column.
+    INLINE Access locate(int index) const {
+        const int own_accesses = active ? accesses : 0;
+        Access access = {index, 0, 0};
         if constexpr (V == 1) {
-            spot.pixel = tiling.image_steps.split(spot.image);
-            spot.lanes = spot.pixel < length;
+            access.pixel = plan.accesses_per_image.divmod(access.image);
+            access.valid = access.pixel < pixels;
         } else if constexpr (COLUMNS) {
-            spot.lanes = (1u << clamp(room - dense_offset(spot), 0, V)) - 1;
-        } else if (on_packs) {
-            spot.pixel = tiling.image_steps.split(spot.image) * V;
-            spot.lanes = spot.pixel < length ? ALL_LANES<V> : 0;
+            // There is one access for each row. The tensor may end partway through the last row.
+            access.valid = (1u << clamp(remaining - dense_offset(access), 0, V)) - 1;
+        } else if (planes_aligned) {
+            access.pixel = plan.accesses_per_image.divmod(access.image) * V;
+            access.valid = access.pixel < pixels ? ALL_VALID<V> : 0;
         } else {
-            const int pack = tiling.image_steps.split(spot.image);
-            spot.pixel = pack * V - (mask_bit(spot) & 7);
-            spot.lanes = lanes_within<V>(spot.pixel, length);
+            const int vector = plan.accesses_per_image.divmod(access.image);
+            // `access.pixel` is still 0, so `mask_bit` is that of the plane's first element. Its low bits say
+            // how far the plane starts past a multiple of 8 elements.
+            access.pixel = vector * V - (mask_bit(access) & 7);
+            access.valid = valid_within<V>(access.pixel, pixels);
         }
-        spot.lanes &= step < own_steps ? ~0u : 0;
-        return spot;
+        access.valid &= index < own_accesses ? ~0u : 0;
+        return access;
     }
 
-    // Calls `load` for BATCH packs, so that they are in flight together, then `use` for each, then
-    // `settle(batches so far)` if more follow. All threads make the same number of calls, with no lanes
-    // where they have no work.
-    template <int BATCH, class Load, class Use, class Settle>
-    INLINE void sweep(Load load, Use use, Settle settle) const {
-        const int rows = tiling.fold.rows;
+    // Visits this thread's accesses in groups of UNROLL. It calls `load(access)` for a whole group first, so
+    // that the loads are in flight together, and then `use(access, what load returned)` for each. If another
+    // group follows, it calls `between(number of groups done)`. All threads make the same calls, with nothing
+    // valid where they have no work, so `use` may shuffle.
+    template <int UNROLL, class Load, class Use, class Between>
+    INLINE void for_each_access(Load load, Use use, Between between) const {
+        const int rows = plan.reduction.rows;
 #pragma unroll 1
-        for (int first = 0, batches = 1; first < steps; first += BATCH * rows, ++batches) {
-            Spot spots[BATCH];
-            decltype(load(spots[0])) loaded[BATCH];
+        for (int first = 0, groups = 1; first < accesses; first += UNROLL * rows, ++groups) {
+            Access group[UNROLL];
+            decltype(load(group[0])) loaded[UNROLL];
 #pragma unroll
-            for (int b = 0; b < BATCH; ++b) loaded[b] = load(spots[b] = spot(first + b * rows + row));
+            for (int u = 0; u < UNROLL; ++u) loaded[u] = load(group[u] = locate(first + u * rows + row));
 #pragma unroll
-            for (int b = 0; b < BATCH; ++b) use(spots[b], loaded[b]);
-            if (first + BATCH * rows < steps) settle(batches);
+            for (int u = 0; u < UNROLL; ++u) use(group[u], loaded[u]);
+            if (first + UNROLL * rows < accesses) between(groups);
         }
-    }
-};
-
-// Shared memory holds a table with an entry per slot, and then the scratch space of a fold.
-constexpr int TABLE_VALUES = 5;
-
-template <class Entry>
-INLINE Entry* slot_table() {
-    return reinterpret_cast<Entry*>(shared_memory());
-}
-
-template <class Total, class A>
-INLINE Total* fold_scratch() {
-    return reinterpret_cast<Total*>(shared_memory() + blockDim.x * TABLE_VALUES * sizeof(A));
-}
-
-// Plans a launch that merges `parts` totals of each channel. A block owns `fold.slots` channels.
-struct Merging {
-    Long channels, parts;
-    Divisor slots;
-    Fold fold;
-
-    // Calls `conclude(channel, total)` once for each of the block's channels.
-    template <class Total, class A, class Read, class Conclude>
-    INLINE void run(Read read, Conclude conclude) const {
-        const Long first = Long(blockIdx.x) * fold.slots;
-        int row = threadIdx.x;
-        const Long channel = first + slots.split(row);
-        Total totals[1] = {};
-        if (channel < channels) {
-#pragma unroll 2
-            for (Long part = row; part < parts; part += fold.rows) totals[0].merge(read(part, channel));
-        }
-        const Total total = fold(totals, fold_scratch<Total, A>());
-        if (fold.member() == 0 && fold.slot() < fold.slots && first + fold.slot() < channels)
-            conclude(first + fold.slot(), total);
-    }
-};
-
-// A per-channel tensor holds either the image's type or its accumulator's.
-template <class T>
-struct Vector {
-    void* data;
-
-    INLINE Acc<T> read(Long c, bool as_image, Acc<T> absent = 0) const {
-        if (!data) return absent;
-        return as_image ? widen(static_cast<T*>(data)[c]) : static_cast<Acc<T>*>(data)[c];
-    }
-    INLINE void write(Long c, bool as_image, Acc<T> value) const {
-        if (data && as_image) assign(static_cast<T*>(data)[c], value);
-        if (data && !as_image) static_cast<Acc<T>*>(data)[c] = value;
     }
 };
