@@ -12,7 +12,8 @@ import sys
 from gpu_nn2d.triton_kernels import pad, softmax
 from gpu_nn2d.triton_kernels.batch_norm import backward, forward
 
-kernels = [pad.backward_kernel, softmax.forward_kernel, forward.normalize_kernel, backward.gradient_kernel]
+kernels = [pad.kernels.backward_kernel]
+kernels += [softmax.forward_kernel, forward.normalize_kernel, backward.gradient_kernel]
 print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
 """
 

@@ -20,7 +20,7 @@ from tests.triton_kernels.plans import int64_offsets
 # Tile sizes and other numbers that select no code.
 _SIZES = {"channels", "pixels", "columns", "rows", "held", "packed", "before", "after"}
 _SIZES |= {"table", "plane_vectors", "merged_slots"}
-_SIZES |= {"SEGMENTS", "EVEN", "ENTRIES"}
+_SIZES |= {"SEGMENTS", "FIXED_WIDTH", "TABLE_ENTRIES", "planes", "results", "splits"}
 
 
 def _parameters(cases, int64=False, capability=90):

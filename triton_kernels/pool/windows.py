@@ -1,213 +1,82 @@
-"""The pooling kernels in which a thread owns a result: small windows forward, and every backward pass."""
+"""The windows of adaptive average pooling, and what both passes compute from them.
 
+Along each axis, output `o` is the mean of its *window*: the inputs from `floor(o * inputs / outputs)` up to,
+but not including, `ceil((o + 1) * inputs / outputs)`. Neighbouring windows overlap unless the division is
+exact. With 10 inputs and 3 outputs:
+
+    input       0  1  2  3  4  5  6  7  8  9
+    output 0    x  x  x  x
+    output 1             x  x  x  x
+    output 2                      x  x  x  x
+
+In two dimensions, a window is a window of rows times a window of columns.
+
+Backward is a gather
+--------------------
+Each output owes `grad_output / area` to every input in its window. Scattering those terms, as stock torch
+does, takes a pass that zeroes `grad_input` and then atomic additions, because inputs 3 and 6 receive two
+terms. The kernels here read the drawing by columns instead. Each input sums the outputs whose windows hold
+it:
+
+    grad_input[2] = grad_output[0] / 4
+    grad_input[3] = grad_output[0] / 4 + grad_output[1] / 4
+
+So every element is written once, with no atomics, and its terms are always added in the same order.
+
+Those outputs need no search. They are the input's own window, by the same formula with the two sizes swapped:
+input 3 is held by the outputs from `floor(3 * 3 / 10) = 0` up to `ceil(4 * 3 / 10) = 2`. Both passes are thus
+sums over windows of a *source* tensor, one for each pixel of a *result*, and a kernel can serve both:
+
+    pass       source        result       divides
+    forward    x             y            each sum by the area of its window
+    backward   grad_output   grad_input   each term by the area that this output averaged in forward
+"""
+
+import math
 from typing import NamedTuple
 
 import triton
-import triton.language as tl
+import triton.language as tl  # noqa: F401  Triton's interpreter needs it in the module of every jit function.
 
-from .. import tiles, unspecialized
-from ..channel_loop import program_region
-from ..division import divide
-from ..positional import Value
-from ..resampling import split_pixels
-from ..tiles import Pixels
-
-# How an axis's windows lie, where it has no more outputs than inputs.
-SINGLE = tl.constexpr(0)  # one window
-DISJOINT = tl.constexpr(1)  # equal windows, side by side
-OVERLAPPING = tl.constexpr(2)  # an input may be in two
+from ..._plan_tools import cdiv
+from ..annotations import Indices
+from ..division import Divisor, divide
 
 
-class Taps(NamedTuple):
-    """The part of each window that `gather_kernel` loads at once."""
+class PlaneDivisors(NamedTuple):
+    """The sizes that define the windows of a pass, as a kernel takes them."""
 
-    rows: int
-    columns: int
-    whole: bool  # whether that is all of it
+    result_height: Divisor
+    result_width: Divisor
+    source_height: Divisor
+    source_width: Divisor
+
+
+class WindowRange(NamedTuple):
+    start: Indices
+    stop: Indices  # exclusive
 
 
 @triton.jit
-def window(index: Value, count: Value, length: Value) -> Value:
-    """Return where window `index` of `count` starts and stops among `length` positions.
-
-    With the roles of input and output swapped, it gives the outputs that an input feeds.
-    `count` and `length` are divisors.
-    """
-    start = index * length.size
-    return divide(start, count)[0], divide(start + length.size + count.size - 1, count)[0]
+def window(index: Indices, count: Divisor, length: Divisor) -> WindowRange:
+    """Return window number `index`, where `count` windows divide an axis of `length` positions."""
+    scaled = index * length.size
+    start = divide(scaled, count).quotient
+    stop = divide(scaled + length.size + count.size - 1, count).quotient
+    return WindowRange(start, stop)
 
 
 @triton.jit
-def window_size(index: Value, count: Value, length: Value) -> Value:
+def window_length(index: Indices, count: Divisor, length: Divisor) -> Indices:
     start, stop = window(index, count, length)
     return stop - start
 
 
-@triton.jit
-def gather_kernel(
-    source: Value,
-    result: Value,
-    BACKWARD: tl.constexpr,
-    TAPS: tl.constexpr,
-    longest: Value,
-    geometry: Value,
-    inner: Value,
-    sizes: Value,
-    divisors: Value,
-    source_strides: Value,
-    result_strides: Value,
-    TILE: tl.constexpr,
-    SOURCE: tl.constexpr,
-    RESULT: tl.constexpr,
-) -> None:
-    """A program writes some pixels in a range of channels, and reads their windows once.
-
-    Forward, it divides each sum by its window's area. BACKWARD, it divides each term by the area that the
-    term averaged.
-    """
-    tallest, widest = unspecialized.decode_ints(longest, TILE.int64_offsets)
-    height, width, source_height, source_width = unspecialized.decode_divisors(geometry, TILE.int64_offsets)
-    source_strides = tiles.decode_strides(source_strides, TILE.int64_offsets)
-    result_strides = tiles.decode_strides(result_strides, TILE.int64_offsets)
-    pixels, start, stop, channel_count, within = program_region(sizes, divisors, TILE)
-    _, image, exists = pixels
-    within, lane, per_pixel = split_pixels(within, inner, TILE.int64_offsets)
-    row, column = divide(within, width)
-    top, bottom = window(row, height, source_height)
-    left, right = window(column, width, source_width)
-    corner = ((image * source_height.size + top) * source_width.size + left) * per_pixel + lane
-
-    for first in range(start, stop, TILE.channels):
-        channels = tiles.channels_at(first, channel_count, TILE)
-        read = tiles.clamp_channels(channels, channel_count, SOURCE)
-        total = tiles.zeros(source, TILE.channels, TILE.pixels)
-        # A loop of one constant turn vanishes. Offsets and weights then stay in registers across channels.
-        for first_i in range(0, 1 if TAPS.whole else tallest, TAPS.rows):
-            for first_j in range(0, 1 if TAPS.whole else widest, TAPS.columns):
-                terms = ()
-                for tap in tl.static_range(TAPS.rows * TAPS.columns):
-                    i, j = first_i + tap // TAPS.columns, first_j + tap % TAPS.columns
-                    in_window = exists & (top + i < bottom) & (left + j < right)
-                    places = Pixels(corner + (i * source_width.size + j) * per_pixel, image, in_window)
-                    terms += (tiles.load(source, source_strides, read, places, SOURCE),)
-                for tap in tl.static_range(TAPS.rows * TAPS.columns):
-                    term = terms[tap]
-                    if BACKWARD:
-                        tall = window_size(top + first_i + tap // TAPS.columns, source_height, height)
-                        wide = window_size(left + first_j + tap % TAPS.columns, source_width, width)
-                        term *= (1 / (tall * wide).to(term.dtype))[None, :]
-                    total += term
-        if not BACKWARD:
-            total *= (1 / ((bottom - top) * (right - left)).to(total.dtype))[None, :]
-        tiles.store(result, result_strides, channels, pixels, total, RESULT)
-
-
-@triton.jit
-def _feeds(index: Value, inputs: Value, outputs: Value, KIND: tl.constexpr) -> Value:
-    """Return the outputs that an input feeds, each with the number that its gradient is divided by."""
-    if KIND == SINGLE:
-        taps = ((tl.zeros_like(index), inputs.size),)
-    else:
-        first = divide(index * outputs.size, inputs)[0]
-        if KIND == DISJOINT:
-            taps = ((first, divide(inputs.size, outputs)[0]),)
-        else:
-            # An input in one window takes half of it twice, which spares the loop a mask for each tap.
-            size = window_size(first, outputs, inputs)
-            second_start, second_stop = window(first + 1, outputs, inputs)
-            shared = second_start <= index
-            taps = (
-                (first, tl.where(shared, size, 2 * size)),
-                (first + shared, tl.where(shared, second_stop - second_start, 2 * size)),
-            )
-    return taps
-
-
-@triton.jit
-def _zone(index: Value, inputs: Value, outputs: Value) -> Value:
-    """Return `2 * o` for an input that feeds output `o` alone, and `2 * o + 1` if it feeds the next too."""
-    first, stop = window(index, inputs, outputs)
-    return first + stop - 1
-
-
-@triton.jit
-def _member(zone: Value, inputs: Value, outputs: Value) -> Value:
-    """Return the first input of a zone, or any input if the zone is empty."""
-    start = ((zone + 1) >> 1) * inputs.size + tl.where(zone & 1 == 0, outputs.size - 1, 0)
-    return tl.minimum(divide(start, outputs)[0], inputs.size - 1)
-
-
-@triton.jit
-def _tabulate(places: Value, sizes: Value, ENTRIES: tl.constexpr) -> Value:
-    """Return a place in each zone that these consecutive places touch, and which of those each one equals."""
-    image, row, column, exists = places
-    height, width, pooled_height, pooled_width = sizes
-    band = image * (2 * pooled_height.size) + _zone(row, height, pooled_height)
-    first_band = tl.min(band, 0)
-    entry = (band - first_band) * (2 * pooled_width.size) + _zone(column, width, pooled_width)
-
-    index = tl.arange(0, ENTRIES)
-    bands = first_band + divide(index >> 1, pooled_width)[0]
-    images = divide(bands >> 1, pooled_height)[0]
-    rows = _member(bands - images * (2 * pooled_height.size), height, pooled_height)
-    columns = _member(index - (bands - first_band) * (2 * pooled_width.size), width, pooled_width)
-    return (images, rows, columns, index <= tl.max(tl.where(exists, entry, 0), 0)), entry.to(tl.int32)
-
-
-@triton.jit
-def spread_kernel(
-    grad_output: Value,
-    grad_input: Value,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ENTRIES: tl.constexpr,
-    geometry: Value,
-    inner: Value,
-    sizes: Value,
-    divisors: Value,
-    grad_strides: Value,
-    grad_input_strides: Value,
-    TILE: tl.constexpr,
-    GRAD: tl.constexpr,
-    GRAD_INPUT: tl.constexpr,
-) -> None:
-    """The backward pass of shrinking. A program writes some pixels in a range of channels, once.
-
-    An input feeds at most four outputs, so their places and weights stay in registers across channels.
-    With ENTRIES, windows are so large that few pixels differ. It computes a table of those, and looks up all.
-    """
-    axes = unspecialized.decode_divisors(geometry, TILE.int64_offsets)
-    height, width, pooled_height, pooled_width = axes
-    grad_strides = tiles.decode_strides(grad_strides, TILE.int64_offsets)
-    grad_input_strides = tiles.decode_strides(grad_input_strides, TILE.int64_offsets)
-    pixels, start, stop, channel_count, within = program_region(sizes, divisors, TILE)
-    _, image, exists = pixels
-    within, lane, per_pixel = split_pixels(within, inner, TILE.int64_offsets)
-    row, column = divide(within, width)
-    if ENTRIES > 0:
-        places, entry = _tabulate((image, row, column, exists), axes, ENTRIES)
-        image, row, column, exists = places
-        entry = (tl.arange(0, TILE.channels)[:, None] * ENTRIES + entry[None, :]).reshape(
-            TILE.channels * TILE.pixels
-        )
-    rows = _feeds(row, height, pooled_height, ROWS)
-    columns = _feeds(column, width, pooled_width, COLUMNS)
-
-    one = tiles.zeros(grad_output, 1, row.shape[0]) + 1
-    taps = ()
-    for i in tl.static_range(len(rows)):
-        for j in tl.static_range(len(columns)):
-            output = (image * pooled_height.size + rows[i][0]) * pooled_width.size + columns[j][0]
-            weight = one / (one * rows[i][1] * columns[j][1])
-            taps += ((Pixels(output * per_pixel + lane, image, exists), weight),)
-
-    for first in range(start, stop, TILE.channels):
-        channels = tiles.channels_at(first, channel_count, TILE)
-        read = tiles.clamp_channels(channels, channel_count, GRAD)
-        total = tiles.load(grad_output, grad_strides, read, Pixels(*taps[0][0]), GRAD) * taps[0][1]
-        for tap in tl.static_range(1, len(taps)):
-            total += tiles.load(grad_output, grad_strides, read, Pixels(*taps[tap][0]), GRAD) * taps[tap][1]
-        if ENTRIES > 0:
-            table = total.to(grad_input.dtype.element_ty).reshape(TILE.channels * ENTRIES)
-            total = tl.gather(table, entry, 0).reshape(TILE.channels, TILE.pixels)
-        tiles.store(grad_input, grad_input_strides, channels, pixels, total, GRAD_INPUT)
+def max_window_length(*, count: int, length: int) -> int:
+    """Return the length of the longest of `count` windows on an axis. This one runs on the host."""
+    if length % count == 0:
+        return length // count
+    # Before rounding, a window is `length / count` long. Rounding its start down adds at most this many
+    # `count`ths of a position.
+    max_lead = count - math.gcd(length, count)
+    return min(cdiv(length + max_lead, count), length)
