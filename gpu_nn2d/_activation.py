@@ -27,8 +27,8 @@ def parse(activation: str | nn.Module | None) -> tuple[str | None, float]:
         return activation, _DEFAULT_SLOPE
     name = _MODULE_NAMES.get(type(activation))
     if name is None:
-        kinds = ", ".join(f"nn.{kind.__name__}" for kind in _MODULE_NAMES)
-        raise TypeError(f"activation must be None, a name or an instance of {kinds}, not {activation!r}")
+        classes = ", ".join(f"nn.{cls.__name__}" for cls in _MODULE_NAMES)
+        raise TypeError(f"activation must be None, a name or an instance of {classes}, not {activation!r}")
     if isinstance(activation, nn.LeakyReLU):
         return name, float(activation.negative_slope)
     if isinstance(activation, nn.GELU) and activation.approximate != "none":

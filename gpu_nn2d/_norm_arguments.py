@@ -22,8 +22,9 @@ class Running(Generic[T]):
 
     mean: T | None = None
     var: T | None = None
-    counter: T | None = None  # `num_batches_tracked`, which training raises by one
-    # A number or, in a schedule, its `Variable`. None is one over the raised counter: a cumulative average.
+    counter: T | None = None  # `num_batches_tracked`, which training increments
+    # A number or, in a schedule, its `Variable`. None means `1 / counter`, after the increment, which gives a
+    # cumulative average.
     momentum: Any = 0.0
 
 

@@ -20,11 +20,11 @@ class KnownToOpacus(nn.Module):
         return super().named_parameters(*args, **kwargs)
 
 
-def _register(kind: type) -> None:
+def _register(cls: type) -> None:
     validator = getattr(sys.modules.get("opacus.validators.module_validator"), "ModuleValidator", None)
-    if validator is None or KnownToOpacus not in kind.__bases__:  # Opacus passes users' subclasses anyway.
+    if validator is None or KnownToOpacus not in cls.__bases__:  # Opacus passes users' subclasses anyway.
         return
-    stock = kind.__bases__[-1]
+    stock = cls.__bases__[-1]
     for table in (validator.VALIDATORS, validator.FIXERS):
         if stock in table:
-            table[kind] = table[stock]
+            table[cls] = table[stock]

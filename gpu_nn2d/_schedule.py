@@ -1,10 +1,10 @@
 """A schedule lists what one pass of an op does on the GPU: its allocations and its launches.
 
-It is written once for each kind of call, from descriptions of the tensors, and then run for every call of
-that kind (`_ops/runner.py`). So planning may take its time, and a schedule holds no tensor.
+It is written from descriptions of the tensors and holds no tensor, so it serves every later call whose
+tensors have the same shapes, strides and dtypes (`_ops/runner.py`). So planning may take its time.
 
     schedule = Schedule(x.device)
-    source = schedule.input(signature(x))                  # the runner's first argument
+    source = schedule.input(signature_of(x))               # the runner's first argument
     y = schedule.empty(source.shape, source.dtype)         # allocated on each run
     schedule.launch(plan, source, y)
     schedule.results = (y,)
@@ -24,11 +24,11 @@ ALIGNMENT = 16  # bytes, of the widest access
 
 Shape = tuple[int, ...]
 # All that a schedule may depend on in a tensor: shape, strides, dtype, device, and whether it starts on a
-# 16-byte bound. Each call builds a few of these, and a named tuple would take twice as long.
+# 16-byte boundary. Each call builds a few of these, and a named tuple would take twice as long.
 Signature = tuple[Shape, Shape, torch.dtype, torch.device, bool]
 
 
-def signature(tensor: Tensor) -> Signature:
+def signature_of(tensor: Tensor) -> Signature:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, not tensor.data_ptr() % ALIGNMENT
 
 
@@ -42,9 +42,9 @@ def dense_strides(shape: Sequence[int], layout: torch.memory_format) -> Shape:
     innermost_first = [*reversed(range(len(shape)))]
     if layout != torch.contiguous_format:
         innermost_first.insert(0, innermost_first.pop(-2))
-    strides, span = [0] * len(shape), 1
+    strides, extent = [0] * len(shape), 1
     for dim in innermost_first:
-        strides[dim], span = span, span * shape[dim]
+        strides[dim], extent = extent, extent * shape[dim]
     return tuple(strides)
 
 
@@ -55,7 +55,7 @@ class Buffer(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: torch.dtype
-    aligned: bool = True  # whether it is known to start on a 16-byte bound
+    aligned: bool = True  # whether it is known to start on a 16-byte boundary
     offset: int = 0  # elements, from the start of the tensor in `slot`
 
     @property
@@ -102,7 +102,7 @@ class PointerStep(NamedTuple):
     kernel: Any  # The driver unloads the code when this is freed.
 
 
-class Either(NamedTuple):
+class ConditionalStep(NamedTuple):
     """Runs one of two steps. The condition is a plain function, which is asked once in each run."""
 
     condition: Callable[[], object]
@@ -110,7 +110,7 @@ class Either(NamedTuple):
     otherwise: PointerStep
 
 
-Step = TensorStep | PointerStep | Either
+Step = TensorStep | PointerStep | ConditionalStep
 
 
 class Allocation(NamedTuple):
@@ -138,8 +138,8 @@ class Schedule:
         self.results: tuple[Buffer | None, ...] = ()  # A single one is returned without its tuple.
 
     @classmethod
-    def on_device_of(cls, described: Signature) -> "Schedule":
-        _, _, _, device, _ = described
+    def on_device_of(cls, signature: Signature) -> "Schedule":
+        _, _, _, device, _ = signature
         return cls(device)
 
     @property
@@ -155,17 +155,17 @@ class Schedule:
         self.inputs += 1
         return Variable(self.inputs - 1)
 
-    def input(self, described: Signature) -> Buffer:
-        shape, strides, dtype, device, aligned = described
+    def input(self, signature: Signature) -> Buffer:
+        shape, strides, dtype, device, aligned = signature
         if device != self.device:  # A saved-tensor hook can cause this. The kernel would read a wild address.
             raise RuntimeError(f"expected all tensors to be on {self.device}, but one is on {device}")
         return Buffer(self.variable().slot, tuple(shape), strides, dtype, aligned)
 
-    def optional_input(self, described: Signature | None) -> Buffer | None:
-        if described is None:
+    def optional_input(self, signature: Signature | None) -> Buffer | None:
+        if signature is None:
             self.variable()
             return None
-        return self.input(described)
+        return self.input(signature)
 
     def empty(
         self, shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format = torch.contiguous_format
@@ -199,7 +199,7 @@ class Schedule:
         self.steps.append(KernelStep(plan, arguments))
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Add a step of torch's, such as a collective."""
+        """Add a call of a function on tensors, such as a collective."""
         self.steps.append(TensorStep(function, arguments))
 
     def signature_of(self, buffer: Buffer) -> Signature:

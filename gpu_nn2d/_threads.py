@@ -1,4 +1,4 @@
-"""Runs compilers side by side. They do most of their work without Python's lock."""
+"""Runs compilers in parallel. They release the GIL for most of their work."""
 
 import contextlib
 import threading
@@ -8,10 +8,10 @@ from typing import TypeVar
 _Job = TypeVar("_Job")
 
 
-def warm_side_by_side(work: Callable[[_Job], object], jobs: Iterable[_Job]) -> None:
+def warm_in_parallel(work: Callable[[_Job], object], jobs: Iterable[_Job]) -> None:
     """Try each job on a thread of its own, only so as to fill a cache, and wait for all.
 
-    The caller then does the jobs that it needs itself. So it meets their errors there, and no others.
+    Errors are dropped. The caller repeats the jobs that it needs, and so sees their errors and no others.
     A `ThreadPoolExecutor` would refuse jobs once the main thread has ended, though others may still train.
     """
 

@@ -1,6 +1,6 @@
 """The layers as functions."""
 
-from ._ops.batch_norm import batch_norm
+from ._ops.batch_norm.forward import batch_norm
 from ._ops.lrn import cross_map_lrn2d, local_response_norm
 from ._ops.pad import replication_pad2d
 from ._ops.pool import adaptive_avg_pool2d

@@ -1,6 +1,6 @@
 """The layers as modules. Each is a subclass of the `torch.nn` class of the same name.
 
-TorchScript compiles only the `is_scripting()` branches, which hold torch ops.
+TorchScript skips the code under `if not torch.jit.is_scripting()`, and compiles the torch ops after it.
 
 A tool that wraps a layer's bound `forward` may keep calling ours after `revert` has changed the layer's
 class. So each `forward` first checks that the layer is still ours.
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ._backends.torch_ops import batch_norm as _torch_batch_norm
 from ._backends.torch_ops import lrn as _torch_lrn
-from ._fusion import layer as _fusion
+from ._fusion import forward as _fusion
 from ._fx import leaf_init as _leaf_init
 from ._opacus import KnownToOpacus as _KnownToOpacus
 from ._ops import lrn as _lrn
@@ -22,6 +22,8 @@ from ._ops import pad as _pad
 from ._ops import pool as _pool
 from ._ops import softmax as _softmax
 from ._ops.arguments import check_tensor as _check_tensor
+from ._ops.batch_norm import layers as _norm_layers
+from ._sync_conversion import convert_to_sync as _convert_to_sync
 
 __all__ = [
     "AdaptiveAvgPool2d",
@@ -39,7 +41,7 @@ else:
     _Activation = str | None  # TorchScript cannot pass modules
 
 
-class BatchNorm2d(_fusion.FusableBatchNorm, _KnownToOpacus, nn.BatchNorm2d):
+class BatchNorm2d(_fusion.Fusable, _norm_layers.BatchNormLayer, _KnownToOpacus, nn.BatchNorm2d):
     """`nn.BatchNorm2d` that can also add a residual and apply an activation, in the same pass.
 
     Both are arguments of the call and not of the constructor, because tools that replace a batch norm
@@ -57,9 +59,9 @@ class BatchNorm2d(_fusion.FusableBatchNorm, _KnownToOpacus, nn.BatchNorm2d):
         if not torch.jit.is_scripting():
             if not isinstance(self, BatchNorm2d):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
-            return _fusion.call(self, input, residual, activation)
+            return _fusion.run_or_defer(self, input, residual, activation)
         z = _torch_batch_norm.forward(input, *self._arguments())
-        return _torch_batch_norm.add_and_activate(z, residual, activation, 0.01)  # type: ignore[arg-type]
+        return _torch_batch_norm.add_and_activate(z, residual, activation, slope=0.01)  # type: ignore[arg-type]
 
     def _check_input_dim(self, input: Tensor) -> None:
         if not torch.jit.is_scripting():
@@ -68,7 +70,7 @@ class BatchNorm2d(_fusion.FusableBatchNorm, _KnownToOpacus, nn.BatchNorm2d):
             raise ValueError(f"expected 4D input (got {input.dim()}D input)")
 
 
-class SyncBatchNorm(_fusion.FusableSyncBatchNorm, _KnownToOpacus, nn.SyncBatchNorm):
+class SyncBatchNorm(_fusion.Fusable, _norm_layers.SyncBatchNormLayer, _KnownToOpacus, nn.SyncBatchNorm):
     """`nn.SyncBatchNorm` with BatchNorm2d's `residual` and `activation`. It also takes CPU tensors.
 
     Its collectives differ from stock's, so all the processes of a group must use this class.
@@ -84,14 +86,12 @@ class SyncBatchNorm(_fusion.FusableSyncBatchNorm, _KnownToOpacus, nn.SyncBatchNo
         if not isinstance(self, SyncBatchNorm):  # called by a wrapper, after `revert`
             return type(self).forward(self, input)
         _check_tensor(input, "input")
-        return _fusion.call(self, input, residual, activation)
+        return _fusion.run_or_defer(self, input, residual, activation)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
         """Replace every batch norm with this class, as stock's does. Fused layers stay fused."""
-        from ._convert import synchronize  # which imports this module
-
-        return synchronize(module, process_group)
+        return _convert_to_sync(module, process_group, ours=SyncBatchNorm)
 
 
 class _KeepsLayout(nn.Module):

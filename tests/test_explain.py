@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import gpu_nn2d
-from gpu_nn2d._fusion import bytecode
+from gpu_nn2d._fusion.lookahead import bytecode
 from tests.fusion.blocks import block
 from tests.fusion.models import (
     CHANNELS,

@@ -22,7 +22,7 @@ from triton import knobs
 from .._schedule import (
     STREAM,
     Buffer,
-    Either,
+    ConditionalStep,
     KernelStep,
     PointerStep,
     Schedule,
@@ -31,7 +31,7 @@ from .._schedule import (
     Upcoming,
     Variable,
 )
-from .._threads import warm_side_by_side
+from .._threads import warm_in_parallel
 from .planning import Launch
 
 # The parameters of the launchers that `_direct` is known to suit: Triton 3.6's, and those of 3.7 to 3.9.
@@ -64,7 +64,7 @@ def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
     with _lock, torch.cuda.device(schedule.device):
         new = _new_variants(schedule)
         if new and not torch.cuda.is_current_stream_capturing():  # Other threads could upset a capture.
-            _compile_side_by_side(new | (_new_variants(upcoming()) if upcoming else {}), schedule.device)
+            _compile_in_parallel(new | (_new_variants(upcoming()) if upcoming else {}), schedule.device)
         return [[_direct(step, _kernel_of(step))] for step in steps]
 
 
@@ -129,7 +129,7 @@ def _new_variants(schedule: Schedule) -> dict[Hashable, KernelStep]:
     return {key: step for key, step in keyed.items() if key not in _compiled}
 
 
-def _compile_side_by_side(variants: dict[Hashable, KernelStep], device: torch.device) -> None:
+def _compile_in_parallel(variants: dict[Hashable, KernelStep], device: torch.device) -> None:
     def build(step: KernelStep) -> None:
         with torch.cuda.device(device):
             _kernel_of(step)
@@ -140,7 +140,7 @@ def _compile_side_by_side(variants: dict[Hashable, KernelStep], device: torch.de
     gc.disable()
     try:
         with warnings.catch_warnings():  # Triton 3.6 edits the filters, and its threads would leave them so.
-            warm_side_by_side(build, variants.values())
+            warm_in_parallel(build, variants.values())
     finally:
         if was_collecting:
             gc.enable()
@@ -165,7 +165,9 @@ def _direct(step: KernelStep, kernel: Any) -> Step:
         *grid, STREAM, kernel.function, kernel.packed_metadata, *no_hooks, *step.arguments, *plan.arguments
     )
     (arguments,) = recorded
-    return Either(_is_hooked, then=_ordinary(step), otherwise=PointerStep(launcher.launch, arguments, kernel))
+    return ConditionalStep(
+        _is_hooked, then=_ordinary(step), otherwise=PointerStep(launcher.launch, arguments, kernel)
+    )
 
 
 def _is_hooked() -> object:

@@ -1,4 +1,4 @@
-"""Finds out about the non-reentrant `torch.utils.checkpoint` around a call. torch has no public way.
+"""Finds out about the non-reentrant `torch.utils.checkpoint` around a call, from torch's private state.
 
 A checkpointed region runs twice: a first pass in forward, and a second in backward that recomputes the saved
 tensors. Both must save the same tensors, so the second has to repeat some choices of the first.
@@ -9,7 +9,6 @@ the second pass would launch kernels into tensors that are in use, and update ru
 leaves alone. Under such a policy the layers therefore run the torch ops that it was written for.
 """
 
-import functools
 import inspect
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,13 +16,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
-# Returns the pack and unpack hooks in force, or None. There seldom are any, so callers test this first.
-saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+from .._torch_private import dispatch_mode_at, dispatch_mode_count, saved_tensor_hooks
 
 _FIRST_PASS_MODE, _SECOND_PASS_MODE = "_CachingTorchDispatchMode", "_CachedTorchDispatchMode"
 _SAVES = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE, True)  # A policy may also return a bool.
-_OUR_KEY = "_gpu_nn2d"  # under which we keep things on torch's objects
-# A policy may go by size, so it is asked about both. They are made now, since it would see that as ops too.
+_OUR_KEY = "_gpu_nn2d"  # the name under which we store things on torch's objects
+# A policy may decide by size, so it is asked about a small and a large tensor. They are made at import,
+# because inside a region the policy would be asked about making them too.
 _SAMPLES = [torch.empty((size,) * 4, device="meta") for size in (1, 1024)]
 
 
@@ -37,7 +36,7 @@ class Choices:
 
 class Pass(NamedTuple):
     is_first: bool
-    choices: Choices | None  # None if this torch keeps its region elsewhere
+    choices: Choices | None  # None if this version of torch hides the region somewhere else
 
 
 def current_pass() -> Pass | None:
@@ -55,10 +54,12 @@ def _pass_of(pack: Any) -> Pass:
     """torch keeps a region in a `_CheckpointFrame`, which only its hooks' closures refer to."""
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
     if "frame" in cells:
-        return Pass(True, vars(cells["frame"].cell_contents).setdefault(_OUR_KEY, Choices()))
+        return Pass(is_first=True, choices=vars(cells["frame"].cell_contents).setdefault(_OUR_KEY, Choices()))
     if "target_frame_ref" in cells:
-        return Pass(False, getattr(cells["target_frame_ref"].cell_contents(), _OUR_KEY, None))
-    return Pass(False, None)
+        return Pass(
+            is_first=False, choices=getattr(cells["target_frame_ref"].cell_contents(), _OUR_KEY, None)
+        )
+    return Pass(is_first=False, choices=None)
 
 
 def is_selective() -> bool:
@@ -67,17 +68,17 @@ def is_selective() -> bool:
 
 def needs_torch_ops() -> bool:
     """Whether a policy would save a part of our layers, now or in the first pass of this region."""
-    running = current_pass()
-    choices = running and running.choices
+    this_pass = current_pass()
+    choices = this_pass and this_pass.choices
     if any(map(_saves_our_layers, _selective_modes())):
-        if choices:  # A plain region inside a selective one is recomputed with no policy in sight.
+        if choices:  # An ordinary region nested in a selective one has no policy in its second pass.
             choices.ran_torch_ops = True
         return True
     return bool(choices and choices.ran_torch_ops)
 
 
 def _selective_modes() -> list[Any]:
-    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    modes = map(dispatch_mode_at, range(dispatch_mode_count()))
     return [mode for mode in modes if type(mode).__name__ in (_FIRST_PASS_MODE, _SECOND_PASS_MODE)]
 
 

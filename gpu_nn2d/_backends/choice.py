@@ -21,8 +21,8 @@ LOADERS: dict[str, Callable[[torch.device], Kernels | str]] = {
     "triton": triton_backend.load,
     "cupy": cupy_backend.load,
 }
-# "auto" needs a backend that can compile. One that is named may live on a read-only cache that was filled
-# beforehand.
+# "auto" skips a backend that cannot write to its cache. A backend that is asked for by name is not checked,
+# since its cache may be read-only and filled beforehand.
 _CACHE_OBSTACLES = {"triton": triton_backend.cache_obstacle, "cupy": cupy_backend.cache_obstacle}
 _NAMES = ("auto", *LOADERS, "torch")
 
@@ -54,7 +54,7 @@ def use_backend(name: str) -> Iterator[None]:
         setting.name = previous
 
 
-def covering(x: Tensor, name: str) -> Backend:
+def backend_for(x: Tensor, name: str) -> Backend:
     """Return the backend that runs `x` under the setting `name`."""
     if x.dtype not in KERNEL_DTYPES:
         return Backend("torch", None, f"no kernel for {x.dtype}")
@@ -64,11 +64,9 @@ def covering(x: Tensor, name: str) -> Backend:
     return backend
 
 
-def torch_backend(op: str, reason: str) -> Backend:
-    """Return the torch backend for a call that no kernel covers, and record why."""
-    backend = Backend("torch", None, reason)
-    record(op, backend)
-    return backend
+def record_torch_fallback(op: str, reason: str) -> None:
+    """Log a call that runs as torch ops because no kernel takes it."""
+    record(op, Backend("torch", None, reason))
 
 
 @functools.cache

@@ -55,8 +55,8 @@ class Kernels(Protocol):
         `all_gather` (training only) takes this process's `[3, C]` count, mean and sum of squared
         deviations, and schedules the collective that gives those of all processes, as a contiguous
         `[processes, 3, C]`. They are merged in that order and in float64, so that every backend rounds to
-        the same statistics. A process with no data sends zeros, and a joined batch of under two values
-        leaves the running statistics as they were.
+        the same statistics. A process with no data sends zeros, and if all of them together have
+        under two values per channel, the running statistics stay as they were.
         """
 
     def batch_norm_backward(
@@ -99,8 +99,9 @@ class Kernels(Protocol):
     ) -> None:
         """Write `y = x * (k + coefficient * sum(x**2 over the window)) ** -beta`.
 
-        Channel `c` sums channels `c - before .. c + after`; both reaches are below C. With `keep_first`,
-        channel 0 stays in every window that has moved past it. `y` has x's dtype, or float32 for half.
+        Channel `c` sums channels `c - before .. c + after`; `before` and `after` are below C. With
+        `keep_first`, channel 0 stays in every window that has moved past it, as in stock's CrossMapLRN2d.
+        `y` has x's dtype, or float32 for half.
         """
 
     def lrn_backward(

@@ -2,27 +2,30 @@
 
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from .._schedule import ALIGNMENT, Signature
-from .checkpointing import needs_torch_ops, saved_tensor_hooks
+from .._torch_private import (
+    TRACING_MODE_KEYS,
+    are_functorch_transforms_active,
+    dispatch_mode_count,
+    get_tracing_mode,
+    has_storage,
+    is_jit_tracing,
+    saved_tensor_hooks,
+)
+from .checkpointing import needs_torch_ops
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-_TRACING_MODES = (
-    torch._C._TorchDispatchModeKey.FAKE,
-    torch._C._TorchDispatchModeKey.PROXY,
-    torch._C._TorchDispatchModeKey.FUNCTIONAL,
-)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor's values are just what lies at its address and strides."""
     return (
         type(tensor) in ORDINARY_TYPES
-        and _has_storage(tensor)  # Sparse tensors have none, nor do those of `vmap` and `torch.func`.
+        and has_storage(tensor)  # Sparse tensors have none, nor do those of `vmap` and `torch.func`.
         and not tensor.is_nested
         and not tensor.is_neg()
     )
@@ -30,28 +33,28 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode AD is active."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_traced() -> bool:
     """Whether the torch ops of a call are recorded or rewritten, and not just run."""
-    return is_compiling() or is_transformed() or _is_tracing() or _has_tracing_mode()
+    return is_compiling() or is_transformed() or is_jit_tracing() or _has_tracing_mode()
 
 
 def eager_signature(tensor: Tensor) -> Signature | None:
     """Return the signature of an ordinary tensor in a call that nothing traces or transforms, or else None.
 
-    Every pass of every op starts here, so `is_ordinary`, `is_transformed` and `signature` are written out.
+    Every pass of every op starts here, so `is_ordinary`, `is_traced` and `signature_of` are inlined.
     """
     if (
         is_compiling()
         or type(tensor) not in ORDINARY_TYPES
         or tensor.is_nested
         or tensor.is_neg()
-        or _are_functorch_transforms_active()
+        or are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or _is_tracing()
-        or (_len_torch_dispatch_stack() and (_has_tracing_mode() or needs_torch_ops()))
+        or is_jit_tracing()
+        or (dispatch_mode_count() and (_has_tracing_mode() or needs_torch_ops()))
         or (saved_tensor_hooks() and needs_torch_ops())
     ):
         return None
@@ -67,7 +70,7 @@ def is_eager(tensor: Tensor) -> bool:
 
 
 def _has_tracing_mode() -> bool:
-    return any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES)
+    return any(get_tracing_mode(key) is not None for key in TRACING_MODE_KEYS)
 
 
 def _is_exporting() -> bool:

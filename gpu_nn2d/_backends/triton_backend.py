@@ -5,7 +5,7 @@ import shutil
 
 import torch
 
-from .._threads import warm_side_by_side
+from .._threads import warm_in_parallel
 from . import disk_cache
 from .protocol import Kernels
 
@@ -65,5 +65,5 @@ def _start_driver() -> None:
     from triton.runtime import cache, driver
 
     # Before its first kernel Triton also hashes its own library, which takes about as long as gcc.
-    warm_side_by_side(lambda job: job(), [lambda: driver.active, lambda: cache.triton_key()])
+    warm_in_parallel(lambda job: job(), [lambda: driver.active, lambda: cache.triton_key()])
     driver.active.get_current_target()

@@ -9,7 +9,7 @@ import torch
 
 from .._gpu import query
 from .._schedule import STREAM, Buffer, KernelStep, PointerStep, Schedule, Upcoming
-from .._threads import warm_side_by_side
+from .._threads import warm_in_parallel
 from . import source
 from .source import Kernel
 
@@ -30,7 +30,7 @@ def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[PointerStep]]:
         new = missing(steps)
         if new and not torch.cuda.is_current_stream_capturing():  # Other threads could upset a capture.
             expected = missing(upcoming().launches) if upcoming else set()
-            warm_side_by_side(functools.partial(_compile, device), new | expected)
+            warm_in_parallel(functools.partial(_compile, device), new | expected)
     for kernel in missing(steps):
         _compile(device, kernel)
     return [[_direct_launch(step, _functions[step.plan.kernel, device], device.index)] for step in steps]

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
+
+from .._torch_private import TorchDispatchMode, tree_leaves
 
 # ATen's names without their underscores. ReLU6 arrives as `hardtanh`.
 _ACTIVATIONS = {
@@ -24,8 +24,8 @@ _ACTIVATIONS = {
 _PASSES = frozenset(
     {"mul", "div", "add_number", "dropout", "native_dropout", "feature_dropout", "to", "to_copy", "clone"}
 )
-# A gate reads the result through one of these. Any other op needs the result in memory, so an add that comes
-# later, such as a skip connection, could not have been fused.
+# A squeeze-excite gate reads the result through one of these. Any other op needs the result in memory,
+# so an add that comes later, such as a skip connection, could not have been fused.
 _READS = frozenset({"mean", "sum", "amax", "adaptive_avg_pool2d", "detach", "view", "empty_like"})
 
 
@@ -77,7 +77,7 @@ class Followers(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        operands = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+        operands = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         trails = [trail for trail in map(self._trails.get, operands) if trail is not None and trail.is_open]
         if trails:
             name = func.__name__.partition(".")[0].strip("_")

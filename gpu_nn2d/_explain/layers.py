@@ -1,4 +1,4 @@
-"""Which of a model's layers get a row, and why one that is stock is so."""
+"""Which of a model's layers get a row, and why a layer runs its stock code."""
 
 import re
 
@@ -7,8 +7,9 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .. import modules
-from .._convert import has_adapter, replaced_code
-from .._fusion.layer import Fusable
+from .._convert import has_adapter
+from .._fusion.forward import Fusable
+from .._swap import replaced_code
 
 OURS = (Fusable, *(getattr(modules, name) for name in modules.__all__))
 
@@ -39,7 +40,7 @@ def _is_norm(module: nn.Module) -> bool:
         return True
     # A block such as Conv2dNormActivation has layers with state inside it.
     has_layers = any(inner._parameters or inner._buffers for inner in module.modules() if inner is not module)
-    return not has_layers and any(_NORM_NAME.search(kind.__name__) for kind in type(module).__mro__)
+    return not has_layers and any(_NORM_NAME.search(cls.__name__) for cls in type(module).__mro__)
 
 
 def why_stock(layer: nn.Module) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 NOTHING_FOLLOWS = "nothing follows to fuse"
 MISSED = "missed"
 
-_MOST_REASONS = 5
+_MAX_REASONS = 5
 
 
 class Row(NamedTuple):
@@ -63,7 +63,7 @@ def _summary(rows: Explanation) -> Iterator[str]:
     yield f"by input size: {_share(sum(map(_size, on_kernels)), total)} on kernels; {shares}"
     if reasons:
         yield "main reasons:"
-        for reason, size in reasons.most_common(_MOST_REASONS):
+        for reason, size in reasons.most_common(_MAX_REASONS):
             yield f"{_share(size, total):>6}  {reason}"
 
 

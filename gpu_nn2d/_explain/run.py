@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .._backends import log
-from .._convert import check_model
-from .._fusion.layer import Event, Fusable, observers
+from .._fusion.events import LEAVES_THE_MODEL, Event, cannot_follow, observers
+from .._fusion.forward import Fusable
 from .._originals import has_foreign_forward
-from .._snapshot import preserved
+from .._swap import check_model
 from . import layers
 from .followers import Followers, Trail
 from .report import MISSED, NOTHING_FOLLOWS, Explanation, Row
+from .snapshot import preserved
 
 _NO_KERNEL = "no kernel takes this input, or the call is transformed"
 
@@ -49,12 +50,19 @@ def explain(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Explana
                 stack.enter_context(layer.register_forward_pre_hook(recorder.layer_starts))
                 stack.enter_context(layer.register_forward_hook(recorder.layer_ran, with_kwargs=True))
         # DataParallel would run replicas, which have no names, on other threads.
-        (model.module if isinstance(model, nn.DataParallel) else model)(*inputs, **keyword_inputs)
+        _call_model(model.module if isinstance(model, nn.DataParallel) else model, inputs, keyword_inputs)
     return Explanation(recorder.rows())
 
 
+def _call_model(model: nn.Module, inputs: tuple[Any, ...], keyword_inputs: dict[str, Any]) -> None:
+    """A look-ahead that gets as far as this function has followed a result out of the model."""
+    model(*inputs, **keyword_inputs)
+
+
 class _Recorder:
-    def __init__(self, model: nn.Module, calls: list[log.Call], followers: Followers) -> None:
+    """Makes rows from the batch norms' events, the other layers' hooks, and the backends' log."""
+
+    def __init__(self, model: nn.Module, calls: list[log.LogEntry], followers: Followers) -> None:
         self._names = {id(module): name for name, module in model.named_modules()}
         self._calls = calls
         self._followers = followers
@@ -67,6 +75,8 @@ class _Recorder:
     def rows(self) -> list[Row]:
         rows = self._rows.copy()
         for index, (trail, reason) in self._unactivated.items():
+            if reason == cannot_follow(_call_model.__code__):
+                reason = LEAVES_THE_MODEL
             verdict = f"{MISSED} {' + '.join(trail.missed)}" if trail.missed else NOTHING_FOLLOWS
             parts = f"{verdict} ({reason})" if reason else verdict, rows[index].reason
             rows[index] = rows[index]._replace(reason="; ".join(filter(None, parts)))
@@ -111,7 +121,7 @@ class _Recorder:
         if x is not None and id(layer) in self._names:
             self._add(layer, x, backend, (), reason)
 
-    def _take_call(self) -> log.Call | None:
+    def _take_call(self) -> log.LogEntry | None:
         call = self._calls[-1] if self._calls else None
         self._calls.clear()
         return call

@@ -1,10 +1,22 @@
 """Fuses a batch norm with the add and the activation that its caller is about to apply.
 
-No `forward` is traced, rewritten or replaced. At each call a fused layer reads ahead in its caller's
-bytecode (`lookahead`). If the very next things to happen to its result are an add, an activation or both,
-and nothing else can see that result, it returns a stand-in (`deferred`). The caller's own add and
-activation then hand the stand-in their real arguments, and the last of them runs the one fused call.
+No `forward` is traced, rewritten or replaced. When a fused layer is called, it reads ahead in its caller's
+bytecode. If the very next things to happen to its result are an add, an activation or both, and nothing else
+can see that result, the layer does not run yet. It returns a stand-in object. The caller's own add and
+activation then pass the stand-in their real arguments, and the last of them runs the one fused call:
 
-So nothing is reordered. The look-ahead decides only when the batch norm runs, never what is computed, and
-a decision is used again only while all that it was made from still holds (`facts`).
+    out = self.bn(x)        # checks the arguments, and returns a `Deferred`
+    out += skip             # `Deferred.__iadd__` keeps `skip`
+    out = F.relu(out)       # `Deferred.__torch_function__` runs bn(x, residual=skip, activation="relu")
+
+So no operation changes order. The look-ahead decides only when the batch norm runs, never what is computed.
+
+    forward.py          the `forward` of every fusable layer: run now, or defer?
+    obstacles.py        states of the process that rule fusion out, such as an attached debugger
+    lookahead/          `decide`: what will the caller do next with the result?
+    patterns.py         the table of the adds, activations and no-ops that may follow a batch norm
+    deferred.py         the stand-ins, on the base class in stand_in.py
+    saved_tensors.py    makes a fused call save what the separate ops would, for autograd and checkpointing
+    *_layers.py         fusable subclasses of other libraries' batch norms, with adapters.py and frozen.py
+    events.py           what the layers tell `explain`
 """

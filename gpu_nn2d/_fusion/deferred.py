@@ -1,70 +1,50 @@
 """The stand-ins that a batch norm returns when an add or an activation is about to take its result."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._backends.tracing import is_ordinary
 from .._ops.layout import layout_of
+from .patterns import ACTIVATION_FUNCTIONS, ADD_FUNCTIONS, TENSOR_METHODS, Activation
 from .stand_in import StandIn
 
-Activation = str | nn.Module | None
-# Runs the batch norm. It takes the residual, the activation, and why no more was fused.
-Run = Callable[[Tensor | None, Activation, str], Tensor]
+# Runs the batch norm. It takes the residual, the activation, and the reason why no more was fused.
+RunNorm = Callable[[Tensor | None, Activation, str], Tensor]
 
-_leaky_relu_of = functools.lru_cache(maxsize=64)(nn.LeakyReLU)
-_GELUS: dict[str, Activation] = {"none": "gelu", "tanh": nn.GELU("tanh")}
-
-
-def _named(name: str) -> Callable[..., Activation]:
-    return lambda inplace=False: name
-
-
-def _leaky_relu(negative_slope: Any = 0.01, inplace: bool = False) -> Activation:
-    return _leaky_relu_of(negative_slope) if type(negative_slope) in (int, float) else None
-
-
-def _hardtanh(min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Activation:
-    return "relu6" if (min_val, max_val) == (0, 6) else None
-
-
-# Each takes the function's other arguments, and returns None if no kernel computes that.
-ACTIVATIONS: dict[Any, Callable[..., Activation]] = {
-    **dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), _named("relu")),
-    F.relu6: _named("relu6"),
-    F.silu: _named("silu"),
-    F.hardswish: _named("hardswish"),
-    F.hardtanh: _hardtanh,
-    F.leaky_relu: _leaky_relu,
-    F.gelu: lambda approximate="none": _GELUS.get(approximate),
-}
-ADDS = (torch.add, Tensor.add, Tensor.__add__, Tensor.add_, operator.add)
-METHODS = {name: getattr(Tensor, name) for name in ("relu", "relu_", "add", "add_")}
-_DROPOUTS = (F.dropout, F.dropout2d)
+_DROPOUTS = (F.dropout, F.dropout2d)  # what the dropout modules call, even while they are inactive
 _IN_PLACE = frozenset({torch.relu_, Tensor.relu_, Tensor.add_, operator.iadd})
 
 
 class Deferred(StandIn):
-    """A batch norm that runs when its add, or else its activation, arrives.
+    """The result of a batch norm that has yet to run. It runs when the last op that it waits for arrives.
 
-    The look-ahead has shown that nothing else receives this object. Should something do so all the same, as
-    a debugger can, the batch norm runs unfused there and then.
+    The look-ahead has shown that nothing else receives this object. If something does all the same, as a
+    debugger can, the batch norm runs unfused at that moment. The object is in one of three states:
+
+        waiting       `_run` is set. If the add has arrived already, so is `_residual`.
+        has a value   `_result` is set, because an in-place op or an inspection made the norm run.
+        fused away    Neither is set. The fused op returned a new value, and this one was never stored.
     """
 
     __slots__ = ("_input", "_reason", "_residual", "_result", "_run", "_waits_for_activation")
 
     def __init__(
-        self, run: Run, input: Tensor, waits_for_activation: bool, reason: str, residual: Tensor | None = None
+        self,
+        run: RunNorm,
+        input: Tensor,
+        waits_for_activation: bool,
+        reason: str,
+        residual: Tensor | None = None,
     ) -> None:
-        self._run: Run | None = run  # None once it has run, or has been handed on
+        self._run: RunNorm | None = run
         self._input: Any = input
         self._waits_for_activation = waits_for_activation
-        self._reason = reason
+        self._reason = reason  # why it waits for no activation
         self._residual = residual
         self._result: Tensor | None = None
 
@@ -75,14 +55,14 @@ class Deferred(StandIn):
         kwargs = kwargs or {}
         first = args[0] if args else None
         if type(first) is Deferred and first._run is not None:
-            if function in ACTIVATIONS:
-                activation = ACTIVATIONS[function](*args[1:], **kwargs)
+            if function in ACTIVATION_FUNCTIONS:
+                activation = ACTIVATION_FUNCTIONS[function](*args[1:], **kwargs)
                 if activation is not None:
                     in_place = kwargs.get("inplace") or function in _IN_PLACE
-                    return first._finish(first._residual, activation, "", in_place)
+                    return first._run_norm(first._residual, activation, "", in_place)
             elif function in _DROPOUTS and not (kwargs["training"] and kwargs["p"]):
                 return first
-        if function in ADDS and len(args) == 2 and not kwargs:
+        if function in ADD_FUNCTIONS and len(args) == 2 and not kwargs:
             if type(first) is Deferred:
                 return first._add(args[1], function, reflected=False)
             if function is not Tensor.add_ and type(args[1]) is Deferred:
@@ -100,9 +80,11 @@ class Deferred(StandIn):
         return self._add(other, operator.iadd, reflected=False)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in METHODS:
+        if name not in TENSOR_METHODS:
             return super().__getattr__(name)
-        return lambda *args, **kwargs: self.__torch_function__(METHODS[name], (), (self, *args), kwargs)
+        return lambda *args, **kwargs: self.__torch_function__(
+            TENSOR_METHODS[name], (), (self, *args), kwargs
+        )
 
     def __repr__(self) -> str:
         """Debuggers and tracebacks print every variable, also a dead one, so that must not raise."""
@@ -110,30 +92,33 @@ class Deferred(StandIn):
         return "<a batch norm's result, which gpu_nn2d has fused away>" if is_lost else repr(self._tensor())
 
     def _add(self, other: Any, function: Callable[[Any, Any], Any], reflected: bool) -> Any:
+        """Handle `function(self, other)` or, if `reflected`, `function(other, self)`."""
         run, x = self._run, self._input
-        if run is None or self._residual is not None or not _fits(x, other, reflected):
+        if run is None or self._residual is not None or not _kernel_can_add(x, other, reflected):
             z = self._tensor("what is added differs from the result in type, shape, dtype or layout")
             return function(other, z) if reflected else function(z, other)
         in_place = function in _IN_PLACE and not reflected
         if not self._waits_for_activation:
-            return self._finish(other, None, self._reason, in_place)
+            return self._run_norm(other, None, self._reason, in_place)
         if in_place:
             self._residual = other
             return self
-        self._run = self._input = None
+        self._run = self._input = None  # A new stand-in, for the sum, takes over.
         return Deferred(run, x, True, self._reason, other)
 
-    def _finish(self, residual: Tensor | None, activation: Activation, reason: str, in_place: Any) -> Tensor:
-        """Run the batch norm. With `in_place`, this object stands for the result from now on."""
+    def _run_norm(
+        self, residual: Tensor | None, activation: Activation, reason: str, in_place: object
+    ) -> Tensor:
+        """RunNorm the batch norm. With `in_place`, this object stands for the result from now on."""
         y = self._run(residual, activation, reason)  # type: ignore[misc]
-        self._run = self._input = self._residual = None  # A dead variable may hold this object for long.
+        self._run = self._input = self._residual = None  # An unused variable may keep this object alive.
         if in_place:
             self._result = y
         return y
 
     def _tensor(self, reason: str = "its result was inspected") -> Tensor:
         if self._run is not None:
-            return self._finish(self._residual, None, reason, in_place=True)
+            return self._run_norm(self._residual, None, reason, in_place=True)
         if self._result is None:
             raise RuntimeError(
                 "this batch norm's result was fused into the op after it, and never stored. To see it, stop "
@@ -142,11 +127,11 @@ class Deferred(StandIn):
         return self._result
 
 
-class Unshared(StandIn):
-    """A batch norm's finished result, whose one and only use will be `result += shortcut`.
+class AwaitingShortcut(StandIn):
+    """A batch norm's finished result, whose only use will be `result += shortcut`.
 
     Nothing else can see the tensor, so the sum need not be written into it. If the shortcut ends in a
-    batch norm too, that one can therefore take the tensor as its residual.
+    deferred batch norm, that one can therefore take this tensor as its residual. See `lookahead/shortcut.py`.
     """
 
     __slots__ = ("_result",)
@@ -163,7 +148,7 @@ class Unshared(StandIn):
         return self._result
 
 
-def _fits(x: Tensor, residual: Any, reflected: bool) -> bool:
+def _kernel_can_add(x: Tensor, residual: Any, reflected: bool) -> bool:
     """Whether the sum would have the batch norm's own shape, dtype and layout."""
     return (
         is_ordinary(residual)

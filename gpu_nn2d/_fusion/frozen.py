@@ -6,28 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.choice import covering, setting, torch_backend
+from .._backends.choice import backend_for, record_torch_fallback, setting
 from .._backends.tracing import eager_signature, is_eager
 from .._norm_arguments import Affine, Epilogue, Running
-from .._ops import batch_norm
-from .._ops.batch_norm_checks import EVAL_ALLOWS_ZERO_EPS
+from .._ops.batch_norm.checks import EVAL_ALLOWS_ZERO_EPS
+from .._ops.batch_norm.forward import apply_unfused, check
 from .._schedule import Signature
 from . import saved_tensors
-from .layer import Fusable, Pending, report_stock
-from .obstacles import TRACED
+from .events import TRACED, report_stock
+from .forward import Fusable, PendingNorm
 
 
 class Frozen(Fusable):
-    """`x * scale + shift`, from four buffers and `eps`."""
+    """A batch norm that is always in eval mode, and whose weight and bias are buffers too."""
 
     def _normalize(self, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
         layer: Any = self
-        backend = covering(input, setting.name)
-        if backend.kernels is None:  # torch's batch norm would keep the input for backward, and this does not
-            torch_backend("batch_norm", backend.reason)
+        backend = backend_for(input, setting.name)
+        if backend.kernels is None:  # Unlike `F.batch_norm`, this formula does not save the input.
+            record_torch_fallback("batch_norm", backend.reason)
             scale = layer.weight * (layer.running_var + layer.eps).rsqrt()
             z = input * scale[:, None, None] + (layer.bias - layer.running_mean * scale)[:, None, None]
-            return batch_norm.finish(z, epilogue)
+            return apply_unfused(z, epilogue)
 
         # Stock saves only `scale`, so the model may overwrite the input, and DDP's next forward pass
         # overwrites the buffers. What the kernels save must therefore be copies.
@@ -36,18 +36,18 @@ class Frozen(Fusable):
             weight = weight.clone()
             if epilogue.activation not in (None, "relu"):
                 input, bias = input.clone(), bias.clone()
-        described, running = eager_signature(input), Running(layer.running_mean, layer.running_var)
-        assert described is not None  # See `admit`.
-        norm = batch_norm.check(input, described, Affine(weight, bias), running, False, layer.eps)
-        return saved_tensors.complete_like_stock(norm, epilogue)
+        signature, running = eager_signature(input), Running(layer.running_mean, layer.running_var)
+        assert signature is not None  # See `as_batch_norm_input`.
+        norm = check(input, signature, Affine(weight, bias), running, training=False, eps=layer.eps)
+        return saved_tensors.run_like_stock(norm, epilogue)
 
-    def _defer(self, input: Tensor, described: Signature) -> Pending:
-        covering(input, setting.name)  # A named backend may refuse. `admit` has checked the rest.
+    def _defer(self, input: Tensor, signature: Signature) -> PendingNorm:
+        backend_for(input, setting.name)  # It may raise. `as_batch_norm_input` has checked the rest.
         return functools.partial(self._normalize, input)
 
 
-def admit(layer: Any, x: Tensor) -> Tensor | None:
-    """Return `x` as a batch norm must get it to match the frozen layer, or None if it cannot."""
+def as_batch_norm_input(layer: Any, x: Tensor) -> Tensor | None:
+    """Return `x` in the dtype with which our batch norm matches the frozen layer, or None if it cannot."""
     if not is_eager(x):
         report_stock(layer, x, TRACED)
         return None

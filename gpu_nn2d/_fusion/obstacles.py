@@ -3,14 +3,10 @@
 import bdb
 import sys
 
-import torch
-from torch.nn.modules.module import _has_any_global_hook
-from torch.utils._device import DeviceContext
-
+from .. import _torch_private as private
 from .._backends import checkpointing
-from . import bytecode
+from .events import TRACED
 
-TRACED = "the call is traced or transformed, or its input is a tensor subclass"
 _DEBUGGED = "a debugger is attached"
 
 _MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
@@ -18,19 +14,17 @@ _MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
 
 def obstacle() -> str:
     """Return why no batch norm may be deferred now, or ""."""
-    if not bytecode.IS_SUPPORTED:
-        return "fusion does not know the bytecode of this Python"
     # Between graph breaks, `torch.compile` would trace the frames that handle the stand-in.
-    if torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False):
+    if private.get_eval_frame_callback() not in (None, False):
         return TRACED
-    if _has_any_global_hook():
+    if private.has_any_global_hook():
         return "a hook is set on all modules"
-    if not torch._C._is_torch_function_enabled():
+    if not private.is_torch_function_enabled():
         return "__torch_function__ is disabled"
-    for depth in range(torch._C._len_torch_function_stack()):  # `torch.device` pushes a harmless mode
-        if type(torch._C._get_function_stack_at(depth)) is not DeviceContext:
+    for depth in range(private.function_mode_count()):  # The mode of `torch.device` is harmless.
+        if type(private.function_mode_at(depth)) is not private.DeviceMode:
             return "a TorchFunctionMode is active"
-    if torch._C._len_torch_dispatch_stack() and checkpointing.is_selective():
+    if private.dispatch_mode_count() and checkpointing.is_selective():
         return "selective checkpointing needs the same ops in both of its passes"
     # pdb, and the debuggers of VS Code and PyCharm. Coverage tools and profilers trace too, but never stop.
     tracer = sys.gettrace()

@@ -1,19 +1,20 @@
 """Makes a fused call ask no more of autograd than the separate ops that the model's author wrote.
 
-Those save the norm's input and weight, and one tensor for the activation. The kernels save other things:
-to recompute an activation they need the bias and the residual. That shows in two ways.
+Separate ops save the norm's input and weight, and one tensor for the activation. The kernels recompute the
+activation instead, for which they save the bias and the residual. A model could notice that in two ways.
 
-The model may overwrite the residual, as in `out = silu(bn(x) + s); s += out`. So the kernels get a copy.
+1. It may overwrite the residual, as in `out = silu(bn(x) + s); s += out`. So the kernels get a copy.
 
-Non-reentrant checkpointing runs a region twice, and pairs the tensors that the two passes save by their
-order. A hook that is added or removed in between makes one pass fused and the other not. So inside a region
-a fused call saves what an unfused one does:
+2. Non-reentrant checkpointing runs a region twice, and pairs the tensors that the two passes save by their
+   order. A hook that is added or removed in between makes one pass fused and the other not. So inside such a
+   region, a fused call saves the same four tensors as an unfused one:
 
-    unfused    norm: x, stats, weight    activation: its input or its output
-    fused      x, stats, weight, y
+       unfused    x, stats, weight (the norm), and the activation's input or output
+       fused      x, stats, weight, y
 
-The fused backward pass reads the last one only for ReLU, where it is the output in both rows. Stock's SiLU
-would take `y` for its input, so a layer that was unfused in the first pass stays unfused in the second.
+   ReLU saves its output, so for ReLU the rows are equal. For other activations the fourth tensor differs. A
+   fused backward pass then ignores it, but stock's SiLU would take `y` for its input. So a layer that ran
+   unfused in the first pass must stay unfused in the second, while the opposite change is harmless.
 """
 
 from typing import Any
@@ -21,60 +22,64 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._backends.checkpointing import current_pass, saved_tensor_hooks
+from .._backends.checkpointing import current_pass
 from .._norm_arguments import Affine, Epilogue, Running
 from .._ops.autograd import direct_apply
-from .._ops.batch_norm import Norm, complete, finish
-from .._ops.batch_norm_autograd import gradients, running_fields
-from .._ops.batch_norm_schedules import Call
-from .._ops.peers import Peers
+from .._ops.batch_norm.autograd import gradients, running_fields
+from .._ops.batch_norm.forward import CheckedNorm, apply_unfused, run_checked
+from .._ops.batch_norm.peers import Peers
+from .._ops.batch_norm.schedules import PreparedCall
+from .._torch_private import saved_tensor_hooks
 
 
 def note_no_activation(layer: nn.Module) -> None:
-    """Note that `layer` runs without fusing an activation."""
-    running = current_pass()
-    if running and running.is_first and running.choices:
-        running.choices.without_activation.add(id(layer))
+    """Record, for a checkpoint's second pass, that `layer` runs without fusing an activation."""
+    this_pass = current_pass()
+    if this_pass and this_pass.is_first and this_pass.choices:
+        this_pass.choices.without_activation.add(id(layer))
 
 
 def must_repeat_no_activation(layer: nn.Module) -> bool:
-    """Whether this is the second pass of a region in whose first `layer` fused no activation."""
-    running = current_pass()
-    if running is None or running.is_first:
+    """Whether this is the second pass of a region, and `layer` fused no activation in the first."""
+    this_pass = current_pass()
+    if this_pass is None or this_pass.is_first:
         return False
-    return running.choices is None or id(layer) in running.choices.without_activation
+    return this_pass.choices is None or id(layer) in this_pass.choices.without_activation
 
 
-def complete_like_stock(norm: Norm, epilogue: Epilogue[Tensor]) -> Tensor:
-    """`batch_norm.complete`, for an epilogue that the look-ahead has found."""
-    if norm.kind.plan is None or not torch.is_grad_enabled():
-        return complete(norm, epilogue)
+def run_like_stock(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> Tensor:
+    """`run_checked`, for an epilogue that the look-ahead has found."""
+    if norm.prepared.prepare is None or not torch.is_grad_enabled():
+        return run_checked(norm, epilogue)
     residual, activation = epilogue.residual, epilogue.activation
     weight, bias = norm.affine.weight, norm.affine.bias
     trains_weight = weight is not None and weight.requires_grad
     trains_bias = bias is not None and bias.requires_grad
     if not (trains_weight or trains_bias or norm.x.requires_grad):  # Stock's norm saves nothing.
         if residual is not None and residual.requires_grad:
-            return finish(complete(norm, Epilogue()), epilogue)
-        return complete(norm, epilogue)
+            return apply_unfused(run_checked(norm, Epilogue()), epilogue)
+        return run_checked(norm, epilogue)
     if activation is None:
-        return complete(norm, epilogue)
+        return run_checked(norm, epilogue)
 
     if saved_tensor_hooks() and current_pass():
-        # To recompute an activation the kernels need the residual and x. The lists above have no place for
-        # the first, and for x only if our norm would save it with no epilogue too.
+        # To recompute an activation other than ReLU, the kernels need the residual and x. The four tensors
+        # that may be saved (see above) never include the residual. They include x only if our norm saves it
+        # even when it has no epilogue. In the other cases the activation has to run as an op of its own.
         always_saves_x = norm.training or trains_weight or trains_bias
         if activation == "relu" or (residual is None and always_saves_x):
-            return complete(norm, epilogue, _apply_checkpointed)
-        return finish(complete(norm, Epilogue(residual)), Epilogue(None, activation, epilogue.slope))
+            return run_checked(norm, epilogue, _apply_checkpointed)
+        return apply_unfused(
+            run_checked(norm, Epilogue(residual)), Epilogue(None, activation, epilogue.slope)
+        )
 
     if residual is not None and activation != "relu":
         epilogue.residual = residual.clone()
-    # Stock lets an optimizer step before backward if only the bias trains. Copying every bias would cost a
-    # launch for each layer.
+    # Stock never saves the bias. So if only the bias trains, an optimizer may step before backward, and the
+    # kernels need a copy. If the weight trains too, stock raises there. A copy would then only cost a launch.
     if bias is not None and trains_bias and not trains_weight:
         norm.affine = Affine(weight, bias.clone())
-    return complete(norm, epilogue)
+    return run_checked(norm, epilogue)
 
 
 class CheckpointedBatchNormFunction(torch.autograd.Function):
@@ -89,7 +94,7 @@ class CheckpointedBatchNormFunction(torch.autograd.Function):
         bias: Tensor | None,
         running: Running[Tensor],
         peers: Peers | None,
-        call: Call,
+        call: PreparedCall,
     ) -> Tensor:
         results = call.forward(x, residual, weight, bias, *running_fields(running), peers)
         y, saved_x, _, gate, stats, saved_weight, ctx.bias = results

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from .._torch_private import tree_map_only
 
 
 class StandIn:

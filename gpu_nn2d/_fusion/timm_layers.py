@@ -7,16 +7,19 @@ from timm.layers import norm_act
 from torch import Tensor, nn
 
 from .._backends.tracing import is_eager
-from .frozen import Frozen, admit
-from .layer import Fusable, FusableBatchNorm, FusableSyncBatchNorm, call, report_stock, stock_forward
+from .._ops.batch_norm.layers import BatchNormLayer, SyncBatchNormLayer
+from .adapters import stock_forward
+from .events import report_stock
+from .forward import Fusable, run_or_defer
+from .frozen import Frozen, as_batch_norm_input
 
 
 def _norm(layer: Fusable, x: Tensor) -> Tensor:
-    """A frame of its own, from which the look-ahead returns into `forward` and finds `drop` and `act`."""
-    return call(layer, x)
+    """The look-ahead starts where this returns, which is in `forward`, just before `drop` and `act`."""
+    return run_or_defer(layer, x)
 
 
-class BatchNormAct2d(FusableBatchNorm, norm_act.BatchNormAct2d):
+class BatchNormAct2d(Fusable, BatchNormLayer, norm_act.BatchNormAct2d):
     if TYPE_CHECKING:  # TorchScript would take these for attributes
         drop: nn.Module
         act: nn.Module
@@ -27,14 +30,14 @@ class BatchNormAct2d(FusableBatchNorm, norm_act.BatchNormAct2d):
         if not torch.jit.is_scripting():
             if not isinstance(self, Fusable):  # called by a wrapper, after `revert`
                 return type(self).forward(self, x)
-            # Stock's breaks the graph of `torch.compile` when `momentum` is None.
+            # Stock's forward breaks the graph of `torch.compile` when `momentum` is None.
             if (torch.compiler.is_dynamo_compiling() or is_eager(x)) and x.dim() == 4:
                 return self.act(self.drop(_norm(self, x)))
             report_stock(self, x, "the call is traced, or its input is a tensor subclass or not 4D")
         return self._stock_forward(x)
 
 
-class SyncBatchNormAct(FusableSyncBatchNorm, norm_act.SyncBatchNormAct):
+class SyncBatchNormAct(Fusable, SyncBatchNormLayer, norm_act.SyncBatchNormAct):
     drop: nn.Module
     act: nn.Module
 
@@ -58,7 +61,7 @@ class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):
         if not torch.jit.is_scripting():
             if not isinstance(self, Frozen):  # called by a wrapper, after `revert`
                 return type(self).forward(self, x)
-            admitted = admit(self, x)
-            if admitted is not None:
-                return self.act(self.drop(_norm(self, admitted)))
+            norm_input = as_batch_norm_input(self, x)
+            if norm_input is not None:
+                return self.act(self.drop(_norm(self, norm_input)))
         return self._stock_forward(x)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torchvision import ops
 
-from .frozen import Frozen, admit
-from .layer import call, stock_forward
+from .adapters import stock_forward
+from .forward import run_or_defer
+from .frozen import Frozen, as_batch_norm_input
 
 
 class FrozenBatchNorm2d(Frozen, ops.FrozenBatchNorm2d):
@@ -15,7 +16,7 @@ class FrozenBatchNorm2d(Frozen, ops.FrozenBatchNorm2d):
         if not torch.jit.is_scripting():
             if not isinstance(self, Frozen):  # called by a wrapper, after `revert`
                 return type(self).forward(self, x)
-            admitted = admit(self, x)
-            if admitted is not None:
-                return call(self, admitted)
+            norm_input = as_batch_norm_input(self, x)
+            if norm_input is not None:
+                return run_or_defer(self, norm_input)
         return self._stock_forward(x)

@@ -1,1 +1,1 @@
-"""One file per op: argument checks, output shape and layout, and autograd, for every backend."""
+"""One file or folder per op: argument checks, output shape and layout, and autograd, for every backend."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.choice import covering, setting
+from .._backends.choice import backend_for, setting
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -24,7 +24,7 @@ def is_integer(value: object) -> bool:
 
 
 def plain_integer(value: Any) -> Any:
-    """Return one that `is_integer` accepts as an int, unless it is a traced size."""
+    """Turn a value that `is_integer` accepts into an int. A traced size stays as it is."""
     return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
@@ -38,5 +38,7 @@ def autocast_dtype(x: Tensor, eager: bool = True) -> torch.dtype:
     else:
         enabled = not x.is_meta and torch.is_autocast_enabled(x.device.type)
         if not enabled and eager and torch.is_autocast_enabled("cuda"):
-            enabled = covering(x, setting.name).kernels is not None  # Kernels on the CPU stand in for a GPU.
+            enabled = (
+                backend_for(x, setting.name).kernels is not None
+            )  # Kernels on the CPU stand in for a GPU.
     return torch.float32 if enabled else dtype

@@ -9,11 +9,11 @@ from torch import Tensor
 from .._backends.log import record
 from .._backends.protocol import Backend
 from .._backends.tracing import eager_signature
-from .._schedule import Schedule, signature
+from .._schedule import Schedule, signature_of
 from .prepared import Cache
 from .runner import Runner, runner
 
-_NOT_PLAIN = Backend("torch", None, "the backward pass is differentiated, batched or traced")
+_NOT_EAGER = Backend("torch", None, "the backward pass is differentiated, batched or traced")
 
 _runners: Cache[Runner] = Cache()
 
@@ -21,8 +21,8 @@ _runners: Cache[Runner] = Cache()
 def direct_apply(function: Any) -> Callable[..., Tensor]:
     """Return an `autograd.Function`'s `apply`, and take torch's Python wrappers off both of its passes.
 
-    Together they take up to 6 us. They serve `torch.func`, which `eager_signature` rules out, and other ways
-    to write a `Function` than `forward(ctx, ...)` and `backward(ctx, ...)`.
+    The wrappers take up to 6 us. They exist for `torch.func`, which `eager_signature` rules out, and for
+    other forms of `Function` than ours, which is `forward(ctx, ...)` and `backward(ctx, ...)`.
     """
     function._backward_cls.apply = function.backward  # The autograd node is `ctx`.
     return super(torch.autograd.Function, function).apply
@@ -41,12 +41,12 @@ def backward_runner(
     if kernels is None:
         record(op, backend)
         return None
-    described = None if torch.is_grad_enabled() else eager_signature(grad_output)
-    if described is None or grad_output._is_zerotensor():
-        record(op, _NOT_PLAIN)
+    signature = None if torch.is_grad_enabled() else eager_signature(grad_output)
+    if signature is None or grad_output._is_zerotensor():
+        record(op, _NOT_EAGER)
         return None
     record(op, backend)
-    key: tuple[Any, ...] = plan, context, described
+    key: tuple[Any, ...] = plan, context, signature
     for tensor in saved:
-        key += (None if tensor is None else signature(tensor),)
+        key += (None if tensor is None else signature_of(tensor),)
     return _runners.get(key) or _runners.add(key, runner(plan(kernels, *key[1:]), kernels))

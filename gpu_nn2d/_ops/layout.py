@@ -5,6 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
+from .._torch_private import are_functorch_transforms_active, is_jit_tracing, is_legacy_batched_tensor
+
 NCHW = torch.contiguous_format
 CHANNELS_LAST = torch.channels_last
 
@@ -13,7 +15,7 @@ def layout_of(x: Tensor) -> torch.memory_format:
     """Return the layout that stock torch gives to an output made from `x`, dense or not."""
     if torch.compiler.is_compiling() or type(x) is not Tensor:  # symbolic sizes cannot be cached
         return layout_of_strides(x.shape, x.stride())
-    if torch._C._is_tracing():  # `jit.trace` gives sizes as tensors, and warns when they are compared
+    if is_jit_tracing():  # `jit.trace` gives sizes as tensors, and warns when they are compared
         return (
             CHANNELS_LAST if x.is_contiguous(memory_format=CHANNELS_LAST) and not x.is_contiguous() else NCHW
         )
@@ -24,11 +26,11 @@ def layout_of_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch
     if len(shape) not in (4, 5) or strides[1] == 0:
         return NCHW
     # channels_last means that strides grow along C, W, H, N. Ties go to NCHW.
-    span = strides[1]
+    extent = strides[1]
     for dim in (1, *range(len(shape) - 1, 1, -1), 0):
-        if shape[dim] == 0 or strides[dim] < span or (dim == 0 and span == strides[1]):
+        if shape[dim] == 0 or strides[dim] < extent or (dim == 0 and extent == strides[1]):
             return NCHW
-        span = strides[dim] * shape[dim]
+        extent = strides[dim] * shape[dim]
     return CHANNELS_LAST if len(shape) == 4 else torch.channels_last_3d
 
 
@@ -47,8 +49,8 @@ def empty(
 
 def to_layout(y: Tensor, layout: torch.memory_format) -> Tensor:
     """Return the result of torch ops in `layout`. A batched tensor has no layout of its own to change."""
-    if torch._C._are_functorch_transforms_active():
+    if are_functorch_transforms_active():
         return y
-    if not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(y):
+    if not torch.compiler.is_compiling() and is_legacy_batched_tensor(y):
         return y
     return y.contiguous(memory_format=layout)

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.choice import KERNEL_DTYPES, covering, setting, torch_backend
+from .._backends.choice import KERNEL_DTYPES, backend_for, record_torch_fallback, setting
 from .._backends.log import record
 from .._backends.protocol import Backend, Kernels
 from .._backends.torch_ops import lrn as torch_ops
 from .._backends.tracing import eager_signature, is_compiled
-from .._schedule import Schedule, Signature, signature
+from .._schedule import Schedule, Signature, signature_of
 from .arguments import autocast_dtype, check_tensor, is_integer
 from .autograd import backward_runner, direct_apply
 from .buffers import as_image, as_saved
@@ -33,12 +33,12 @@ class _Context(NamedTuple):
     dtype: torch.dtype  # of the input
 
 
-class _Call(NamedTuple):
+class _PreparedCall(NamedTuple):
     context: _Context
     forward: Runner
 
 
-_calls: Cache[_Call] = Cache()
+_calls: Cache[_PreparedCall] = Cache()
 
 
 def local_response_norm(
@@ -50,7 +50,15 @@ def local_response_norm(
         return F.local_response_norm(input, size, alpha, beta, k)
     if input.dim() < 3:
         raise ValueError(f"Expected 3D or higher dimensionality input (got {input.dim()} dimensions)")
-    window = _window(input, size // 2, (size - 1) // 2, False, alpha / size, beta, k)
+    window = _window(
+        input,
+        before=size // 2,
+        after=(size - 1) // 2,
+        keep_first=False,
+        coefficient=alpha / size,
+        beta=beta,
+        k=k,
+    )
     return _run(input, window, keep_layout=True, autocasts=True)
 
 
@@ -71,14 +79,16 @@ def cross_map_lrn2d(
     The result is NCHW, as stock's is, unless `keep_layout` asks for the input's layout.
     """
     _check(input, size, alpha, beta, k)
-    reach = (size - 1) // 2
+    radius = (size - 1) // 2
     if isinstance(input, torch.fx.Proxy) or _has_tensor(alpha, beta, k):
         return torch_ops.cross_map(input, size, alpha, beta, k)
     if input.dim() != 4:
         raise ValueError(f"CrossMapLRN2d: Expected input to be 4D, got {input.dim()}D instead.")
     if not (input.is_floating_point() or input.is_complex()):
         raise RuntimeError(f"CrossMapLRN2d: input must be floating point, not {input.dtype}")
-    window = _window(input, reach, reach, True, alpha / size, beta, k)
+    window = _window(
+        input, before=radius, after=radius, keep_first=True, coefficient=alpha / size, beta=beta, k=k
+    )
     return _run(input, window, keep_layout, autocasts=False)
 
 
@@ -98,7 +108,7 @@ def _has_tensor(*constants: object) -> bool:
     if not any(isinstance(constant, Tensor) for constant in constants):
         return False
     if not torch.compiler.is_compiling():
-        torch_backend("lrn", "alpha, beta or k is a tensor")
+        record_torch_fallback("lrn", "alpha, beta or k is a tensor")
     return True
 
 
@@ -112,10 +122,10 @@ def _window(
 
 
 def _run(x: Tensor, window: _Window, keep_layout: bool, autocasts: bool) -> Tensor:
-    described = eager_signature(x)
-    dtype = autocast_dtype(x, eager=described is not None) if autocasts else x.dtype
-    if described:
-        call = _prepared(x, described, window, bool(keep_layout), dtype, setting.name)
+    signature = eager_signature(x)
+    dtype = autocast_dtype(x, eager=signature is not None) if autocasts else x.dtype
+    if signature:
+        call = _prepared(x, signature, window, bool(keep_layout), dtype, setting.name)
         return _apply(x, call) if x.requires_grad and x.dtype in KERNEL_DTYPES else call.forward(x)
     if is_compiled(x) and x.dtype in KERNEL_DTYPES:
         return _lrn_op(x, *window, keep_layout, dtype, setting.name)
@@ -127,28 +137,32 @@ def _torch_forward(x: Tensor, window: _Window, keep_layout: bool, dtype: torch.d
 
 
 def _prepared(
-    x: Tensor, described: Signature, window: _Window, keep_layout: bool, dtype: torch.dtype, backend_name: str
-) -> _Call:
-    key = described, window, keep_layout, dtype, backend_name
+    x: Tensor, signature: Signature, window: _Window, keep_layout: bool, dtype: torch.dtype, backend_name: str
+) -> _PreparedCall:
+    key = signature, window, keep_layout, dtype, backend_name
     call = _calls.get(key) or _calls.add(key, _prepare(x, window, keep_layout, dtype, backend_name))
     record("lrn", call.context.backend)
     return call
 
 
-def _prepare(x: Tensor, window: _Window, keep_layout: bool, dtype: torch.dtype, backend_name: str) -> _Call:
-    context = _Context(covering(x, backend_name), window, x.dtype)
+def _prepare(
+    x: Tensor, window: _Window, keep_layout: bool, dtype: torch.dtype, backend_name: str
+) -> _PreparedCall:
+    context = _Context(backend_for(x, backend_name), window, x.dtype)
     kernels = context.backend.kernels
     if kernels is None:
-        return _Call(
+        return _PreparedCall(
             context, functools.partial(_torch_forward, window=window, keep_layout=keep_layout, dtype=dtype)
         )
-    schedule, like_x = Schedule(x.device), signature(x)
+    schedule, like_x = Schedule(x.device), signature_of(x)
     source = schedule.input(like_x)
     y = schedule.empty(x.shape, dtype, layout_of(x) if keep_layout else NCHW)
     kernels.lrn_forward(schedule, as_image(schedule, source), as_image(schedule, y), *window)
     schedule.results = (y,)
     like_y = schedule.signature_of(y)
-    return _Call(context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y, like_x)))
+    return _PreparedCall(
+        context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y, like_x))
+    )
 
 
 def _plan_backward(kernels: Kernels, context: _Context, grad_output: Signature, x: Signature) -> Schedule:
@@ -171,7 +185,7 @@ def _backward(grad_output: Tensor, x: Tensor, context: _Context) -> Tensor:
 
 class _Lrn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: _Call) -> Tensor:
+    def forward(ctx: Any, x: Tensor, call: _PreparedCall) -> Tensor:
         ctx.save_for_backward(x)
         ctx.context = call.context
         return call.forward(x)
@@ -202,7 +216,7 @@ def _lrn_op(
     backend: str,
 ) -> Tensor:
     window = before, after, keep_first, coefficient, beta, k
-    return _prepared(x, signature(x), window, keep_layout, dtype, backend).forward(x)
+    return _prepared(x, signature_of(x), window, keep_layout, dtype, backend).forward(x)
 
 
 @_lrn_op.register_fake
@@ -224,7 +238,7 @@ def _lrn_backward_op(
     backend: str,
 ) -> Tensor:
     window = before, after, keep_first, coefficient, beta, k
-    return _backward(grad_output, x, _Context(covering(x, backend), window, x.dtype))
+    return _backward(grad_output, x, _Context(backend_for(x, backend), window, x.dtype))
 
 
 @_lrn_backward_op.register_fake

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.choice import KERNEL_DTYPES, covering, setting, torch_backend
+from .._backends.choice import KERNEL_DTYPES, backend_for, record_torch_fallback, setting
 from .._backends.log import record
 from .._backends.protocol import Backend, Kernels
 from .._backends.torch_ops import pad as torch_ops
 from .._backends.tracing import eager_signature, is_compiled
-from .._schedule import Schedule, Shape, Signature, signature
+from .._schedule import Schedule, Shape, Signature, signature_of
 from .arguments import check_tensor, is_integer, plain_integer
 from .autograd import backward_runner, direct_apply
 from .buffers import as_batch
@@ -32,12 +32,12 @@ class _Context(NamedTuple):
     left: int
 
 
-class _Call(NamedTuple):
+class _PreparedCall(NamedTuple):
     context: _Context
     forward: Runner
 
 
-_calls: Cache[_Call] = Cache()
+_calls: Cache[_PreparedCall] = Cache()
 
 
 def replication_pad2d(input: Tensor, padding: int | Sequence[int], *, keep_layout: bool = False) -> Tensor:
@@ -46,20 +46,20 @@ def replication_pad2d(input: Tensor, padding: int | Sequence[int], *, keep_layou
     The result is NCHW, as stock's is on CUDA, unless `keep_layout` asks for the input's layout.
     """
     widths = _widths(padding)
-    described = eager_signature(input)
-    if described:
+    signature = eager_signature(input)
+    if signature:
         layout = None if keep_layout else NCHW
-        key = described, widths, layout, setting.name
+        key = signature, widths, layout, setting.name
         call = _calls.get(key)
-        if call is None and widths is not None and _is_covered(input):
+        if call is None and widths is not None and _has_kernel(input):
             call = _calls.add(key, _prepare(input, widths, layout, setting.name))
         if call is not None:
             record("pad", call.context.backend)
             return _apply(input, call) if input.requires_grad else call.forward(input)
-        torch_backend("pad", "no kernel for this rank, dtype or padding")
+        record_torch_fallback("pad", "no kernel for this rank, dtype or padding")
     else:
         check_tensor(input, "input")
-        if widths is not None and not isinstance(input, torch.fx.Proxy) and _is_covered(input):
+        if widths is not None and not isinstance(input, torch.fx.Proxy) and _has_kernel(input):
             if not torch.jit.is_tracing():  # `jit.trace` cannot branch
                 _check_output(input.shape, widths)
             layout = layout_of(input) if keep_layout else NCHW
@@ -81,7 +81,7 @@ def _widths(padding: Any) -> Shape | None:
     return None
 
 
-def _is_covered(x: Tensor) -> bool:
+def _has_kernel(x: Tensor) -> bool:
     return x.dim() in (3, 4) and x.dtype in KERNEL_DTYPES
 
 
@@ -104,21 +104,23 @@ def _torch_forward(x: Tensor, padding: Sequence[int], layout: torch.memory_forma
     return to_layout(F.pad(x, padding, "replicate"), layout)
 
 
-def _prepare(x: Tensor, padding: Shape, layout: torch.memory_format | None, backend_name: str) -> _Call:
+def _prepare(
+    x: Tensor, padding: Shape, layout: torch.memory_format | None, backend_name: str
+) -> _PreparedCall:
     """`layout` is the output's, with None for that of the input."""
     _check_output(x.shape, padding)
     left, _, top, _ = padding
-    context = _Context(covering(x, backend_name), tuple(x.shape), layout_of(x), top, left)
+    context = _Context(backend_for(x, backend_name), tuple(x.shape), layout_of(x), top, left)
     kernels, layout = context.backend.kernels, context.layout if layout is None else layout
     if kernels is None:
-        return _Call(context, functools.partial(_torch_forward, padding=padding, layout=layout))
+        return _PreparedCall(context, functools.partial(_torch_forward, padding=padding, layout=layout))
     schedule = Schedule(x.device)
-    source = schedule.input(signature(x))
+    source = schedule.input(signature_of(x))
     y = schedule.empty(_output_shape(x.shape, padding), x.dtype, layout)
     kernels.pad_forward(schedule, as_batch(schedule, source), as_batch(schedule, y), top, left)
     schedule.results = (y,)
     like_y = schedule.signature_of(y)
-    return _Call(context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y)))
+    return _PreparedCall(context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y)))
 
 
 def _plan_backward(kernels: Kernels, context: _Context, grad_output: Signature) -> Schedule:
@@ -142,7 +144,7 @@ def _backward(grad_output: Tensor, context: _Context) -> Tensor:
 
 class _Pad(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: _Call) -> Tensor:
+    def forward(ctx: Any, x: Tensor, call: _PreparedCall) -> Tensor:
         ctx.context = call.context
         return call.forward(x)
 
@@ -160,7 +162,7 @@ _apply = direct_apply(_Pad)
 @torch.library.custom_op("gpu_nn2d::pad", mutates_args=())
 def _pad_op(x: Tensor, padding: Sequence[int], channels_last: bool, backend: str) -> Tensor:
     settings = tuple(padding), layout_for(channels_last), backend
-    key = signature(x), *settings
+    key = signature_of(x), *settings
     call = _calls.get(key) or _calls.add(key, _prepare(x, *settings))
     record("pad", call.context.backend)
     return call.forward(x)
@@ -176,7 +178,7 @@ def _pad_backward_op(
     grad_output: Tensor, shape: Sequence[int], padding: Sequence[int], channels_last: bool, backend: str
 ) -> Tensor:
     left, _, top, _ = padding
-    context = _Context(covering(grad_output, backend), tuple(shape), layout_for(channels_last), top, left)
+    context = _Context(backend_for(grad_output, backend), tuple(shape), layout_for(channels_last), top, left)
     return _backward(grad_output, context)
 
 

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.choice import KERNEL_DTYPES, covering, setting, torch_backend
+from .._backends.choice import KERNEL_DTYPES, backend_for, record_torch_fallback, setting
 from .._backends.log import record
 from .._backends.protocol import Backend, Kernels
 from .._backends.torch_ops import pool as torch_ops
-from .._backends.torch_ops.precision import widen
+from .._backends.torch_ops.precision import to_accumulator
 from .._backends.tracing import eager_signature, is_compiled
-from .._schedule import Schedule, Shape, Signature, signature
+from .._schedule import Schedule, Shape, Signature, signature_of
 from .arguments import check_tensor, is_integer, plain_integer
 from .autograd import backward_runner, direct_apply
 from .buffers import as_batch
@@ -31,34 +31,34 @@ class _Context(NamedTuple):
     layout: torch.memory_format
 
 
-class _Call(NamedTuple):
+class _PreparedCall(NamedTuple):
     context: _Context
     forward: Runner
 
 
-_calls: Cache[_Call] = Cache()
+_calls: Cache[_PreparedCall] = Cache()
 
 
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None] | None) -> Tensor:
     """Average down, or up, to `output_size`: one size, or a pair in which None keeps the input's size."""
     requested: Any = output_size
-    described = eager_signature(input)
-    if described:
-        size = _covered_size(input, requested)
+    signature = eager_signature(input)
+    if signature:
+        size = _kernel_output_size(input, requested)
         if size is not None:
-            call = _prepared(input, described, size, setting.name)
+            call = _prepared(input, signature, size, setting.name)
             return _apply(input, call) if input.requires_grad else call.forward(input)
-        torch_backend("pool", "no kernel for this rank, dtype or output size")
+        record_torch_fallback("pool", "no kernel for this rank, dtype or output size")
     else:
         check_tensor(input, "input")
         if is_compiled(input):
-            size = _covered_size(input, requested)
+            size = _kernel_output_size(input, requested)
             if size is not None and size != (1, 1):  # Inductor fuses global pooling with its neighbours.
                 return _pool_op(input, size, setting.name)
     return F.adaptive_avg_pool2d(input, requested)
 
 
-def _covered_size(x: Tensor, output_size: Any) -> Shape | None:
+def _kernel_output_size(x: Tensor, output_size: Any) -> Shape | None:
     """Return the output's height and width, or None where stock must give the result or the error."""
     if x.dim() not in (3, 4) or x.dtype not in KERNEL_DTYPES:
         return None
@@ -75,28 +75,28 @@ def _covered_size(x: Tensor, output_size: Any) -> Shape | None:
 
 
 def _torch_forward(x: Tensor, size: Any) -> Tensor:
-    return to_layout(F.adaptive_avg_pool2d(widen(x), size).to(x.dtype), layout_of(x))
+    return to_layout(F.adaptive_avg_pool2d(to_accumulator(x), size).to(x.dtype), layout_of(x))
 
 
-def _prepared(x: Tensor, described: Signature, size: Shape, backend_name: str) -> _Call:
-    key = described, size, backend_name
+def _prepared(x: Tensor, signature: Signature, size: Shape, backend_name: str) -> _PreparedCall:
+    key = signature, size, backend_name
     call = _calls.get(key) or _calls.add(key, _prepare(x, size, backend_name))
     record("pool", call.context.backend)
     return call
 
 
-def _prepare(x: Tensor, size: Shape, backend_name: str) -> _Call:
-    backend = covering(x, backend_name) if all(size) else Backend("torch", None, "the output is empty")
+def _prepare(x: Tensor, size: Shape, backend_name: str) -> _PreparedCall:
+    backend = backend_for(x, backend_name) if all(size) else Backend("torch", None, "the output is empty")
     context, kernels = _Context(backend, tuple(x.shape), layout_of(x)), backend.kernels
     if kernels is None:
-        return _Call(context, functools.partial(_torch_forward, size=size))
+        return _PreparedCall(context, functools.partial(_torch_forward, size=size))
     schedule = Schedule(x.device)
-    source = schedule.input(signature(x))
+    source = schedule.input(signature_of(x))
     y = schedule.empty((*x.shape[:-2], *size), x.dtype, context.layout)
     kernels.pool_forward(schedule, as_batch(schedule, source), as_batch(schedule, y))
     schedule.results = (y,)
     like_y = schedule.signature_of(y)
-    return _Call(context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y)))
+    return _PreparedCall(context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y)))
 
 
 def _plan_backward(kernels: Kernels, context: _Context, grad_output: Signature) -> Schedule:
@@ -118,7 +118,7 @@ def _backward(grad_output: Tensor, context: _Context) -> Tensor:
 
 class _Pool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: _Call) -> Tensor:
+    def forward(ctx: Any, x: Tensor, call: _PreparedCall) -> Tensor:
         ctx.context = call.context
         return call.forward(x)
 
@@ -135,7 +135,7 @@ _apply = direct_apply(_Pool)
 
 @torch.library.custom_op("gpu_nn2d::pool", mutates_args=())
 def _pool_op(x: Tensor, size: Sequence[int], backend: str) -> Tensor:
-    return _prepared(x, signature(x), tuple(size), backend).forward(x)
+    return _prepared(x, signature_of(x), tuple(size), backend).forward(x)
 
 
 @_pool_op.register_fake
@@ -146,7 +146,7 @@ def _(x: Tensor, size: Sequence[int], backend: str) -> Tensor:
 @torch.library.custom_op("gpu_nn2d::pool_backward", mutates_args=())
 def _pool_backward_op(grad_output: Tensor, shape: Sequence[int], channels_last: bool, backend: str) -> Tensor:
     return _backward(
-        grad_output, _Context(covering(grad_output, backend), tuple(shape), layout_for(channels_last))
+        grad_output, _Context(backend_for(grad_output, backend), tuple(shape), layout_for(channels_last))
     )
 
 

@@ -1,4 +1,4 @@
-"""Remembers what has been worked out for each kind of call.
+"""The caches of prepared calls: calls that have been checked and planned once, and need only be run.
 
 A key holds every property of the arguments on which the checks, the backend, the layouts and the plans
 depend. A call that differs in any of them has another key, and so is checked and planned anew. Neither
@@ -9,7 +9,7 @@ import threading
 from collections.abc import Hashable
 from typing import TypeVar
 
-# ResNet-50 makes 16 kinds of batch norm call, so this holds over 100 image sizes. Each takes about 10 KB.
+# ResNet-50 makes 16 different batch norm calls, so this holds over 100 image sizes. Each takes about 10 KB.
 MAX_ENTRIES = 2048
 
 _Value = TypeVar("_Value")

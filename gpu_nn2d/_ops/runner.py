@@ -1,7 +1,8 @@
-"""Turns a schedule into a Python function, which is all that runs for a call whose kind has been seen before.
+"""Turns a schedule into a Python function, which is all that a repeated call has to run.
 
 The function is generated, as a dataclass's `__init__` is. A loop over the steps would take as long as the
-launches themselves. For a softmax on the CuPy backend it is, with `c0` to `c3` from the schedule:
+launches themselves. In its source, `t` is a tensor, `p` its address and `c` a constant of the schedule. Here
+is a softmax on CuPy. `c0` to `c2` are the output's shape, strides and dtype, and `c3` is the launcher:
 
     def run(t0):
         if current_device() != index:
@@ -27,8 +28,8 @@ from .._backends.protocol import Kernels
 from .._schedule import (
     STREAM,
     Buffer,
+    ConditionalStep,
     Copy,
-    Either,
     KernelStep,
     PointerStep,
     Schedule,
@@ -37,6 +38,7 @@ from .._schedule import (
     Upcoming,
     Variable,
 )
+from .._torch_private import cuda_calls, dispatch_mode_count
 
 # Takes a schedule's inputs, and returns its results.
 Runner = Callable[..., Any]
@@ -46,7 +48,7 @@ def runner(schedule: Schedule, kernels: Kernels, upcoming: Upcoming = None) -> R
     """Compile a schedule's kernels, and return the function that runs it."""
     writer = _Writer()
     for slot, allocation in enumerate(schedule.allocations, schedule.inputs):
-        arguments = ", ".join(writer.expression(each, as_pointer=False) for each in allocation)
+        arguments = ", ".join(writer.expression(field, as_pointer=False) for field in allocation)
         writer.hoist(f"t{slot}", f"{'copy' if isinstance(allocation, Copy) else 'allocate'}({arguments})")
     bound = iter(kernels.bind(schedule, upcoming))
     for planned in schedule.steps:
@@ -54,7 +56,7 @@ def runner(schedule: Schedule, kernels: Kernels, upcoming: Upcoming = None) -> R
             writer.body += writer.statements(step)
 
     inputs = ", ".join(f"t{slot}" for slot in range(schedule.inputs))
-    results = ", ".join("None" if each is None else f"t{each.slot}" for each in schedule.results)
+    results = ", ".join("None" if result is None else f"t{result.slot}" for result in schedule.results)
     lines = [
         "if current_device() != index:",
         "    with on_device(index):",
@@ -66,13 +68,13 @@ def runner(schedule: Schedule, kernels: Kernels, upcoming: Upcoming = None) -> R
     ]
     names = _device_functions(schedule.device) | writer.constants
     run = _factory(", ".join(names), inputs, "\n        ".join(lines))(*names.values())
-    run.kernels = writer.kernels  # Its launches hold only their handles.
+    run.kernels = writer.kernels  # The launches hold only handles, so this keeps the code loaded.
     return run
 
 
 @functools.lru_cache(maxsize=256)
 def _factory(constants: str, inputs: str, body: str) -> Callable[..., Any]:
-    """Sizes are among the constants, so a new shape seldom needs new source."""
+    """Compile a function that makes runners from constants. Sizes are constants, so new shapes reuse it."""
     source = f"def make({constants}):\n    def run({inputs}):\n        {body}\n    return run"
     namespace: dict[str, Any] = {"view": _view, "copy": _copy, "on_device": torch.cuda.device}
     exec(compile(source, "<gpu_nn2d schedule>", "exec"), namespace)
@@ -101,7 +103,7 @@ class _Writer:
         return name
 
     def statements(self, step: Step) -> list[str]:
-        if isinstance(step, Either):
+        if isinstance(step, ConditionalStep):
             name = step.condition.__name__  # Steps that share a condition share its variable.
             self.constants[name] = step.condition
             answer = self.hoist(f"{name}_now", f"{name}()")
@@ -109,7 +111,7 @@ class _Writer:
             return [f"if {answer}: {then}", f"else: {otherwise}"]
         if isinstance(step, PointerStep):
             self.kernels.append(step.kernel)
-        arguments = [self.expression(each, isinstance(step, PointerStep)) for each in step.arguments]
+        arguments = [self.expression(argument, isinstance(step, PointerStep)) for argument in step.arguments]
         return [f"{self.constant(step.function)}({', '.join(arguments)})"]
 
     def expression(self, argument: Any, as_pointer: bool) -> str:
@@ -126,8 +128,8 @@ class _Writer:
                 if argument.offset
                 else start
             )
-        if type(argument) is tuple and any(isinstance(each, Buffer) for each in argument):
-            return f"({', '.join(self.expression(each, as_pointer) for each in argument)},)"
+        if type(argument) is tuple and any(isinstance(item, Buffer) for item in argument):
+            return f"({', '.join(self.expression(item, as_pointer) for item in argument)},)"
         return self.constant(argument)
 
 
@@ -142,18 +144,20 @@ def _copy(source: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Te
 
 
 def _device_functions(device: torch.device) -> dict[str, Any]:
+    """Return the values of the names that every runner's source uses."""
+
     def empty(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    functions = {"empty": empty, "dispatch_modes": torch._C._len_torch_dispatch_stack}
+    functions = {"empty": empty, "dispatch_modes": dispatch_mode_count}
     if device.type != "cuda":  # The interpreter and the emulator run kernels here, on tensors and no stream.
         return functions | {"index": None, "current_device": lambda: None, "empty_directly": empty}
-    # These are what Inductor's generated code calls. The public forms take 1 to 3 us more each, and
-    # `torch.empty` adds a launch under `torch.use_deterministic_algorithms`. But a dispatch mode, such as
-    # selective checkpointing, has to see each allocation.
+    cuda = cuda_calls()
     return functions | {
         "index": device.index,
-        "current_device": torch._C._cuda_getDevice,
-        "current_stream": torch._C._cuda_getCurrentRawStream,
-        "empty_directly": torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
+        "current_device": cuda.current_device,
+        "current_stream": cuda.current_stream,
+        # A runner uses `empty` instead under a dispatch mode, such as selective checkpointing, which has to
+        # see each allocation.
+        "empty_directly": cuda.empty_strided,
     }

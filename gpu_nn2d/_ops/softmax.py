@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._backends.choice import covering, setting
+from .._backends.choice import backend_for, setting
 from .._backends.log import record
 from .._backends.protocol import Backend, Kernels
 from .._backends.torch_ops import softmax as torch_ops
 from .._backends.tracing import eager_signature
-from .._schedule import Schedule, Signature, signature
+from .._schedule import Schedule, Signature, signature_of
+from .._torch_private import is_any_autocast_enabled
 from .arguments import autocast_dtype, check_tensor
 from .autograd import backward_runner, direct_apply
 from .buffers import as_batch, as_saved
@@ -28,12 +29,12 @@ class _Context(NamedTuple):
     layout: torch.memory_format
 
 
-class _Call(NamedTuple):
+class _PreparedCall(NamedTuple):
     context: _Context
     forward: Runner | None  # None: torch ops
 
 
-_calls: Cache[_Call] = Cache()
+_calls: Cache[_PreparedCall] = Cache()
 
 
 def softmax2d(input: Tensor, *, keep_layout: bool = False) -> Tensor:
@@ -41,10 +42,10 @@ def softmax2d(input: Tensor, *, keep_layout: bool = False) -> Tensor:
 
     The result is NCHW, as stock's is, unless `keep_layout` asks for the input's layout.
     """
-    described = eager_signature(input)
-    if described:
-        dtype = autocast_dtype(input) if torch._C._is_any_autocast_enabled() else None
-        key = described, dtype, not keep_layout, setting.name
+    signature = eager_signature(input)
+    if signature:
+        dtype = autocast_dtype(input) if is_any_autocast_enabled() else None
+        key = signature, dtype, not keep_layout, setting.name
         call = _calls.get(key) or _calls.add(key, _prepare(input, dtype or input.dtype, keep_layout))
         record("softmax", call.context.backend)
         if call.forward is not None:
@@ -63,19 +64,21 @@ def _check_rank(x: Tensor) -> None:
         raise ValueError(f"Softmax2d: expected input to be 3D or 4D, got {x.dim()}D instead")
 
 
-def _prepare(x: Tensor, dtype: torch.dtype, keep_layout: bool) -> _Call:
+def _prepare(x: Tensor, dtype: torch.dtype, keep_layout: bool) -> _PreparedCall:
     _check_rank(x)
-    context = _Context(covering(x, setting.name), x.dtype, layout_of(x))
+    context = _Context(backend_for(x, setting.name), x.dtype, layout_of(x))
     kernels = context.backend.kernels
     if kernels is None:
-        return _Call(context, None)
+        return _PreparedCall(context, None)
     schedule = Schedule(x.device)
-    source = schedule.input(signature(x))
+    source = schedule.input(signature_of(x))
     y = schedule.empty(x.shape, dtype, context.layout if keep_layout else NCHW)
     kernels.softmax_forward(schedule, as_batch(schedule, source), as_batch(schedule, y))
     schedule.results = (y,)
     like_y = schedule.signature_of(y)
-    return _Call(context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y, like_y)))
+    return _PreparedCall(
+        context, runner(schedule, kernels, lambda: _plan_backward(kernels, context, like_y, like_y))
+    )
 
 
 def _plan_backward(kernels: Kernels, context: _Context, grad_output: Signature, y: Signature) -> Schedule:
@@ -83,7 +86,7 @@ def _plan_backward(kernels: Kernels, context: _Context, grad_output: Signature, 
     grad, saved = schedule.input(grad_output), schedule.input(y)
     grad_input = schedule.empty(grad.shape, context.dtype, context.layout)
     images = grad, as_saved(schedule, saved, grad.shape, grad.dtype), grad_input
-    kernels.softmax_backward(schedule, *[as_batch(schedule, each) for each in images])
+    kernels.softmax_backward(schedule, *[as_batch(schedule, image) for image in images])
     schedule.results = (grad_input,)
     return schedule
 

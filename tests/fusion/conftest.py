@@ -1,20 +1,22 @@
 import pytest
 
-from gpu_nn2d._fusion import layer, lookahead
+from gpu_nn2d._fusion import forward
+from gpu_nn2d._fusion.lookahead import decision
+from gpu_nn2d._fusion.lookahead.facts import Facts
 
 
 @pytest.fixture(autouse=True)
 def remembered(monkeypatch):
-    """Hold every decision of these tests against a new look-ahead. The list says which were remembered."""
+    """Compare every decision of these tests with a new look-ahead. The list says which were remembered."""
     found = []
 
     def decide(module, frame):
-        earlier = lookahead._remembered.get(id(module), ())
-        decision = lookahead.decide(module, frame)
-        assert decision == lookahead._LookAhead(frame).decision
-        assert not decision.reason.startswith(lookahead.FAILED)
-        found.append(any(decision is each for _, each in earlier))
-        return decision
+        earlier = decision._remembered.get(id(module), ())
+        decided = decision.decide(module, frame)
+        assert not decided.reason.startswith(decision.FAILED)
+        assert decided == decision.look_ahead(frame, Facts(frame))
+        found.append(any(decided is entry.decision for entry in earlier))
+        return decided
 
-    monkeypatch.setattr(layer, "decide", decide)
+    monkeypatch.setattr(forward, "decide", decide)
     return found

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gpu_nn2d._fusion.deferred import Deferred, Unshared
+from gpu_nn2d._fusion.deferred import AwaitingShortcut, Deferred
 from tests.fusion.blocks import block
 from tests.fusion.models import batch, fusions, twins
 from tests.support.targets import activate
@@ -111,7 +111,7 @@ LOOKS = {
 
 
 @pytest.mark.parametrize("name", LOOKS)
-@pytest.mark.parametrize(("forward", "kind"), [(in_place, Deferred), (two_branches, Unshared)])
+@pytest.mark.parametrize(("forward", "kind"), [(in_place, Deferred), (two_branches, AwaitingShortcut)])
 def test_a_stand_in_becomes_its_tensor(forward, kind, name):
     x, results = batch(device="cpu"), []
     for model in twins(block(forward), device="cpu"):

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import gpu_nn2d
-from gpu_nn2d._fusion import callees, layer, lookahead
-from gpu_nn2d._ops import batch_norm
+from gpu_nn2d._fusion import forward as fused_forward
+from gpu_nn2d._fusion import lookahead
+from gpu_nn2d._fusion.lookahead import callees
+from gpu_nn2d._ops.batch_norm import forward as batch_norm
 from tests.fusion.blocks import block
 from tests.fusion.models import CHANNELS, Residual, assert_same_step, batch, frozen, fusions, twins
 from tests.support import torchscript
@@ -57,7 +59,7 @@ def test_a_try_block_catches_what_no_check_can_foresee(forward, monkeypatch):
     def run_out_of_memory(*_):
         raise MemoryError
 
-    monkeypatch.setattr(batch_norm, "_on_torch", run_out_of_memory)
+    monkeypatch.setattr(batch_norm, "_run_on_torch", run_out_of_memory)
     _, fused = twins(block(forward))
     x = batch()
     with activate("torch"):
@@ -111,7 +113,7 @@ def test_a_fault_in_the_look_ahead_leaves_the_site_unfused(monkeypatch):
     def fail(*_):
         raise ZeroDivisionError
 
-    monkeypatch.setattr(layer, "decide", lookahead.decide)  # conftest.py would report the fault
+    monkeypatch.setattr(fused_forward, "decide", lookahead.decide)  # conftest.py would report the fault
     stock, fused = twins(Residual())
     assert_same_step(stock, fused, batch())
     monkeypatch.setattr(callees, "_role_of_module", fail)  # which checks of remembered decisions call too

@@ -161,6 +161,12 @@ def test_so_does_one_whose_check_of_the_rank_is_patched(monkeypatch):
     assert_same_step(*twins(nn.BatchNorm2d(CHANNELS)), batch((3, CHANNELS, 5)))
 
 
+def test_so_does_the_sync_batch_norm_that_replaces_one(monkeypatch):
+    monkeypatch.setattr(F, "batch_norm", shifted(F.batch_norm))
+    model = gpu_nn2d.fuse(nn.Sequential(gpu_nn2d.BatchNorm2d(CHANNELS)))
+    assert type(gpu_nn2d.SyncBatchNorm.convert_sync_batchnorm(model)[0]) is nn.SyncBatchNorm
+
+
 def wrap(layer):
     layer.forward = lambda x, inner=layer.forward: inner(x) * 2
 

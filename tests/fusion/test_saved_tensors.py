@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpu_nn2d
-from gpu_nn2d._fusion import layer
+from gpu_nn2d._fusion.events import observers
 from tests.fusion.blocks import block
 from tests.fusion.models import (
     CHANNELS,
@@ -137,12 +137,13 @@ def test_a_checkpoint_may_be_watched_in_one_pass_only(target, build, watcher, wh
     assert {call.backend for call in target.calls} == {target.name}
 
 
-def test_a_checkpoint_is_fused_in_both_passes_once_the_watcher_has_gone(target, monkeypatch):
+def test_a_checkpoint_is_fused_in_both_passes_once_the_watcher_has_gone(target, request):
     stock, fused = twins(network())
     x, events = batch(), []
     for model in (stock, fused):
         checkpointed_step(model, x, forward_context=hooks_on_activations)
-    monkeypatch.setattr(layer, "observers", [lambda event: events.append(event.activation)])
+    observers.append(lambda event: events.append(event.activation))
+    request.addfinalizer(observers.pop)
     torch.testing.assert_close(checkpointed_step(fused, x), checkpointed_step(stock, x))
     assert events == ["silu", "relu", "relu", "relu", None, "relu"] * 2
 

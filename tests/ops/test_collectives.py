@@ -6,8 +6,8 @@ import torch
 
 from gpu_nn2d import reference
 from gpu_nn2d._norm_arguments import Affine, Epilogue, Running
-from gpu_nn2d._ops import sync_batch_norm
-from gpu_nn2d._ops.peers import Peers
+from gpu_nn2d._ops.batch_norm import sync
+from gpu_nn2d._ops.batch_norm.peers import Peers
 from tests.support import targets
 from tests.support.tensors import DTYPES, array, assert_matches, name_of, random
 
@@ -49,7 +49,7 @@ def test_statistics_and_gradients_span_processes(backend, small_device, dtype, l
     counter = torch.tensor(3, device=x.device)
     groups = Affine(*leaves[1:]), Running(mean, variance, counter, momentum=None), Epilogue()
     with targets.activate(backend, small_device) as target:
-        y = sync_batch_norm.run(leaves[0], *groups, eps=1e-5, peers=Peers(group=None, size=3))
+        y = sync.run(leaves[0], *groups, eps=1e-5, peers=Peers(group=None, size=3))
         _, _, _, stats, _, _ = y.grad_fn.saved_tensors
         grad_input, grad_weight, grad_bias = torch.autograd.grad(y, leaves, grad[:3])
 

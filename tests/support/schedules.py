@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from gpu_nn2d._ops.runner import runner
-from gpu_nn2d._schedule import Schedule, signature
+from gpu_nn2d._schedule import Schedule, signature_of
 
 
 def run(kernels, name, *arguments, **options):
@@ -15,7 +15,7 @@ def run(kernels, name, *arguments, **options):
     def planned(value):
         if isinstance(value, torch.Tensor):
             tensors.append(value)
-            return schedule.input(signature(value))
+            return schedule.input(signature_of(value))
         if dataclasses.is_dataclass(value):
             return type(value)(*(planned(getattr(value, each.name)) for each in dataclasses.fields(value)))
         return value

@@ -5,17 +5,13 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import _StopRecomputationError
 
 from ..._norm_arguments import Affine, Epilogue, Saved
+from ..._torch_private import StopRecomputationError, without_version_bumps
 from . import activation as activations
-from .precision import widen
+from .precision import to_accumulator
 
-# Inside it, in-place ops leave version counters alone. Stock's kernels update the running statistics in that
-# way, so an earlier call that has saved them can still run its backward pass.
-unversioned = torch._C._AutoDispatchBelowADInplaceOrView
-
-# What `forward` takes after x. TorchScript compiles it, and knows no groups.
+# What `forward` takes after x. It is flat, because TorchScript cannot compile `Affine` and `Running`.
 Arguments = tuple[
     Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, bool, float | None, float
 ]
@@ -32,7 +28,7 @@ def forward(
     momentum: float | None,
     eps: float,
 ) -> Tensor:
-    """Stock batch norm, with the counter raised only on success and never read on the host."""
+    """Stock batch norm, with the counter incremented only on success and never read on the host."""
     mean, var, factor = _targets(running_mean, running_var, counter, momentum)
     y = F.batch_norm(x, mean, var, _weight_or_ones(weight, bias), bias, training, factor, eps)
     _count(x, running_mean, running_var, counter, momentum, mean, var)
@@ -47,7 +43,11 @@ def _weight_or_ones(weight: Tensor | None, bias: Tensor | None) -> Tensor | None
 def _targets(
     running_mean: Tensor | None, running_var: Tensor | None, counter: Tensor | None, momentum: float | None
 ) -> tuple[Tensor | None, Tensor | None, float]:
-    """Return the buffers and momentum for `F.batch_norm`. A cumulative average takes the batch's own."""
+    """Return the buffers and the momentum to give `F.batch_norm`.
+
+    A cumulative average's momentum is on the device. So torch gets new buffers and a momentum of 1, which
+    leaves the batch's own statistics in them, and `_count` does the averaging.
+    """
     if momentum is None and counter is not None and running_mean is not None and running_var is not None:
         return torch.zeros_like(running_mean), torch.zeros_like(running_var), 1.0
     return running_mean, running_var, 0.0 if momentum is None else momentum
@@ -62,15 +62,15 @@ def _count(
     mean: Tensor | None,
     var: Tensor | None,
 ) -> None:
-    """Raise the counter, and take the batch's `mean` and `var` into a cumulative average."""
+    """Increment the counter. For a cumulative average, also blend in the batch's `mean` and `var`."""
     if counter is None:
         return
     counter.add_(1)
     if momentum is None and (torch.jit.is_tracing() or x.numel() > 0):  # `jit.trace` cannot branch
         for running, batch in [(running_mean, mean), (running_var, var)]:
             if running is not None and batch is not None:
-                target = running.data if torch.jit.is_scripting() else running  # as `unversioned` does
-                target.add_((widen(batch) - running) / counter)
+                target = running.data if torch.jit.is_scripting() else running  # to bump no version
+                target.add_((to_accumulator(batch) - running) / counter)
 
 
 def forward_eager(
@@ -88,12 +88,12 @@ def forward_eager(
     mean, var, factor = _targets(running_mean, running_var, counter, momentum)
 
     def count() -> None:
-        with unversioned():
+        with without_version_bumps():
             _count(x, running_mean, running_var, counter, momentum, mean, var)
 
     try:
         y = F.batch_norm(x, mean, var, _weight_or_ones(weight, bias), bias, training, factor, eps)
-    except _StopRecomputationError:
+    except StopRecomputationError:
         # Checkpointing ends its second pass at the last saved tensor. Stock has updated all buffers by then.
         count()
         raise
@@ -112,7 +112,7 @@ def _before_activation(
     affine: Affine[Tensor],
     epilogue: Epilogue[Tensor],
 ) -> Tensor:
-    grad = widen(grad_output)
+    grad = to_accumulator(grad_output)
     if passed is not None:
         return torch.where(passed, grad, 0)
     if epilogue.activation is None or xhat is None:
@@ -147,7 +147,7 @@ def backward(
 
     xhat, invstd = None, invstd[:, None, None]
     if saved.x is not None:
-        centred = widen(saved.x) - mean[:, None, None]
+        centred = to_accumulator(saved.x) - mean[:, None, None]
         if training and torch.is_grad_enabled():  # The statistics depend on x, which the graph has to show.
             centred = centred - averages(centred.sum(axes))
             invstd = torch.rsqrt(averages(centred.square().sum(axes)) + eps)

@@ -4,21 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .precision import widen
+from .precision import to_accumulator
 
 
 def forward(
     x: Tensor, before: int, after: int, keep_first: bool, coefficient: float, beta: float, k: float
 ) -> Tensor:
     """Return the result unrounded: float32 for half input."""
-    x = widen(x)
+    x = to_accumulator(x)
     return x * _scale(x, before, after, keep_first, coefficient, k).pow(-beta)
 
 
 def cross_map(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
     """CrossMapLRN2d for TorchScript and fx, which know neither the dtype nor the channel count."""
-    reach = (size - 1) // 2
-    return forward(x, reach, reach, True, alpha / size, beta, k).to(x.dtype).contiguous()
+    radius = (size - 1) // 2
+    return forward(x, radius, radius, True, alpha / size, beta, k).to(x.dtype).contiguous()
 
 
 def backward(
@@ -31,7 +31,8 @@ def backward(
     beta: float,
     k: float,
 ) -> Tensor:
-    x = widen(x)
+    """`triton_kernels/lrn` derives these formulas."""
+    x = to_accumulator(x)
     scale = _scale(x, before, after, keep_first, coefficient, k)
     direct = grad_output * scale.pow(-beta)
     ratio = direct * x / scale

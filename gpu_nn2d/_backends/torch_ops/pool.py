@@ -6,13 +6,13 @@ Stock's gradient adds atomically on CUDA. This one gathers, so it is determinist
 import torch
 from torch import Tensor
 
-from .precision import widen
+from .precision import to_accumulator
 
 
 def backward(grad_output: Tensor, height: int, width: int) -> Tensor:
     if not grad_output.numel():
         return grad_output.new_zeros((*grad_output.shape[:-2], height, width))
-    return _spread(_spread(widen(grad_output), -1, width), -2, height)
+    return _spread(_spread(to_accumulator(grad_output), -1, width), -2, height)
 
 
 def _spread(grad: Tensor, dim: int, size: int) -> Tensor:

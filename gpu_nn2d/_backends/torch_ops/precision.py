@@ -4,6 +4,6 @@ import torch
 from torch import Tensor
 
 
-def widen(x: Tensor) -> Tensor:
+def to_accumulator(x: Tensor) -> Tensor:
     """Return half tensors as float32, and others as they are."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from .precision import widen
+from .precision import to_accumulator
 
 
 def backward(grad_output: Tensor, y: Tensor) -> Tensor:
-    y = widen(y)
+    y = to_accumulator(y)
     return y * (grad_output - (grad_output * y).sum(-3, keepdim=True))

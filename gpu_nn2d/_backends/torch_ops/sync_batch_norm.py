@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._norm_arguments import Affine, Running
-from .batch_norm import unversioned
-from .precision import widen
+from ..._torch_private import without_version_bumps
+from .precision import to_accumulator
 
 _AXES = (0, 2, 3)
 
@@ -24,8 +24,8 @@ def forward(
     all_gather: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
     """Return the normalised input and the statistics, both in the accumulator dtype."""
-    x = widen(x)
-    sample = x[:1, :, :1, :1]  # Around a sample, a constant channel stays exact.
+    x = to_accumulator(x)
+    sample = x[:1, :, :1, :1]  # Shifted by one of its own values, a constant channel stays exact.
     var, offset = torch.var_mean(x - sample, _AXES, correction=0)
     size = x.numel() // x.shape[1]
     count, mean, m2 = _join(
@@ -34,13 +34,13 @@ def forward(
     stats = torch.stack([mean, torch.rsqrt(m2 / count + eps), count]).to(x.dtype)
 
     rate: Tensor | float = float(running.momentum or 0.0)
-    with unversioned():
+    with without_version_bumps():
         if running.counter is not None:
             running.counter.add_(1)
             rate = 1 / running.counter.double() if running.momentum is None else rate
         for average, batch in ((running.mean, mean), (running.var, m2 / (count - 1))):
             if average is not None:
-                blended = ((1 - rate) * average.double() + rate * batch).to(widen(average).dtype)
+                blended = ((1 - rate) * average.double() + rate * batch).to(to_accumulator(average).dtype)
                 average.copy_(torch.where(count > 1, blended, average))
 
     scale = stats[1] if affine.weight is None else stats[1] * affine.weight

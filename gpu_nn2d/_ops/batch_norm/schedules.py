@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Backend, Kernels
-from .._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
-from .._schedule import Buffer, Schedule, Signature, Variable, accumulator, signature
-from .buffers import as_image, as_saved, dense
-from .layout import layout_of
+from ..._backends.protocol import Backend, Kernels
+from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
+from ..._schedule import Buffer, Schedule, Signature, Variable, accumulator, signature_of
+from ..buffers import as_image, as_saved, dense
+from ..layout import layout_of
+from ..runner import Runner, runner
 from .peers import Peers
-from .runner import Runner, runner
 
 
 class Wanted(NamedTuple):
@@ -35,14 +35,16 @@ class Context(NamedTuple):
     eps: float
     activation: str | None
     slope: float
-    shared: bool  # whether the statistics span processes
+    synchronized: bool  # whether the statistics span processes
 
 
-class Call(NamedTuple):
-    """`forward` takes x, residual, weight, bias, the four fields of `Running`, and the peers.
+class PreparedCall(NamedTuple):
+    """A forward pass that is ready to run. Its arguments and results are flat, which saves host time:
 
-    It returns y and then, if the call is differentiable, what backward is to be given: x, residual, gate,
-    stats, weight and bias, with None for each that it does not need.
+        forward(x, residual, weight, bias, running_mean, running_var, counter, momentum, peers)
+
+    It returns `y` or, if `differentiable`, `(y, x, residual, gate, stats, weight, bias)`. The last six are
+    the tensors to save for backward, with None for each one that backward does not need.
     """
 
     context: Context
@@ -58,7 +60,7 @@ def context_of(
     *,
     training: bool,
     eps: float,
-    shared: bool,
+    synchronized: bool,
 ) -> Context:
     tensors = x, epilogue.residual, affine.weight, affine.bias
     parameter = affine.bias if affine.weight is None else affine.weight
@@ -67,24 +69,24 @@ def context_of(
         layout=layout_of(x),
         parameter_dtype=x.dtype if parameter is None else parameter.dtype,
         wanted=Wanted(
-            *(each is not None and each.requires_grad and torch.is_grad_enabled() for each in tensors)
+            *(tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors)
         ),
         training=training,
         eps=eps,
         activation=epilogue.activation,
         slope=epilogue.slope,
-        shared=shared,
+        synchronized=synchronized,
     )
 
 
-def _vector(schedule: Schedule, vector: Tensor | None) -> Buffer | None:
+def _per_channel_input(schedule: Schedule, tensor: Tensor | None) -> Buffer | None:
     """Parameters may be views into one flat buffer, so no kernel relies on their alignment."""
-    if vector is None:
+    if tensor is None:
         return schedule.optional_input(None)
-    return schedule.input(signature(vector))._replace(aligned=False)
+    return schedule.input(signature_of(tensor))._replace(aligned=False)
 
 
-def prepare(
+def prepare_call(
     backend: Backend,
     x: Tensor,
     affine: Affine[Tensor],
@@ -94,24 +96,25 @@ def prepare(
     training: bool,
     eps: float,
     processes: int = 1,
-) -> Call:
+) -> PreparedCall:
     """Plan the forward pass of checked arguments."""
     kernels, schedule = backend.kernels, Schedule(x.device)
     assert kernels is not None
-    context = context_of(backend, x, affine, epilogue, training=training, eps=eps, shared=processes > 1)
-    source = schedule.input(signature(x))
-    residual = schedule.optional_input(None if epilogue.residual is None else signature(epilogue.residual))
+    context = context_of(backend, x, affine, epilogue, training=training, eps=eps, synchronized=processes > 1)
+    source = schedule.input(signature_of(x))
+    residual = schedule.optional_input(None if epilogue.residual is None else signature_of(epilogue.residual))
     weight, bias, mean, var, counter = (
-        _vector(schedule, each)
-        for each in (affine.weight, affine.bias, running.mean, running.var, running.counter)
+        _per_channel_input(schedule, tensor)
+        for tensor in (affine.weight, affine.bias, running.mean, running.var, running.counter)
     )
     momentum: Variable | float | None = schedule.variable()
     peers = schedule.variable()
     if running.momentum is None:  # With no counter there is no cumulative average, and nothing is updated.
         momentum = 0.0 if counter is None else None
 
-    # Backward recomputes the activation from x. ReLU keeps a bit per element instead where that spares
-    # keeping a whole tensor: the residual, or the input of a frozen layer.
+    # Backward needs the activation's derivative, and usually recomputes it from x and the residual. ReLU can
+    # save a gate instead, which says where it let its input through. That pays only where it spares saving a
+    # whole tensor: the residual, or the input of a frozen layer, whose backward sums nothing over x.
     differentiable = any(context.wanted)
     sums_x = training or context.wanted.weight or context.wanted.bias
     gated = differentiable and epilogue.activation == "relu" and (residual is not None or not sums_x)
@@ -131,11 +134,13 @@ def prepare(
         training=training,
         eps=eps,
         want_mask=gated,
-        all_gather=functools.partial(_all_gather, schedule, peers, processes) if context.shared else None,
+        all_gather=functools.partial(_all_gather, schedule, peers, processes)
+        if context.synchronized
+        else None,
     )
     if not differentiable:
         schedule.results = (y,)
-        return Call(context, differentiable, runner(schedule, kernels))
+        return PreparedCall(context, differentiable, runner(schedule, kernels))
 
     saved = (
         source if sums_x or recomputed else None,
@@ -146,10 +151,10 @@ def prepare(
         bias if recomputed else None,
     )
     schedule.results = y, *saved
-    # The output's gradient usually comes in the output's layout.
-    expected = [each and schedule.signature_of(each) for each in saved]
+    # Compile backward's kernels along with forward's, guessing that grad_output will be laid out like y.
+    expected = [buffer and schedule.signature_of(buffer) for buffer in saved]
     backward = functools.partial(plan_backward, kernels, context, schedule.signature_of(y), *expected)
-    return Call(context, differentiable, runner(schedule, kernels, upcoming=backward))
+    return PreparedCall(context, differentiable, runner(schedule, kernels, upcoming=backward))
 
 
 def _all_gather(schedule: Schedule, peers: Variable, processes: int, local: Buffer) -> Buffer:
@@ -173,7 +178,7 @@ def plan_backward(
     def image(buffer: Buffer) -> Buffer:
         return dense(schedule, as_saved(schedule, buffer, grad.shape, grad.dtype), context.layout)
 
-    def vector(buffer: Buffer) -> Buffer:
+    def parameter(buffer: Buffer) -> Buffer:
         return dense(schedule, as_saved(schedule, buffer, (channels,), context.parameter_dtype))
 
     if gate is not None and len(gate.shape) == 4:
@@ -193,16 +198,18 @@ def plan_backward(
     if wanted.bias:
         grads.bias = schedule.empty((channels,), context.parameter_dtype)
 
-    if grads != Gradients() or context.shared:
+    if grads != Gradients() or context.synchronized:
         kernels.batch_norm_backward(
             schedule,
             as_image(schedule, grad),
             grads,
             Saved(stats, x and image(x), gate),
-            Affine(weight and vector(weight), bias and vector(bias)),
+            Affine(weight and parameter(weight), bias and parameter(bias)),
             Epilogue(residual, context.activation, context.slope),
             training=context.training,
-            all_reduce=functools.partial(schedule.call, Peers.all_reduce, peers) if context.shared else None,
+            all_reduce=functools.partial(schedule.call, Peers.all_reduce, peers)
+            if context.synchronized
+            else None,
         )
     # With no activation, the residual's gradient is the output's.
     schedule.results = (

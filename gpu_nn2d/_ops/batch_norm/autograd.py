@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.torch_ops import batch_norm as torch_ops
-from .._norm_arguments import Affine, Epilogue, Running, Saved
-from .autograd import backward_runner, direct_apply
-from .batch_norm_schedules import Call, Context, plan_backward
-from .layout import to_layout
+from ..._backends.torch_ops import batch_norm as torch_ops
+from ..._norm_arguments import Affine, Epilogue, Running, Saved
+from ..autograd import backward_runner, direct_apply
+from ..layout import to_layout
 from .peers import Peers
+from .schedules import Context, PreparedCall, plan_backward
 
 
 def running_fields(running: Running[Tensor]) -> tuple[Any, ...]:
+    """Flatten `running` for `PreparedCall.forward`."""
     momentum = running.momentum
     return running.mean, running.var, running.counter, None if momentum is None else float(momentum)
 
@@ -28,7 +29,7 @@ class BatchNormFunction(torch.autograd.Function):
         bias: Tensor | None,
         running: Running[Tensor],
         peers: Peers | None,
-        call: Call,
+        call: PreparedCall,
     ) -> Tensor:
         y, *saved = call.forward(x, residual, weight, bias, *running_fields(running), peers)
         ctx.save_for_backward(*saved)
@@ -44,7 +45,10 @@ apply_batch_norm = direct_apply(BatchNormFunction)
 
 
 def gradients(ctx: Any, grad_output: Tensor, saved: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
-    """Return one for each argument of `BatchNormFunction.forward`. `saved` is as `Call` describes it."""
+    """Return a gradient, or None, for each argument of `BatchNormFunction.forward`.
+
+    `saved` holds the six tensors that `PreparedCall` lists.
+    """
     context = ctx.context
     run = backward_runner("batch_norm_backward", plan_backward, context, grad_output, saved)
     if run is None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ._backends.tracing import is_ordinary
+from .._backends.tracing import is_ordinary
 
 # These are read and written through the built-in class's own methods. A subclass may refuse to be written
 # to, as diffusers' configs do, or do more than store, as Hugging Face's outputs do.
@@ -45,10 +45,10 @@ def preserved(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             state = vars(module)
             for container in (state, *state.values()):
-                kind = next((kind for kind in _CONTAINERS if issubclass(type(container), kind)), None)
+                cls = next((cls for cls in _CONTAINERS if issubclass(type(container), cls)), None)
                 # `fully_shard` swaps the parameters, and keeps its own account of which are in place.
-                if kind is not None and not (sharded and container is module._parameters):
-                    undo.callback(_restore_container, container, kind, _contents(container, kind))
+                if cls is not None and not (sharded and container is module._parameters):
+                    undo.callback(_restore_container, container, cls, _contents(container, cls))
             # The model works on copies, since a pending backward pass may have saved the originals.
             for store in (state, module._buffers):
                 for name, value in list(store.items()):
@@ -76,7 +76,7 @@ def _restore_values(tensor: Tensor, data: Tensor, values: Tensor) -> None:
     with torch.inference_mode(data.is_inference()):
         if not (is_plain and torch.equal(_bytes(data), _bytes(values))):
             data.copy_(values)
-        if is_plain and _place(tensor) != _place(data):  # as after `weight.data = ...`
+        if is_plain and _location(tensor) != _location(data):  # as after `weight.data = ...`
             tensor.data = data
 
 
@@ -85,24 +85,24 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
+def _location(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _contents(container: Any, kind: Any) -> list[Any]:
+def _contents(container: Any, cls: Any) -> list[Any]:
     """Return the elements, or a dict's keys and values in turn."""
     return list(
-        chain.from_iterable(kind.items(container)) if issubclass(kind, dict) else kind.__iter__(container)
+        chain.from_iterable(cls.items(container)) if issubclass(cls, dict) else cls.__iter__(container)
     )
 
 
-def _restore_container(container: Any, kind: Any, contents: list[Any]) -> None:
-    current = _contents(container, kind)
+def _restore_container(container: Any, cls: Any, contents: list[Any]) -> None:
+    current = _contents(container, cls)
     if len(current) == len(contents) and all(map(operator.is_, current, contents)):
         return
-    kind.clear(container)
-    if issubclass(kind, dict):
+    cls.clear(container)
+    if issubclass(cls, dict):
         for key, value in zip(contents[::2], contents[1::2], strict=True):
-            kind.__setitem__(container, key, value)
+            cls.__setitem__(container, key, value)
     else:
-        (set.update if kind is set else kind.extend)(container, contents)
+        (set.update if cls is set else cls.extend)(container, contents)

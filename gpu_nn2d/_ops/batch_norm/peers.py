@@ -10,7 +10,7 @@ from torch import Tensor
 class Peers(NamedTuple):
     group: Any
     size: int
-    has_data: bool = True  # False: this process runs a stand-in pixel, and sends zeros in its place
+    has_data: bool = True  # False: this process runs a dummy pixel, and sends zeros for it
 
     def all_gather(self, gathered: Tensor, moments: Tensor) -> None:
         """Fill the contiguous `[processes, *moments.shape]`."""

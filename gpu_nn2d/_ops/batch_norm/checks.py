@@ -6,12 +6,27 @@ import numbers
 import torch
 from torch import Tensor
 
-from .._backends.tracing import is_ordinary
-from .._norm_arguments import Affine, Running
-from .arguments import HALF_DTYPES, check_tensor
+from ..._backends.tracing import is_ordinary
+from ..._norm_arguments import Affine, Running
+from ..arguments import HALF_DTYPES, check_tensor
 
 EVAL_ALLOWS_ZERO_EPS = torch.__version__ >= "2.12.0.dev0"  # compared as versions
-_VECTOR_NAMES = ("running_mean", "running_var", "weight", "bias")
+_PER_CHANNEL_NAMES = ("running_mean", "running_var", "weight", "bias")
+
+
+def check_arguments(
+    x: Tensor, affine: Affine[Tensor], running: Running[Tensor], training: bool, eps: float
+) -> str:
+    """Raise on a bad argument. Return why no kernel takes these valid ones, or "" if one does."""
+    if x.dim() < 2:
+        if not x.numel():
+            return "the input is empty"
+        raise RuntimeError(f"input must have a channel dimension, but has shape {tuple(x.shape)}")
+    check_scalars(training, running.momentum, eps)
+    if training:
+        _check_batch_size(x.shape)
+    reason = check_per_channel(x, affine, running, training)
+    return reason if x.dim() == 4 else f"no kernel for {x.dim()}D input"
 
 
 def check_scalars(training: bool, momentum: float | None, eps: float) -> None:
@@ -26,15 +41,15 @@ def check_scalars(training: bool, momentum: float | None, eps: float) -> None:
             raise ValueError(f"batch_norm eps must be non-negative, but got {eps}")
 
 
-def check_batch_size(shape: torch.Size) -> None:
+def _check_batch_size(shape: torch.Size) -> None:
     if shape[0] == 1 and math.prod(shape[2:]) == 1:
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
 
 
-def check_vectors(x: Tensor, affine: Affine[Tensor], running: Running[Tensor], training: bool) -> str:
+def check_per_channel(x: Tensor, affine: Affine[Tensor], running: Running[Tensor], training: bool) -> str:
     """Check the parameters and the running statistics. Return why no kernel takes them, or ""."""
     running_mean, running_var = running.mean, running.var
-    vectors = running_mean, running_var, affine.weight, affine.bias
+    tensors = running_mean, running_var, affine.weight, affine.bias
     if running_mean is None or running_var is None:
         if not training:
             missing = "running_mean" if running_mean is None else "running_var"
@@ -45,19 +60,19 @@ def check_vectors(x: Tensor, affine: Affine[Tensor], running: Running[Tensor], t
     shape, device = x.shape[1:2], x.device
     dtype = None
     reason = ""
-    for name, vector in zip(_VECTOR_NAMES, vectors, strict=True):
-        if vector is None:
+    for name, tensor in zip(_PER_CHANNEL_NAMES, tensors, strict=True):
+        if tensor is None:
             continue
-        if not (is_ordinary(vector) and vector.shape == shape and vector.is_contiguous()):
-            check_tensor(vector, name)
-            if vector.numel() != shape[0]:
-                raise RuntimeError(f"{name} should contain {shape[0]} elements not {vector.numel()}")
+        if not (is_ordinary(tensor) and tensor.shape == shape and tensor.is_contiguous()):
+            check_tensor(tensor, name)
+            if tensor.numel() != shape[0]:
+                raise RuntimeError(f"{name} should contain {shape[0]} elements not {tensor.numel()}")
             reason = f"{name} is not an ordinary contiguous vector"
-        if vector.device != device:
-            raise RuntimeError(f"{name} is on {vector.device}, but input is on {device}")
+        if tensor.device != device:
+            raise RuntimeError(f"{name} is on {tensor.device}, but input is on {device}")
         if dtype is None:
-            dtype = vector.dtype
-        elif vector.dtype != dtype:
+            dtype = tensor.dtype
+        elif tensor.dtype != dtype:
             reason = "the parameters and buffers differ in dtype"
 
     if dtype not in (None, x.dtype) and not (dtype == torch.float32 and x.dtype in HALF_DTYPES):

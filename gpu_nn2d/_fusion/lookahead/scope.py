@@ -1,0 +1,100 @@
+"""One frame's variables and globals, as the look-ahead reads them. Each read is recorded in `Facts`."""
+
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from . import peek
+from .analysis import Expression, Loop
+from .bytecode import Op
+from .facts import SCALARS, UNKNOWN, Facts, global_of, is_tracked_by_id, variables_of
+
+
+class Scope:
+    """Each method returns UNKNOWN where the real operation might run the model's code."""
+
+    def __init__(self, frame: FrameType, facts: Facts) -> None:
+        self.facts = facts
+        self.assigned: dict[str, Any] = {}  # The look-ahead's assignments go here, not into the frame.
+        self._frame, self._variables = frame, variables_of(frame)
+        self._recorded: set[str] = set()
+
+    def variable(self, name: str) -> Any:
+        if name in self.assigned:
+            return self.assigned[name]
+        value = self._variables.get(name, UNKNOWN)
+        if name not in self._recorded:
+            self._recorded.add(name)
+            self.facts.record_variable(name, value)
+        return value
+
+    def global_name(self, name: str) -> Any:
+        value = global_of(self._frame, name)
+        self.facts.record_global(name, value)
+        return value
+
+    def attribute(self, owner: Any, name: str, *default: Any) -> Any:
+        value = self.facts.read(peek.attribute, owner, name, *default)
+        if value is not UNKNOWN and not is_tracked_by_id(owner):  # such as an attribute set on a tensor
+            self.facts.can_be_rechecked = False
+        return value
+
+    def call_getattr(self, arguments: list[Any]) -> Any:
+        """`getattr(owner, name)`, perhaps with a default, is the one call that the look-ahead makes."""
+        is_valid = len(arguments) in (2, 3) and type(arguments[1]) is str
+        return self.attribute(*arguments) if is_valid else UNKNOWN
+
+    def item(self, container: Any, key: Any) -> Any:
+        return self.facts.read(peek.item, container, key)
+
+    def compare(self, symbol: str, left: Any, right: Any) -> Any:
+        # Facts record neither whether two tensors are the same object, nor what a set holds.
+        if (type(left) not in SCALARS and type(right) not in SCALARS) or type(right) is set:
+            self.facts.can_be_rechecked = False
+        return peek.compare(symbol, left, right)
+
+    def evaluate(self, expression: Expression) -> Any:
+        """Make a value again that the frame has on its stack."""
+        op, argument, operands = expression
+        if op is Op.ATTRIBUTE:
+            return self.attribute(self.evaluate(operands[0]), argument)
+        if op is Op.LOAD_LOCAL or op is Op.LOAD_CELL:
+            return self.variable(argument)
+        if op is Op.LOAD_GLOBAL:
+            return self.global_name(argument)
+        if op is Op.LOAD_CONSTANT:
+            return argument
+        if op is Op.ITEM:
+            return self.item(*map(self.evaluate, operands))
+        if op is Op.CALL and self.evaluate(operands[0]) is getattr:
+            return self.call_getattr([self.evaluate(operand) for operand in operands[1:]])
+        return UNKNOWN
+
+    def remaining_items(self, loop: Loop) -> Any:
+        """Return the list of items that a running loop has yet to yield.
+
+        The loop's iterator is on the stack, out of sight. So its position is found by searching the container
+        for the loop variable's current value, which has to occur exactly once. Three forms are known:
+        `for layer in layers`, `for i, layer in enumerate(layers)` and `for name, layer in layers.items()`.
+        """
+        current = self.variable(loop.variables[-1])
+        if not is_tracked_by_id(current):
+            self.facts.can_be_rechecked = False
+        if loop.iterable.op is not Op.CALL:
+            items = values = self.facts.read(peek.elements, self.evaluate(loop.iterable))
+        else:
+            function, *arguments = loop.iterable.operands
+            callee = self.evaluate(function)
+            if loop.iterable.argument.keywords or len(loop.variables) != 2:
+                return UNKNOWN
+            if callee is enumerate and len(arguments) == 1:
+                values = self.facts.read(peek.elements, self.evaluate(arguments[0]))
+                items = list(enumerate(values))
+            elif getattr(callee, "__func__", None) is nn.ModuleDict.items:
+                items = self.facts.read(peek.named_children, callee.__self__)
+                values = [child for _, child in items]
+            else:
+                return UNKNOWN
+        positions = [index for index, value in enumerate(values) if value is current]
+        return items[positions[0] + 1 :] if len(positions) == 1 else UNKNOWN

@@ -1,0 +1,40 @@
+"""Recognises a batch norm whose result waits for a shortcut that has yet to be computed.
+
+    out = self.bn2(out)
+    out += self.shortcut(x)      # a convolution and another batch norm
+    out = F.relu(out)
+
+`bn2` cannot be deferred, because the shortcut's code runs before the add. The shortcut's batch norm can take
+the add instead, with `out` as its residual, but its fused kernel writes a new tensor where `+=` would write
+into `out`. Nobody can tell the difference if `+=` is the only use of `out`, which is what this file proves.
+`bn2` then wraps its result in an `AwaitingShortcut`, to tell the other batch norm so.
+"""
+
+from .analysis import FunctionAnalysis
+from .bytecode import LOADS, Op
+
+
+def only_use_is_iadd(function: FunctionAnalysis, start: int, variables: set[str], stack: list[bool]) -> bool:
+    """Whether straight-line code leads from `start` to `result += ...`, and nothing else reads the result.
+
+    Any code may run on the way, so this evaluates nothing. It tracks only which `variables` hold the result,
+    and which slots of the `stack` do. It changes both.
+    """
+    if any(map(function.is_live_on_error, variables)):
+        return False
+    for position in range(start, len(function.instructions)):
+        op, argument, _, _ = function.instructions[position]
+        if op in LOADS:
+            stack.append(op is Op.LOAD_LOCAL and argument in variables)
+        elif op is Op.STORE and stack and not stack.pop():  # Another value replaces the variable's.
+            variables.discard(argument)
+        elif op is Op.ADD and argument and stack[-2:] == [True, False]:
+            return not any(stack[:-2]) and not any(function.is_live(name, position + 1) for name in variables)
+        elif op is Op.ATTRIBUTE or op is Op.CALL:
+            operands = argument.total + 1 if op is Op.CALL else 1
+            if operands > len(stack) or any(stack[-operands:]):
+                return False
+            stack[-operands:] = [False]
+        else:
+            return False
+    return False

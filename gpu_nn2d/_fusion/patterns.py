@@ -1,0 +1,180 @@
+"""The table of everything that may be handed a deferred batch norm.
+
+Both halves of fusion read it. The look-ahead asks whether the function or module that is about to be called
+is in the table. The stand-in, when that call arrives, asks which of the kernels' activations it amounts to.
+To fuse another spelling of an op, add it to that op's row.
+"""
+
+import enum
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._originals import Originals
+
+Activation = str | nn.Module | None  # as the `activation` argument of a batch norm
+
+
+class Role(enum.Enum):
+    """What a call does with the batch norm's result."""
+
+    ADD = enum.auto()
+    ACTIVATION = enum.auto()
+    PASS_THROUGH = enum.auto()  # returns it unchanged
+
+
+class KnownModule(NamedTuple):
+    """A module class, known by where its `forward` is defined.
+
+    So no library has to be imported to recognise it, and a subclass counts unless it overrides `forward`.
+    """
+
+    path: str
+    # The global variable through which `forward` does its work. A tool may have replaced it.
+    via: str | None = "F"
+    only_if: Callable[[Any], bool] | None = None  # asked of the instance
+    calls_children: bool = False  # If so, all of them must be pass-throughs too.
+
+
+class Pattern(NamedTuple):
+    role: Role
+    functions: tuple[Any, ...] = ()
+    methods: tuple[str, ...] = ()  # of a tensor, as in `out.relu()`
+    modules: tuple[KnownModule, ...] = ()
+    # Every spelling of the op, and the functions beneath them. If one has been replaced, it is not fused.
+    originals: Originals | None = None
+    # Takes the function's arguments after the tensor. It returns None if no kernel computes that.
+    activation: Callable[..., Activation] | None = None
+
+    def callables(self) -> tuple[Any, ...]:
+        return *self.functions, *(getattr(Tensor, name) for name in self.methods)
+
+
+def _always(name: str) -> Callable[..., Activation]:
+    return lambda inplace=False: name
+
+
+_leaky_relu_module = functools.lru_cache(maxsize=64)(nn.LeakyReLU)
+_GELUS: dict[str, Activation] = {"none": "gelu", "tanh": nn.GELU("tanh")}
+
+
+def _leaky_relu(negative_slope: Any = 0.01, inplace: bool = False) -> Activation:
+    return _leaky_relu_module(negative_slope) if type(negative_slope) in (int, float) else None
+
+
+def _hardtanh(min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Activation:
+    return "relu6" if (min_val, max_val) == (0, 6) else None
+
+
+def _is_inactive(rate: str) -> Callable[[Any], bool]:
+    """Return the test of whether a dropout-like module, with its rate in this attribute, drops nothing."""
+    return lambda module: not (module.training and getattr(module, rate))
+
+
+_RELU6_ORIGINALS = Originals(
+    "nn.functional.relu6 _C._nn.relu6 _C._nn.relu6_ nn.functional.hardtanh _C._nn.hardtanh _C._nn.hardtanh_"
+)
+
+PATTERNS = (
+    Pattern(
+        Role.ADD,
+        functions=(torch.add, Tensor.__add__, operator.add),
+        methods=("add", "add_"),
+        originals=Originals("add Tensor.add Tensor.add_ Tensor.__add__ Tensor.__radd__ Tensor.__iadd__"),
+    ),
+    Pattern(
+        Role.ACTIVATION,
+        activation=_always("relu"),
+        functions=(F.relu, torch.relu, torch.relu_),
+        methods=("relu", "relu_"),
+        modules=(KnownModule("torch.nn.modules.activation.ReLU"),),
+        originals=Originals("nn.functional.relu relu relu_ Tensor.relu Tensor.relu_"),
+    ),
+    Pattern(Role.ACTIVATION, activation=_always("relu6"), functions=(F.relu6,), originals=_RELU6_ORIGINALS),
+    Pattern(
+        Role.ACTIVATION,
+        activation=_hardtanh,
+        functions=(F.hardtanh,),
+        modules=(KnownModule("torch.nn.modules.activation.Hardtanh"),),  # the base class of nn.ReLU6
+        originals=_RELU6_ORIGINALS,
+    ),
+    Pattern(
+        Role.ACTIVATION,
+        activation=_leaky_relu,
+        functions=(F.leaky_relu,),
+        modules=(KnownModule("torch.nn.modules.activation.LeakyReLU"),),
+        originals=Originals("nn.functional.leaky_relu _C._nn.leaky_relu _C._nn.leaky_relu_"),
+    ),
+    Pattern(
+        Role.ACTIVATION,
+        activation=_always("silu"),
+        functions=(F.silu,),
+        modules=(
+            KnownModule("torch.nn.modules.activation.SiLU"),
+            KnownModule("transformers.activations.SiLUActivation", via="nn"),
+        ),
+        originals=Originals("nn.functional.silu _C._nn.silu _C._nn.silu_"),
+    ),
+    Pattern(
+        Role.ACTIVATION,
+        activation=_always("hardswish"),
+        functions=(F.hardswish,),
+        modules=(KnownModule("torch.nn.modules.activation.Hardswish"),),
+        originals=Originals("nn.functional.hardswish _C._nn.hardswish _C._nn.hardswish_"),
+    ),
+    Pattern(
+        Role.ACTIVATION,
+        activation=lambda approximate="none": _GELUS.get(approximate),
+        functions=(F.gelu,),
+        modules=(
+            KnownModule("torch.nn.modules.activation.GELU"),
+            KnownModule("timm.layers.activations.GELU"),
+            KnownModule("timm.layers.activations.GELUTanh"),
+            KnownModule(
+                "transformers.activations.GELUActivation",
+                via=None,
+                only_if=lambda module: module.act is F.gelu,
+            ),
+        ),
+        originals=Originals("nn.functional.gelu _C._nn.gelu"),
+    ),
+    Pattern(
+        Role.PASS_THROUGH,
+        modules=(
+            KnownModule("torch.nn.modules.dropout.Dropout", only_if=_is_inactive("p")),
+            KnownModule("torch.nn.modules.dropout.Dropout2d", only_if=_is_inactive("p")),
+        ),
+        originals=Originals("nn.functional.dropout nn.functional.dropout2d"),
+    ),
+    Pattern(
+        Role.PASS_THROUGH,
+        modules=(
+            KnownModule("torch.nn.modules.linear.Identity", via=None),
+            KnownModule(
+                "torch.nn.modules.container.Sequential",
+                via=None,
+                only_if=lambda module: type(module).__iter__ is nn.Sequential.__iter__,
+                calls_children=True,
+            ),
+            KnownModule(
+                "torchvision.ops.stochastic_depth.StochasticDepth",
+                via="stochastic_depth",
+                only_if=_is_inactive("p"),
+            ),
+            KnownModule("timm.layers.drop.DropPath", via="drop_path", only_if=_is_inactive("drop_prob")),
+            KnownModule("timm.layers.drop.DropBlock2d", via=None, only_if=_is_inactive("drop_prob")),
+        ),
+    ),
+)
+
+# Views of the table.
+TENSOR_METHODS = {name: getattr(Tensor, name) for row in PATTERNS for name in row.methods}
+ADD_FUNCTIONS = tuple(function for row in PATTERNS if row.role is Role.ADD for function in row.callables())
+ACTIVATION_FUNCTIONS = {
+    function: row.activation for row in PATTERNS if row.activation for function in row.callables()
+}

@@ -1,0 +1,241 @@
+"""Runs a batch norm, with an optional epilogue: an add and an activation.
+
+A call has two halves, because under `fuse` the epilogue arrives some lines later than the norm's own
+arguments. Each half looks up what it needs under a key, and works it out only if the key is new:
+
+    norm = check(x, ...)               key: the norm's arguments       ->  a `PreparedNorm`
+    y = run_checked(norm, epilogue)    key: the epilogue, grad mode    ->  a `PreparedCall` within that
+
+So a new field of `Epilogue` must also go into the key in `run_checked`.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from ... import _activation
+from ..._backends import checkpointing
+from ..._backends.choice import KERNEL_DTYPES, backend_for, setting
+from ..._backends.log import record
+from ..._backends.protocol import Backend
+from ..._backends.torch_ops import batch_norm as torch_ops
+from ..._backends.tracing import ORDINARY_TYPES, eager_signature, is_traced
+from ..._norm_arguments import Affine, Epilogue, Running
+from ..._schedule import ALIGNMENT, Signature
+from ..arguments import check_tensor
+from ..layout import layout_of
+from ..prepared import Cache
+from .autograd import apply_batch_norm, running_fields
+from .checks import check_arguments, check_residual, check_scalars
+from .peers import Peers
+from .schedules import PreparedCall, prepare_call
+
+_MAX_EPILOGUES = 32  # for one `PreparedNorm`. A LeakyReLU's slope may change at every training step.
+
+
+@dataclass(slots=True)
+class PreparedNorm:
+    """What all norms with the same `norm_key` share, whatever their epilogue."""
+
+    backend: Backend
+    # Whether the norm may wait for its epilogue. Not if its arguments are so unusual that only running it
+    # shows whether torch raises, because that error has to come from the norm's own line.
+    can_defer: bool
+    # Prepares the call for a new epilogue. None: the norm and its epilogue run as separate torch ops.
+    prepare: "Callable[[CheckedNorm, Epilogue[Tensor]], PreparedCall] | None"
+    calls: dict[Hashable, PreparedCall] = field(default_factory=dict)  # by the epilogue's key
+
+
+@dataclass(slots=True)
+class CheckedNorm:
+    """One call of a batch norm, between its two halves: the arguments are checked, and nothing has run."""
+
+    prepared: PreparedNorm
+    x: Tensor
+    affine: Affine[Tensor]
+    running: Running[Tensor]
+    training: bool
+    eps: float
+    peers: Peers | None = None
+
+
+# It holds only the norms that run on kernels. All others are checked at every call.
+prepared_norms: Cache[PreparedNorm] = Cache()
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+) -> Tensor:
+    """Return `activation(F.batch_norm(...) + residual)`, computed without the intermediate tensors.
+
+    `activation` is None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu", or an instance of
+    the matching `torch.nn` class.
+    """
+    if momentum is None:
+        raise TypeError("momentum must be a number; for a cumulative average use BatchNorm2d(momentum=None)")
+    running = Running(running_mean, running_var, counter=None, momentum=momentum)
+    epilogue = Epilogue(residual, *_activation.parse(activation))
+    return run(input, Affine(weight, bias), running, epilogue, training=training, eps=eps)
+
+
+def run(
+    x: Tensor,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
+    epilogue: Epilogue[Tensor],
+    *,
+    training: bool,
+    eps: float,
+) -> Tensor:
+    """`batch_norm` for modules: it also increments the counter, and takes `momentum=None`."""
+    signature = eager_signature(x)
+    if signature is not None:
+        return run_checked(check(x, signature, affine, running, training, eps), epilogue)
+
+    check_tensor(x, "input")
+    if is_traced():
+        z = torch_ops.forward(x, *_flat_arguments(affine, running, training, eps))
+    else:  # a tensor subclass, say
+        z = _untraced_torch_norm(x, affine, running, training, eps)
+    return apply_unfused(z, epilogue)
+
+
+def check(
+    x: Tensor,
+    signature: Signature,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
+    training: bool,
+    eps: float,
+) -> CheckedNorm:
+    """The first half: raise on a bad argument, and choose the backend. `signature` is that of `x`."""
+    key = norm_key(x, signature, affine, running, training, eps)
+    prepared = prepared_norms.get(key)
+    if prepared is None:
+        why_no_kernel = check_arguments(x, affine, running, training, eps)
+        backend = Backend("torch", None, why_no_kernel) if why_no_kernel else backend_for(x, setting.name)
+        if backend.kernels is None:
+            is_usual = not why_no_kernel and x.dtype in KERNEL_DTYPES
+            prepared = PreparedNorm(backend, can_defer=is_usual, prepare=None)
+        else:
+            prepared = prepared_norms.add(key, PreparedNorm(backend, can_defer=True, prepare=prepare_kernels))
+    return CheckedNorm(prepared, x, affine, running, training, eps)
+
+
+def run_checked(
+    norm: CheckedNorm, epilogue: Epilogue[Tensor], apply: Callable[..., Tensor] = apply_batch_norm
+) -> Tensor:
+    """The second half: run the norm. `apply` is the `autograd.Function` to use if a gradient is needed."""
+    prepared, x, affine, residual = norm.prepared, norm.x, norm.affine, epilogue.residual
+    key = _tensor_key(residual), epilogue.activation, epilogue.slope, torch.is_grad_enabled()
+    call = prepared.calls.get(key)
+    if call is None:
+        kernel_can_add = residual is None or check_residual(x, residual)
+        if prepared.prepare is None:
+            return apply_unfused(_run_on_torch(norm), epilogue)
+        if not kernel_can_add:
+            return apply_unfused(run_checked(norm, Epilogue(), apply), epilogue)
+        if len(prepared.calls) >= _MAX_EPILOGUES:
+            prepared.calls.clear()
+        call = prepared.calls[key] = prepared.prepare(norm, epilogue)
+    record("batch_norm", prepared.backend)
+    if call.differentiable:  # Autograd looks for tensors only among the direct arguments, not in groups.
+        return apply(x, residual, affine.weight, affine.bias, norm.running, norm.peers, call)
+    return call.forward(x, residual, affine.weight, affine.bias, *running_fields(norm.running), norm.peers)
+
+
+def apply_unfused(z: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
+    """Apply the epilogue to a batch norm's result, as torch ops."""
+    return torch_ops.add_and_activate(z, epilogue.residual, epilogue.activation, epilogue.slope)
+
+
+def prepare_kernels(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> PreparedCall:
+    return prepare_call(
+        norm.prepared.backend,
+        norm.x,
+        norm.affine,
+        norm.running,
+        epilogue,
+        training=bool(norm.training),
+        eps=float(norm.eps),
+        processes=norm.peers.size if norm.peers else 1,
+    )
+
+
+def norm_key(
+    x: Tensor,
+    signature: Signature,
+    affine: Affine[Tensor],
+    running: Running[Tensor],
+    training: bool,
+    eps: float,
+    processes: int = 1,
+) -> Hashable:
+    """Return all that a `PreparedNorm` depends on. The momentum's value is passed to each run instead."""
+    momentum = running.momentum
+    if type(eps) is not float or type(momentum) is not float:  # The key would not show a wrong type.
+        check_scalars(training, momentum, eps)
+    return (
+        signature,
+        x.requires_grad,
+        _tensor_key(affine.weight),
+        _tensor_key(affine.bias),
+        _tensor_key(running.mean),
+        _tensor_key(running.var),
+        _tensor_key(running.counter),
+        momentum is None,
+        bool(training),
+        float(eps),
+        processes,
+        setting.name,
+    )
+
+
+def _tensor_key(tensor: Tensor | None) -> Hashable:
+    """Anything but None or an ordinary tensor gives False. No stored key holds that, so the checks run."""
+    if tensor is None:
+        return None
+    if type(tensor) not in ORDINARY_TYPES or tensor.is_neg():
+        return False
+    try:
+        aligned = not tensor.data_ptr() % ALIGNMENT
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned, tensor.requires_grad
+    except RuntimeError:  # It is sparse or nested, or has no storage.
+        return False
+
+
+def _run_on_torch(norm: CheckedNorm) -> Tensor:
+    record("batch_norm", norm.prepared.backend)
+    x = norm.x
+    z = _untraced_torch_norm(x, norm.affine, norm.running, norm.training, norm.eps)
+    # torch's CUDA code would keep the strides of a transposed input.
+    return z.contiguous(memory_format=layout_of(x)) if x.dim() == 4 else z
+
+
+def _untraced_torch_norm(
+    x: Tensor, affine: Affine[Tensor], running: Running[Tensor], training: bool, eps: float
+) -> Tensor:
+    if running.momentum is None and running.counter is not None and checkpointing.is_selective():
+        # The policy may save, and later skip, any one op. So a single op must update the statistics, as in
+        # stock, even though reading the counter makes the host wait.
+        running = Running(running.mean, running.var, running.counter, 1 / (float(running.counter) + 1))
+    return torch_ops.forward_eager(x, *_flat_arguments(affine, running, training, eps))
+
+
+def _flat_arguments(
+    affine: Affine[Tensor], running: Running[Tensor], training: bool, eps: float
+) -> torch_ops.Arguments:
+    tensors = running.mean, running.var, running.counter, affine.weight, affine.bias
+    return *tensors, training, running.momentum, eps

@@ -1,0 +1,58 @@
+"""Changes one layer's class between stock's and ours.
+
+The object stays the same, and with it its parameters, buffers, hooks and every reference to it.
+"""
+
+from types import MethodType
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ._marks import CONVERTED
+from ._originals import is_original
+
+# What each stock `forward` calls in `torch.nn.functional`. The other layers call nothing there.
+_FUNCTIONS: dict[type[nn.Module], str] = {
+    nn.AdaptiveAvgPool2d: "adaptive_avg_pool2d",
+    nn.BatchNorm2d: "batch_norm",
+    nn.LocalResponseNorm: "local_response_norm",
+    nn.ReplicationPad2d: "pad",
+    nn.Softmax2d: "softmax",
+    nn.SyncBatchNorm: "batch_norm",
+}
+
+
+def replaced_code(module: nn.Module) -> str:
+    """Return the name of a patched function that this stock layer runs and ours would skip, or ""."""
+    cls = type(module)
+    if not is_original(cls.forward, "forward", cls.__module__.partition(".")[0]):
+        return f"{cls.__name__}.forward"
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if not is_original(type(module)._check_input_dim, "_check_input_dim"):
+            return f"{cls.__name__}._check_input_dim"
+        if not is_original(torch.batch_norm, "batch_norm"):
+            return "torch.batch_norm"
+    for stock, name in _FUNCTIONS.items():
+        if isinstance(module, stock) and not is_original(getattr(F, name), name):
+            return f"torch.nn.functional.{name}"
+    return ""
+
+
+def swap_class(module: nn.Module, ours: type[nn.Module]) -> None:
+    set_class(module, ours)
+    vars(module)[CONVERTED] = True
+
+
+def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Change the class, and with it any bound `forward` that the instance holds, as accelerate's hooks do."""
+    old_forward, state = module.__class__.forward, vars(module)
+    module.__class__ = cls
+    for name, value in state.items():
+        if type(value) is MethodType and value.__self__ is module and value.__func__ is old_forward:
+            state[name] = MethodType(cls.forward, module)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
