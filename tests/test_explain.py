@@ -282,7 +282,6 @@ def test_containers_of_any_class_are_restored(changes):
     assert {name: vars(model)[name] for name in build()} == build()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_swapped_tensors_come_back_and_others_are_not_written_to():
     def forward(self, x):
         self.conv.weight.data = self.conv.weight.data.half()[:1]

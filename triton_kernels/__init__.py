@@ -1,8 +1,17 @@
 """The Triton kernels and their launch plans. Private: use them through `gpu_nn2d`.
 
-The functions below make this package a `Kernels` backend, and that protocol documents their arguments.
-Kernel arguments in capitals are fixed at compile time. Tensors are seen as `[channels, pixels]` tiles,
-where "pixels" runs over all images: `tiles` addresses them, and `planning` describes them.
+The exports make this package a `Kernels` backend, and that protocol documents their arguments. Each op has a
+folder with the same three parts: `launch` adds its launches to a schedule, `plan` chooses the kernel, tile and
+grid, and `kernels` is the code that runs on the GPU. Kernel arguments in capitals are fixed at compile time.
+
+The other files are shared. Read them in this order:
+
+    matrix.py           how a plan describes a tensor: as a matrix of `[channels, pixels]`
+    tiles.py            how a kernel loads and stores a tile of that matrix
+    planning.py         the `Launch` that a plan returns, and rules for tiles and registers
+    unspecialized.py    how sizes reach a kernel without recompiling it; division.py divides by them
+    channel_loop.py     the grid of LRN, padding and pooling; resampling.py plans it for the last two
+    runtime.py          compiling and launching
 """
 
 from .batch_norm import batch_norm_backward, batch_norm_forward

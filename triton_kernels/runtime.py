@@ -1,8 +1,14 @@
 """Compiles a schedule's kernels, and launches them.
 
-`kernel[grid](...)` looks at every argument to find the compiled variant, on every call. A schedule's
-arguments always have the same dtypes, alignments and constants, so `bind` finds each variant once and keeps
-its launcher. That "direct" launch sends the driver the same bytes as the "ordinary" one, in a tenth the time.
+Triton compiles a *variant* of a kernel for each combination of dtypes, alignments and constants. There are
+two ways to launch one:
+
+    ordinary    `kernel[grid](...)`, which inspects every argument to find the variant, on every call
+    direct      a call of the variant's own C launcher, which `bind` has looked up once
+
+A schedule's arguments always select the same variant, so it can use the direct launch. That sends the driver
+the same bytes in a tenth of the time. The ordinary one remains for the interpreter, for profilers, and for
+versions of Triton whose launcher is unknown.
 """
 
 import copy
@@ -34,15 +40,15 @@ from .._schedule import (
 from .._threads import warm_in_parallel
 from .planning import Launch
 
-# The parameters of the launchers that `_direct` is known to suit: Triton 3.6's, and those of 3.7 to 3.9.
+# The parameters of the launchers that `_direct_launch` is known to suit: Triton 3.6's, and those of 3.7 to 3.9.
 _KNOWN_LAUNCHERS = (
     "self gridX gridY gridZ stream function args",
     "self gridX gridY gridZ stream function kernel_metadata launch_metadata launch_enter_hook "
     "launch_exit_hook args",
 )
 
-_lock = threading.Lock()  # A kernel that another thread is loading has its launcher before its handle.
-_compiled: set[Hashable] = set()  # as `_variant_key` gives them
+_lock = threading.Lock()  # While one thread loads a kernel, another could see it half set up.
+_compiled: set[Hashable] = set()  # the `_variant_key` of each variant that has been compiled
 
 
 def settle_cache_keys() -> None:
@@ -58,17 +64,18 @@ def settle_cache_keys() -> None:
 
 
 def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
+    """See `Kernels.bind`."""
     steps = schedule.launches
     if not (steps and _can_launch_directly(steps[0].plan)):
-        return [[_ordinary(step)] for step in steps]
+        return [[_ordinary_launch(step)] for step in steps]
     with _lock, torch.cuda.device(schedule.device):
         new = _new_variants(schedule)
         if new and not torch.cuda.is_current_stream_capturing():  # Other threads could upset a capture.
             _compile_in_parallel(new | (_new_variants(upcoming()) if upcoming else {}), schedule.device)
-        return [[_direct(step, _kernel_of(step))] for step in steps]
+        return [[_direct_launch(step, _compiled_kernel(step))] for step in steps]
 
 
-def _ordinary(step: KernelStep) -> TensorStep:
+def _ordinary_launch(step: KernelStep) -> TensorStep:
     return TensorStep(functools.partial(_launch, step.plan), step.arguments)
 
 
@@ -90,7 +97,7 @@ def _is_known(launcher: type) -> bool:
     return launcher.__name__ == "CudaLauncher" and parameters in _KNOWN_LAUNCHERS
 
 
-class _Pointer:
+class _FakeTensor:
     """As much of a tensor as Triton reads to choose a variant."""
 
     def __init__(self, buffer: Buffer) -> None:
@@ -98,12 +105,12 @@ class _Pointer:
         self.data_ptr = lambda: 0 if buffer.aligned else buffer.itemsize
 
 
-def _kernel_of(step: KernelStep) -> Any:
+def _compiled_kernel(step: KernelStep) -> Any:
     """Return the variant that Triton would run on the current device, compiled and loaded."""
 
     def example(argument: Any) -> Any:
         if isinstance(argument, Buffer):
-            return _Pointer(argument)
+            return _FakeTensor(argument)
         return 0.0 if isinstance(argument, Variable) else argument  # Only floats may be variables.
 
     plan = step.plan
@@ -114,10 +121,11 @@ def _kernel_of(step: KernelStep) -> Any:
 
 
 def _variant_key(step: KernelStep, device: torch.device) -> Hashable:
-    """Tell variants apart, for the sole purpose of knowing when threads are worth starting."""
+    """Tell variants apart. This only decides when to start compiler threads, so it need not be exact."""
     plan = step.plan
     pointers = [
-        (each.dtype, each.aligned) if isinstance(each, Buffer) else each is None for each in step.arguments
+        (value.dtype, value.aligned) if isinstance(value, Buffer) else value is None
+        for value in step.arguments
     ]
     arguments = zip(plan.kernel.params, (*step.arguments, *plan.arguments), strict=True)
     constants = [value for parameter, value in arguments if parameter.is_constexpr]
@@ -132,7 +140,7 @@ def _new_variants(schedule: Schedule) -> dict[Hashable, KernelStep]:
 def _compile_in_parallel(variants: dict[Hashable, KernelStep], device: torch.device) -> None:
     def build(step: KernelStep) -> None:
         with torch.cuda.device(device):
-            _kernel_of(step)
+            _compiled_kernel(step)
 
     # Triton parses with `ast`. Up to Python 3.11.7, that fails if a garbage collection in the middle of a
     # parse lets another thread start one.
@@ -147,16 +155,17 @@ def _compile_in_parallel(variants: dict[Hashable, KernelStep], device: torch.dev
     _compiled.update(variants)
 
 
-def _direct(step: KernelStep, kernel: Any) -> Step:
-    """Triton's launcher is a Python function around a C one, whose parameters differ between versions.
+def _direct_launch(step: KernelStep, kernel: Any) -> Step:
+    """Return a step that calls the kernel's C launcher.
 
-    All that the first does is allocate any scratch and arrange the arguments. So it is run once, with
-    stand-ins and with a recorder in place of the C function. Launches then call that function themselves.
-    Under Triton 3.8 the record is `(programs, 1, 1, STREAM, ..., (x, y, sizes))`, where x and y are buffers.
+    The C launcher's parameters differ between versions of Triton. Its Python wrapper only allocates any
+    scratch and arranges the arguments, so we let the wrapper show us the arrangement. It is called once here,
+    with buffers in place of tensors and a recorder in place of the C launcher. Under Triton 3.8 it records
+    `(programs, 1, 1, STREAM, ..., (x, y, sizes))`. The runner later fills in the stream and the addresses.
     """
     launcher, plan = kernel.run, step.plan
     if launcher.global_scratch_size or launcher.profile_scratch_size:
-        return _ordinary(step)
+        return _ordinary_launch(step)
     recorded: list[tuple[Any, ...]] = []
     rehearsal = copy.copy(launcher)
     rehearsal.launch = lambda *arguments: recorded.append(arguments)
@@ -166,7 +175,7 @@ def _direct(step: KernelStep, kernel: Any) -> Step:
     )
     (arguments,) = recorded
     return ConditionalStep(
-        _is_hooked, then=_ordinary(step), otherwise=PointerStep(launcher.launch, arguments, kernel)
+        _is_hooked, then=_ordinary_launch(step), otherwise=PointerStep(launcher.launch, arguments, kernel)
     )
 
 

@@ -53,8 +53,8 @@ def _textbook_windows(channels: int, size: int) -> list[list[int]]:
 
 
 def _cross_map_windows(channels: int, size: int) -> list[list[int]]:
-    reach = (size - 1) // 2
-    return [sorted({0, *_window(c, reach, reach, channels)}) for c in range(channels)]
+    radius = (size - 1) // 2
+    return [sorted({0, *_window(c, radius, radius, channels)}) for c in range(channels)]
 
 
 def _scale(x: Array, windows: list[list[int]], coefficient: float, k: float) -> Array:

@@ -23,8 +23,6 @@ from tests.support import layers, torchscript
 
 OTHER_SHAPE = (5, CHANNELS, 7, 9)
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:`torch\.jit\.")
-
 
 @pytest.mark.parametrize(("strict", "training"), [(False, True), (True, False)])
 def test_export(pair, strict, training):
@@ -41,7 +39,15 @@ def test_export(pair, strict, training):
     torch.testing.assert_close(*({k: v for k, v in r.items() if k not in unused} for r in (actual, expected)))
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
+# The TorchScript exporter is deprecated, but people still use it.
+_OLD_EXPORTER = pytest.mark.filterwarnings(
+    "ignore:You are using the legacy TorchScript",
+    "ignore:The feature will be removed",
+    "ignore:Constant folding",
+)
+
+
+@pytest.mark.parametrize("dynamo", [True, pytest.param(False, marks=_OLD_EXPORTER)])
 def test_onnx(tmp_path, dynamo):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")

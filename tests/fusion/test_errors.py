@@ -98,7 +98,6 @@ def loaded(module, x):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("freeze", [torch.jit.trace, loaded])
 def test_a_torchscript_module_may_follow(freeze):
     stock, fused = twins(nn.Sequential(nn.BatchNorm2d(CHANNELS)))
