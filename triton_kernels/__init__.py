@@ -1,8 +1,8 @@
 """The Triton kernels and their launch plans. Private: use them through `gpu_nn2d`.
 
 The exports make this package a `Kernels` backend, and that protocol documents their arguments. Each op has a
-folder with the same three parts: `launch` adds its launches to a schedule, `plan` chooses the kernel, tile and
-grid, and `kernels` is the code that runs on the GPU. Kernel arguments in capitals are fixed at compile time.
+folder with the same three parts: `launch` adds its launches to a schedule, `plan` chooses the kernel, tile
+and grid, and `kernels` is the code that runs on the GPU. Arguments in capitals are fixed at compile time.
 
 The other files are shared. Read them in this order:
 

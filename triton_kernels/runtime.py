@@ -40,15 +40,15 @@ from .._schedule import (
 from .._threads import warm_in_parallel
 from .planning import Launch
 
-# The parameters of the launchers that `_direct_launch` is known to suit: Triton 3.6's, and those of 3.7 to 3.9.
+# The parameters of the launchers that `_direct_launch` suits: Triton 3.6's, and those of 3.7 to 3.9.
 _KNOWN_LAUNCHERS = (
     "self gridX gridY gridZ stream function args",
     "self gridX gridY gridZ stream function kernel_metadata launch_metadata launch_enter_hook "
     "launch_exit_hook args",
 )
 
-_lock = threading.Lock()  # While one thread loads a kernel, another could see it half set up.
-_compiled: set[Hashable] = set()  # the `_variant_key` of each variant that has been compiled
+_lock = threading.Lock()  # A kernel that one thread is loading must not be used by another.
+_compiled: set[Hashable] = set()  # the `_variant_key` of each compiled variant
 
 
 def settle_cache_keys() -> None:
