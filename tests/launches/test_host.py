@@ -14,7 +14,7 @@ import gpu_nn2d
 from gpu_nn2d._cupy_kernels import runtime
 from gpu_nn2d._ops import prepared
 from gpu_nn2d.triton_kernels import runtime as triton_runtime
-from gpu_nn2d.triton_kernels import softmax
+from gpu_nn2d.triton_kernels.softmax import kernels as softmax
 from perf.__main__ import main
 from perf.host import first_use, records, timing
 from tests.support import layers

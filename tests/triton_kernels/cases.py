@@ -86,7 +86,7 @@ def _softmax(shape, dtype, layout="nchw", **options):
 
 _SOFTMAX = [
     _softmax((2, 21, 16, 16), BF16),
-    _softmax((2, 150, 9, 9), F16),  # A program takes several blocks of pixels.
+    _softmax((2, 150, 9, 9), F16),  # A program takes several tiles of pixels.
     _softmax((1, 2, 16, 16), F32),
     _softmax((3, 19, 9, 9), BF16, "nhwc"),
     _softmax((2, 150, 8, 8), F32, "nhwc", keep_layout=True),

@@ -9,8 +9,9 @@ pytest.importorskip("triton")
 
 _PRINT_KEYS = """
 import sys
-from gpu_nn2d.triton_kernels import pad, softmax
+from gpu_nn2d.triton_kernels import pad
 from gpu_nn2d.triton_kernels.batch_norm import backward, forward
+from gpu_nn2d.triton_kernels.softmax import kernels as softmax
 
 kernels = [pad.kernels.backward_kernel]
 kernels += [softmax.forward_kernel, forward.normalize_kernel, backward.gradient_kernel]

@@ -18,7 +18,7 @@ from tests.triton_kernels.cases import CASES, SAMPLE
 from tests.triton_kernels.plans import int64_offsets
 
 # Tile sizes and other numbers that select no code.
-_SIZES = {"channels", "pixels", "columns", "rows", "held", "packed", "before", "after"}
+_SIZES = {"channels", "pixels", "columns", "rows", "register_tiles", "flat_channels", "before", "after"}
 _SIZES |= {"table", "plane_vectors", "merged_slots"}
 _SIZES |= {"SEGMENTS", "FIXED_WIDTH", "TABLE_ENTRIES", "planes", "results", "splits"}
 

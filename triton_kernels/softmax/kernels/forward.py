@@ -1,0 +1,143 @@
+"""Softmax's forward: `y = exp(x - peak) / sum(exp(x - peak))`, where `peak` is the pixel's largest value.
+
+Channels beyond the last are loaded as -inf, so that they add nothing to the sum. The load itself supplies
+that value. A `tl.where` on each load's result would make ptxas wait for one load before it issues the next.
+
+NaN needs no care. Whatever the maximum makes of it, it gets into the sum, as does the NaN of `inf - inf`. The
+whole pixel is then NaN, as in torch.
+"""
+
+import triton
+import triton.language as tl
+
+from ... import tiles, unspecialized
+from ...annotations import Int, Pointer, Tile
+from ...division import Divisor
+from ...matrix import Strides
+from ...tiles import Channels
+from ..arguments import SoftmaxSizes
+from .grid import program_tiles
+from .operands import PixelTile, SoftmaxOperand, load, operand, store
+
+
+@triton.jit
+def _weight(score: Tile, peak: Tile, y_pointer: Pointer) -> Tile:
+    """Return `exp(score - peak)`, or 256 times that for a half output. The sum then cancels the 256."""
+    if y_pointer.dtype.element_ty.primitive_bitwidth == 16:
+        # `tl.exp2` takes three instructions fewer than `tl.exp`, but gives 0 for results below 2^-126.
+        # bfloat16 goes down to 2^-133, and adding 8 to the exponent keeps all of that range.
+        weight = tl.exp2((score - peak) * tiles.LOG2_E + 8)
+    else:
+        weight = tl.exp(score - peak)
+    return weight
+
+
+@triton.jit
+def _softmax_in_registers(
+    x: SoftmaxOperand,
+    y: SoftmaxOperand,
+    channel_count: Int,
+    TILE: tl.constexpr,
+    VARIANT: tl.constexpr,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+) -> None:
+    """Load all channels, as a tuple of tiles, and keep them until the result is stored.
+
+    The maximum and the sum first combine the tiles element by element, so each needs only one reduction.
+    """
+    TILE_COUNT: tl.constexpr = VARIANT.register_tiles
+    channel_tiles = ()
+    for i in tl.static_range(TILE_COUNT):
+        channel_tiles += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
+    scores = [load(x, channels, TILE, VARIANT, X, other=float("-inf")) for channels in channel_tiles]
+
+    highest = scores[0]
+    for i in tl.static_range(1, TILE_COUNT):
+        highest = tl.maximum(highest, scores[i])
+    peak = tl.max(highest, 0)[None, :]
+
+    weights = [_weight(score, peak, y.pointer) for score in scores]
+    if VARIANT.flat_channels > 0:
+        # There is one tile. Its padding is zero already, but the compiler must know that to skip the work.
+        channels = Channels(*channel_tiles[0])
+        weights = [tl.where(channels.mask[:, None], weights[0], 0.0)]
+    total = weights[0]
+    for i in tl.static_range(1, TILE_COUNT):
+        total += weights[i]
+    scale = (1 / tl.sum(total, 0))[None, :]
+
+    for i in tl.static_range(TILE_COUNT):
+        store(y, channel_tiles[i], weights[i] * scale, TILE, VARIANT, Y)
+
+
+@triton.jit
+def _softmax_online(
+    x: SoftmaxOperand,
+    y: SoftmaxOperand,
+    channel_count: Int,
+    TILE: tl.constexpr,
+    VARIANT: tl.constexpr,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+) -> None:
+    """Find the maximum and the sum together in one pass over x, and write the result in a second.
+
+    Each element of the tile keeps the `highest` score that it has seen, and the `total` of
+    `exp(score - highest)` so far. A new highest score rescales the total, and adds its own `exp(0)`:
+
+        score     highest   total
+        1         1         1
+        0         1         1 + exp(-1)
+        3         3         (1 + exp(-1)) * exp(-2) + 1
+
+    Either way the exponent is `-abs(score - highest)`, so each score takes a single `exp`.
+    """
+    total = tiles.zeros(x.pointer, TILE.channels, TILE.pixels)
+    highest = total - float("inf")
+    for tile_start in range(0, channel_count, TILE.channels):
+        channels = tiles.channels_at(tile_start, channel_count, TILE)
+        score = load(x, channels, TILE, VARIANT, X, other=float("-inf"))
+        is_new_highest = score > highest
+        # A score of -inf adds nothing. If `highest` is -inf too, their difference would be NaN.
+        decay = tl.where(score == float("-inf"), 0.0, tl.exp(-tl.abs(score - highest)))
+        total = tl.where(is_new_highest, total * decay + 1, total + decay)
+        highest = tl.where(is_new_highest, score, highest)
+
+    # Merge each pixel's totals, rescaled to their common maximum.
+    peak = tl.max(highest, 0)[None, :]
+    scale = (1 / tl.sum(total * tl.exp(highest - peak), 0))[None, :]
+
+    for tile_start in range(0, channel_count, TILE.channels):
+        channels = tiles.channels_at(tile_start, channel_count, TILE)
+        weight = tl.exp(load(x, channels, TILE, VARIANT, X) - peak)
+        store(y, channels, weight * scale, TILE, VARIANT, Y)
+
+
+@triton.jit
+def forward_kernel(
+    x_pointer: Pointer,
+    y_pointer: Pointer,
+    sizes: SoftmaxSizes,
+    plane_size: Divisor,
+    x_strides: Strides,
+    y_strides: Strides,
+    TILE: tl.constexpr,
+    VARIANT: tl.constexpr,
+    X: tl.constexpr,
+    Y: tl.constexpr,
+) -> None:
+    """A program owns all channels of some pixels. It reads them once if they fit in registers, else twice."""
+    program = program_tiles(sizes, TILE, VARIANT)
+    plane_size = unspecialized.decode_divisor(plane_size, TILE.int64_offsets)
+    # `disable_licm`: values that the compiler hoisted out of the loop would occupy registers throughout.
+    for iteration in tl.range(0, program.iterations, disable_licm=True):
+        tile_index = program.first_tile + iteration
+        pixels, _ = tiles.pixels_at(tile_index, program.pixel_count, plane_size, TILE)
+        at = PixelTile(pixels, tile_index, program.pixel_count)
+        x = operand(x_pointer, x_strides, at, TILE)
+        y = operand(y_pointer, y_strides, at, TILE, default_strides=x_strides)
+        if VARIANT.register_tiles > 0:
+            _softmax_in_registers(x, y, program.channel_count, TILE, VARIANT, X, Y)
+        else:
+            _softmax_online(x, y, program.channel_count, TILE, VARIANT, X, Y)
