@@ -16,11 +16,11 @@ _BATCH_NORM_SPLIT = [
     BN((5, 2, 40, 64), BF16, activation="relu", residual="nchw"),
     BN((3, 9, 8, 16), F32, activation="gelu", residual="nchw"),
     BN((7, 70, 2, 4), F16, training=False, activation="relu6"),
-    # Odd planes, widened. The last two end on an incomplete vector.
+    # Odd planes, as PADDED_COLUMN_MAJOR. The last two end on an incomplete vector.
     BN((8, 3, 33, 33), BF16, activation="relu", residual="nchw"),
     BN((3, 3, 65, 65), F16, activation="silu", residual="nchw"),
     BN((3, 11, 7, 7), F64, training=False, activation="relu", residual="nchw"),
-    # Small odd planes in groups, of each size. The last group and the last strip are short.
+    # Small odd planes of each size, as PADDED_ROW_MAJOR. The last strips, across and down, are short.
     BN((27, 24, 7, 7), BF16, activation="relu", residual="nchw"),
     BN((9, 6, 14, 14), F32, activation="silu", grad_layout="nchw_slice"),
     BN((5, 40, 5, 5), F64, training=False, activation="relu", residual="nchw"),
@@ -43,7 +43,7 @@ _BATCH_NORM_SPLIT = [
     BN((27, 24, 7, 7), F32, training=False, activation="gelu", residual="nchw"),
     BN((27, 24, 7, 7), F32, training=False, activation="gelu"),
 ]
-_BATCH_NORM_FUSED = [
+_BATCH_NORM_SINGLE_LAUNCH = [
     BN((40, 8, 7, 7), BF16, activation="relu", residual="nchw"),
     BN((4, 9, 8, 8), F32, activation="relu", residual="nchw", parameters=""),
     BN((2, 70, 2, 2), F64, activation="gelu"),
@@ -143,7 +143,7 @@ _POOL = [
 
 CASES = {
     "batch_norm": [(case, True) for case in _BATCH_NORM_SPLIT]
-    + [(case, False) for case in _BATCH_NORM_FUSED],
+    + [(case, False) for case in _BATCH_NORM_SINGLE_LAUNCH],
     "lrn": [(case, True) for case in _LRN],
     "softmax": [(case, True) for case in _SOFTMAX],
     "pad": [(case, True) for case in _PAD],

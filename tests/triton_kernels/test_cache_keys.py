@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 _PRINT_KEYS = """
 import sys
 from gpu_nn2d.triton_kernels import pad
-from gpu_nn2d.triton_kernels.batch_norm import backward, forward
+from gpu_nn2d.triton_kernels.batch_norm.kernels import backward, forward
 from gpu_nn2d.triton_kernels.softmax import kernels as softmax
 
 kernels = [pad.kernels.backward_kernel]

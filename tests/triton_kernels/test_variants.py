@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from gpu_nn2d import triton_kernels
-from gpu_nn2d.triton_kernels.batch_norm.statistics import join_kernel
+from gpu_nn2d.triton_kernels.batch_norm.kernels import join_kernel
 from perf import workloads
 from perf.emulator import compilers, cubin, launches
 from perf.workloads import layers
@@ -19,7 +19,7 @@ from tests.triton_kernels.plans import int64_offsets
 
 # Tile sizes and other numbers that select no code.
 _SIZES = {"channels", "pixels", "columns", "rows", "register_tiles", "flat_channels", "before", "after"}
-_SIZES |= {"table", "plane_vectors", "merged_slots"}
+_SIZES |= {"factor_count", "max_plane_vectors", "max_partials", "partials"}
 _SIZES |= {"SEGMENTS", "FIXED_WIDTH", "TABLE_ENTRIES", "planes", "results", "splits"}
 
 

@@ -1,213 +1,253 @@
-"""Chooses the tiles and programs with which batch norm's kernels walk the matrix that `cuts` describes."""
+"""Chooses the launches of forward and backward. The table leaves `_kernel` off the kernels' names.
 
-from typing import NamedTuple
+    forward
+      evaluation                      normalize
+      training, small layer           single_launch_forward
+      training                        moments, [merge], normalize
+      training, across processes      moments, [merge], all-gather, join, normalize
+
+    backward
+      no sums needed                  gradient
+      small layer                     single_launch_backward
+      training                        gradient (sums), [sum], gradient (grad_input)
+      training, across processes      gradient (sums), sum, all-reduce, gradient (grad_input)
+      evaluation                      gradient (sums and grad_input), sum
+
+"Across processes" is SyncBatchNorm. Training reads its input twice: a first pass sums each channel, and a
+second applies the result. The first leaves several partials of each channel (see `tiling.py`). If they are
+few, every program of the second pass merges those of its own channels. Otherwise the launch in brackets runs
+first, and reduces them to few. "Few" is the second pass's `StripTile.max_partials`, from 8 to 128. For
+bfloat16 `[64, 64, 56, 56]` on an H100:
+
+    NCHW            moments leaves 7 partials, and normalize can take 128: two launches
+    channels_last   moments leaves 523, and normalize can take 32: merge reduces them to 5, so three launches
+
+A layer is small if `single_launch_tiling` says so. Even then, it takes several launches across processes, and
+so does forward with a cumulative average (`momentum=None`). Backward needs sums for the parameters' gradients
+and, in training, for `grad_input`. Training without `grad_input` has no second pass, and ends with `sum`.
+"""
+
+from typing import Any, NamedTuple
 
 from ..._gpu import Gpu
-from ..._plan_tools import cdiv, iterations_per_program, round_up
-from ..matrix import CHANNELS, PIXELS, VECTOR, Access, PixelMatrix
-from ..planning import RESIDENT_WARPS, best_tile_length, needs_int64, register_limit, tile_elements
-from ..positional import divisors, opaque
-from .cuts import GROUPED, LINE, PLANES, ROUNDED, ROWS, SMALL_PLANE, Cut, Problem, plain_cut, vector_cut
+from ..._plan_tools import cdiv, round_up
+from .. import unspecialized
+from ..division import Divisor
+from ..matrix import PIXELS, VECTOR, Access, PixelMatrix
+from ..planning import Launch, needs_int64, register_limit
+from . import kernels
+from .arguments import MergeSizes, MergeTile, StripDivisors, StripSizes
+from .tiling import (
+    GRADIENT_LOOP,
+    GRADIENT_SUMS_LOOP,
+    MOMENTS_LOOP,
+    NORMALIZE_LOOP,
+    Tiling,
+    single_launch_tiling,
+    split_tiling,
+)
+from .views import PADDED_COLUMN_MAJOR, Layouts
 
-_WARPS = 4  # Every thread repeats the set-up, so small layers cannot afford more.
-# Each column of a strip costs 24 bytes of partial sums. With this many rows that is 5% of the traffic.
-_MIN_ROWS = 80
-_BUSY_LANES = 0.85  # the share of a tile's lanes that should have an element
-# A single launch loops twice, and each turn waits for memory. Longer loops, or more rows than this to look
-# up one line at a time, take longer than a second launch.
-_SINGLE_LAUNCH_TILES, _SINGLE_LAUNCH_ROWS = 4, 2048
-# A launch that merges partial sums takes as long as about this many more turns of the summing loop.
-_MERGE_TURNS = 3
-
-
-class Work(NamedTuple):
-    """What a kernel does with each tile, as far as its plan depends on that."""
-
-    sums: bool
-    tiles_per_turn: int  # of its loop
-    tile_scale: int  # Half-precision tiles are this many times the usual size.
-    min_turns: int  # for a program, so that its set-up stays under about half of its instructions
+# The tile that merges partials: a 32-byte sector of channels, and eight partials for each thread.
+_MERGE_CHANNELS, _MERGE_PARTIALS, _MERGE_WARPS = 8, 128, 4
 
 
-# A kernel that reads one tensor needs twice as many of its bytes in flight as one that reads two.
-MOMENTS = Work(sums=True, tiles_per_turn=2, tile_scale=1, min_turns=2)
-NORMALIZE = Work(sums=False, tiles_per_turn=1, tile_scale=2, min_turns=2)
-GRADIENT_SUMS = Work(sums=True, tiles_per_turn=1, tile_scale=1, min_turns=4)
-GRADIENT = Work(sums=False, tiles_per_turn=1, tile_scale=1, min_turns=3)
+class Merge(NamedTuple):
+    launch: Launch
+    merged_count: int  # the partials of each channel that it leaves
 
 
-class View(NamedTuple):
-    """The compile-time part of a walk."""
+class Reduction(NamedTuple):
+    """A pass that writes partials, and the launch that merges them if they are too many."""
 
-    kind: int
-    row_major: bool  # whether memory runs along a row, as in ROWS and GROUPED
-    columns: int  # of a tile
-    rows: int
-    table: int  # how many channels' statistics a program holds
-    plane_vectors: int  # for GROUPED, a bound on the vectors of a widened plane
-    column_vector: int  # a known factor of the number of columns
-    row_vector: int  # and of a plane's rows
-    channel_vector: int  # runs of this many columns are consecutive channels
-    merged_slots: int  # partial sums of each column that a program can merge for itself, in one round trip
-    ragged: bool  # the tensor's last vector is incomplete
-    wide: bool
+    launch: Launch
+    partial_count: int  # of each channel
+    merge: Merge | None = None
 
     @property
-    def owns_mask_bytes(self) -> bool:
-        """Whether the eight elements of each mask byte fall in one tile."""
-        return (self.column_vector if self.row_major else self.row_vector) == VECTOR
+    def final_count(self) -> int:
+        return self.merge.merged_count if self.merge else self.partial_count
 
 
-class Walk(NamedTuple):
-    programs: int
-    warps: int
-    registers: int  # the limit for each thread
-    slots: int  # partial sums per channel; 0 if each program owns whole channels
-    view: View
-    # For the kernels: the sizes, then each other tensor's strides, the view, and each one's access.
-    # Strides and access are None for a tensor that is absent or laid out like x.
-    arguments: tuple[object, ...]
+class ForwardPlan(NamedTuple):
+    """Either `single_launch`, or `normalize` with any `moments` before it."""
+
+    can_write_mask: bool  # If not, backward has to keep the output in place of the ReLU mask.
+    single_launch: Launch | None = None
+    moments: Reduction | None = None
+    normalize: Launch | None = None
 
 
-def plan_single_launch(problem: Problem, tensors: int, gpu: Gpu) -> Walk | None:
-    """Give each program whole channels, if that beats a second launch. `tensors` are read or written."""
-    x, cut, elements = problem.x, plain_cut(problem), tile_elements(problem.itemsize)
-    small = tensors * x.channels * x.pixel_count * problem.itemsize < gpu.saturation_bytes
-    few_rows = cut.rows < _MIN_ROWS  # Partial sums would rival the data.
-    warps = 2 * _WARPS
-    if cut.kind == PLANES:
-        rows = best_tile_length(
-            cut.rows,
-            (elements, elements // 8, elements // 64),
-            min_utilization=0.25 if small else _BUSY_LANES,
-        )
-        columns = elements // rows
-    elif small:
-        # The narrowest strips that have 16-byte accesses, to use as many SMs as possible. Each loop turn
-        # waits for memory, so tiles are doubled where twice the warps have the registers for it.
-        doubled = (
-            problem.itemsize == 2 and cut.columns % VECTOR == 0 and not (problem.wide or any(cut.others))
-        )
-        columns, rows, warps = VECTOR, elements // VECTOR * (1 + doubled), warps * (1 + doubled)
-    else:
-        columns, rows = LINE, elements // LINE
+class BackwardPlan(NamedTuple):
+    """Either `single_launch`, or those of the others that are given, in this order."""
 
-    tiles, programs = cdiv(cut.rows, rows), cdiv(cut.columns, columns)
-    short = tiles <= _SINGLE_LAUNCH_TILES and (cut.kind == PLANES or cut.rows <= _SINGLE_LAUNCH_ROWS)
-    aligned = (
-        x.channels % VECTOR == 0 if cut.kind == ROWS else x.plane_size % VECTOR == 0 and x.plane_size >= LINE
+    single_launch: Launch | None = None
+    sums: Reduction | None = None
+    finish_sums: Launch | None = None  # merges all the partials, where `gradient` cannot do so
+    gradient: Launch | None = None
+
+
+def plan_forward(
+    layouts: Layouts,
+    gpu: Gpu,
+    *,
+    tensor_count: int,
+    training: bool,
+    cumulative_average: bool,
+    across_processes: bool,
+) -> ForwardPlan:
+    """`tensor_count` is how many tensors of x's size forward reads or writes."""
+    # A cumulative average reads the batch counter in many programs, so an earlier launch has to raise it.
+    if training and not cumulative_average and not across_processes:
+        if tiling := single_launch_tiling(layouts, gpu, tensor_count=tensor_count):
+            launch = _strip_launch(kernels.single_launch_forward_kernel, tiling)
+            return ForwardPlan(tiling.owns_mask_bytes, single_launch=launch)
+
+    output = split_tiling(layouts, NORMALIZE_LOOP, gpu)
+    if not training:
+        return ForwardPlan(output.owns_mask_bytes, normalize=_strip_launch(kernels.normalize_kernel, output))
+
+    summing = split_tiling(layouts.only_x(), MOMENTS_LOOP, gpu)
+    max_partials = 1 if across_processes else output.tile.max_partials  # Each process contributes one.
+    moments = Reduction(
+        _strip_launch(kernels.moments_kernel, summing, partial_count=summing.partial_count),
+        summing.partial_count,
+        _merge_if_needed(kernels.merge_kernel, summing, max_partials),
     )
-    efficient = aligned and cut.rows >= _BUSY_LANES * tiles * rows
-    one_wave = gpu.sm_count / 2 <= programs <= gpu.sm_count * (RESIDENT_WARPS // warps)
-    if short and (small or few_rows or (efficient and one_wave)):
-        return _walk(problem, cut, columns, rows, warps, tiles, single_launch=True)
-    return None
+    left_to_merge = 0 if across_processes else moments.final_count
+    normalize = _strip_launch(kernels.normalize_kernel, output, partial_count=left_to_merge)
+    return ForwardPlan(output.owns_mask_bytes, moments=moments, normalize=normalize)
 
 
-def plan_walk(problem: Problem, work: Work, gpu: Gpu) -> Walk:
-    """Split the rows over enough programs to fill the GPU."""
-    cut = vector_cut(problem, _MIN_ROWS if work.sums else _MIN_ROWS // 2) or plain_cut(problem)
-    elements = tile_elements(problem.itemsize) // 2
-    columns = _tile_columns(problem.x, cut, elements)
-    rows = max(elements // columns, 1) * (work.tile_scale if problem.itemsize == 2 else 1)
-    turns, blocks = cdiv(cut.rows, rows * work.tiles_per_turn), cdiv(cut.columns, cut.block_columns(columns))
-    # Sums cost more to set up where each column has to find its channel, and more to take where they mask.
-    costly = cut.kind == ROUNDED or (cut.kind == ROWS and (cut.inner > 1 or problem.x.channels % VECTOR != 0))
-    min_turns = work.min_turns + (work.sums and costly)
-    resident = range(RESIDENT_WARPS // _WARPS, 2 * RESIDENT_WARPS // _WARPS + 1)  # at 128 to 64 registers
-    span = iterations_per_program(
-        turns, blocks, sm_count=gpu.sm_count, resident=resident, min_iterations=min_turns
+def plan_join(channels: int, processes: int) -> Launch:
+    """Plan the launch that merges the moments gathered from all processes."""
+    return _merge(kernels.join_kernel, channels, processes).launch
+
+
+def plan_backward(
+    layouts: Layouts,
+    gpu: Gpu,
+    *,
+    tensor_count: int,
+    training: bool,
+    needs_sums: bool,
+    two_passes: bool,
+    reads_residual: bool,
+    writes_grad_residual: bool,
+    across_processes: bool,
+) -> BackwardPlan:
+    """`two_passes` says that `grad_input` is wanted and depends on the sums, as it does in training."""
+    # A third input takes registers, and so does writing grad_input while summing, as evaluation does.
+    more_registers = layouts.itemsize > 2 and (reads_residual or not training)
+    gradient_kernel = kernels.gradient_kernel
+
+    if not needs_sums:
+        output = split_tiling(layouts, GRADIENT_LOOP, gpu)
+        return BackwardPlan(gradient=_strip_launch(gradient_kernel, output, more_registers=more_registers))
+    if not across_processes and (tiling := single_launch_tiling(layouts, gpu, tensor_count=tensor_count)):
+        launch = _strip_launch(kernels.single_launch_backward_kernel, tiling, more_registers=more_registers)
+        return BackwardPlan(single_launch=launch)
+
+    summing = split_tiling(layouts, GRADIENT_SUMS_LOOP, gpu)
+    count = summing.partial_count
+    first_pass = _strip_launch(gradient_kernel, summing, partial_count=count, more_registers=more_registers)
+    finish_sums = _merge(kernels.sum_kernel, layouts.x.channels, count).launch
+    if not two_passes:
+        return BackwardPlan(sums=Reduction(first_pass, count), finish_sums=finish_sums)
+
+    if writes_grad_residual:  # The second pass then reads only that and x, and both have x's strides.
+        layouts, more_registers = layouts.only_x(), False
+    output = split_tiling(layouts, GRADIENT_LOOP, gpu)
+    if across_processes:
+        second_pass = _strip_launch(gradient_kernel, output, more_registers=more_registers)
+        return BackwardPlan(sums=Reduction(first_pass, count), finish_sums=finish_sums, gradient=second_pass)
+
+    sums = Reduction(
+        first_pass, count, _merge_if_needed(kernels.sum_kernel, summing, output.tile.max_partials)
     )
-
-    def walk(span: int) -> Walk:
-        return _walk(problem, cut, columns, rows, _WARPS, span * work.tiles_per_turn, single_launch=False)
-
-    best = walk(span)
-    # Slightly longer programs may leave so few partial sums that the next kernel can merge them itself.
-    few_splits = best.view.merged_slots // (cut.columns // problem.x.channels)
-    if work.sums and few_splits and span < cdiv(turns, few_splits) <= span + _MERGE_TURNS:
-        longer = walk(cdiv(turns, few_splits))
-        if 2 * longer.programs >= min(gpu.sm_count, 2 * best.programs):
-            return longer
-    return best
+    second_pass = _strip_launch(
+        gradient_kernel, output, partial_count=sums.final_count, more_registers=more_registers
+    )
+    return BackwardPlan(sums=sums, gradient=second_pass)
 
 
-def _tile_columns(x: PixelMatrix, cut: Cut, elements: int) -> int:
-    """There are few widths, so that a new image size rarely compiles a kernel."""
-    if cut.kind == GROUPED:
-        return 32 * _WARPS * VECTOR  # a vector for each thread
-    if cut.kind == ROWS or any(other and other.access.contiguous_axis == CHANNELS for other in cut.others):
-        return LINE
-    # Small planes need their neighbours in the tile, even at the cost of more idle lanes.
-    widths, enough = ((1, 8, 64), _BUSY_LANES) if x.plane_size >= SMALL_PLANE else ((8, 64, 1), 0.6)
-
-    def busy_lanes(columns: int) -> float:
-        padded = round_up(cut.columns, columns) * round_up(cut.rows, 2 * elements // columns)
-        return min(cut.columns * cut.rows / padded, enough)
-
-    return max(widths, key=busy_lanes)
-
-
-def _access(other: PixelMatrix | None) -> Access | None:
-    if other is None:
+def _merge_if_needed(kernel: Any, summing: Tiling, max_partials: int) -> Merge | None:
+    if summing.partial_count <= max_partials:
         return None
-    # Vectors of 2 and 4, and single images, would each be one more variant to compile.
-    unit, vector, linear = other.access
-    if unit == PIXELS:
-        return Access(unit, VECTOR if vector == VECTOR and other.plane_size % VECTOR == 0 else 1, False)
-    return Access(unit, VECTOR if vector == VECTOR else 1, linear)
+    return _merge(kernel, summing.layouts.x.channels, summing.partial_count, max_merged=max_partials)
 
 
-def _walk(
-    problem: Problem, cut: Cut, columns: int, rows: int, warps: int, tiles: int, single_launch: bool
-) -> Walk:
-    x = problem.x
-    numel = x.channels * x.pixel_count
-    splits = cdiv(cut.rows, tiles * rows)
-    slots = 0 if single_launch else splits * cut.columns // x.channels
-    wide = problem.wide or needs_int64(
-        cut.rows, 3 * x.channels * max(slots, 1)
-    )  # A slot has three statistics.
-    accesses = [_access(other) for other in cut.others]
-    units = {access.contiguous_axis for access in accesses if access}
-    whole_columns = cut.kind == GROUPED or (
-        cut.columns % VECTOR == 0 and (cut.kind == ROWS or CHANNELS in units)
+def _merge(kernel: Any, channels: int, partial_count: int, *, max_merged: int = 1) -> Merge:
+    """Plan to merge each channel's partials into at most `max_merged`. A program takes whole tiles."""
+    partials_per_program = round_up(cdiv(partial_count, max_merged), _MERGE_PARTIALS)
+    merged_count = cdiv(partial_count, partials_per_program)
+    sizes = MergeSizes(channels, partial_count, merged_count, partials_per_program)
+    int64_offsets = needs_int64(3 * channels * partial_count)  # Forward's partials have three fields.
+    launch = Launch.of(
+        kernel,
+        programs=merged_count * cdiv(channels, _MERGE_CHANNELS),
+        warps=_MERGE_WARPS,
+        arguments=dict(
+            sizes=unspecialized.encode(sizes), TILE=MergeTile(_MERGE_CHANNELS, _MERGE_PARTIALS, int64_offsets)
+        ),
     )
-    whole_rows = cut.kind == ROUNDED or (
-        x.plane_size % VECTOR == 0 and (cut.kind == PLANES or PIXELS in units)
-    )
-    ragged = numel % VECTOR != 0 and (cut.kind == ROUNDED or (cut.kind == ROWS and whole_columns))
-    whole_channels = cut.kind == ROWS and cut.inner == 1 and x.channels % VECTOR == 0
-    view = View(
-        kind=cut.kind,
-        row_major=cut.kind in (ROWS, GROUPED),
-        columns=columns,
-        rows=rows,
-        table=cut.table(columns),
-        plane_vectors=cut.plane_vectors,
-        column_vector=VECTOR if whole_columns else 1,
-        row_vector=VECTOR if whole_rows else 1,
-        channel_vector=VECTOR if whole_channels else 1,
-        # Four accesses for each thread, of 16 bytes if the channels allow it.
-        merged_slots=min(max((2048 if whole_channels else 512) // cut.table(columns), 8), 128),
-        ragged=ragged,
-        wide=wide,
-    )
+    return Merge(launch, merged_count)
 
-    blocks = cdiv(cut.columns, cut.block_columns(columns))
-    image_rows = cut.rows // x.images if cut.kind == ROUNDED else x.plane_size
-    counts = opaque(
-        x.plane_size,
-        numel,
-        cut.columns,
-        cut.rows,
-        tiles,
-        cut.columns // x.channels,
-        cut.block_columns(columns),
+
+def _strip_launch(
+    kernel: Any, tiling: Tiling, *, partial_count: int = 0, more_registers: bool = False
+) -> Launch:
+    """Plan one program for each strip.
+
+    `partial_count` describes the partials that the kernel reads or writes, if any. `more_registers` says that
+    this variant of the kernel might spill if it were held to 128 registers.
+    """
+    x, view, tile = tiling.layouts.x, tiling.view, tiling.tile
+    sizes = StripSizes(
+        plane_size=x.plane_size,
+        numel=tiling.layouts.numel,
+        columns=view.columns,
+        rows=view.rows,
+        tiles_per_strip=tiling.tiles_per_strip,
+        columns_per_channel=tiling.columns_per_channel,
+        columns_per_strip=tiling.columns_per_strip,
     )
-    sizes = counts, divisors(blocks, x.channels, cut.inner, image_rows)
-    strides = [other and other.strides for other in cut.others]
+    divisors = StripDivisors(
+        strips_across=Divisor.of(tiling.strips_across),
+        channel_count=Divisor.of(x.channels),
+        channel_width=Divisor.of(view.channel_width),
+        rows_per_image=Divisor.of(
+            view.rows // x.images if view.kind == PADDED_COLUMN_MAJOR else x.plane_size
+        ),
+    )
+    grad_output, residual = view.others
+    arguments = dict(
+        partial_count=unspecialized.encode(partial_count),
+        sizes=unspecialized.encode(sizes),
+        divisors=unspecialized.encode(divisors),
+        grad_strides=grad_output and grad_output.strides,
+        residual_strides=residual and residual.strides,
+        TILE=tile,
+        GRAD_ACCESS=grad_output and _coarse_access(grad_output),
+        RESIDUAL_ACCESS=residual and _coarse_access(residual),
+    )
     # With no limit, ptxas may take a few more registers, and fewer programs than planned would fit on an SM.
-    plain = view.owns_mask_bytes and not (ragged or any(cut.others) or problem.crowded)
-    limit = register_limit(problem.itemsize, int64_offsets=wide, fits_128=plain)
-    return Walk(blocks * splits, warps, limit, slots, view, (sizes, *strides, view, *accesses))
+    fits_128 = tiling.owns_mask_bytes and not (tile.ragged or view.others.strided or more_registers)
+    return Launch.of(
+        kernel,
+        programs=tiling.programs,
+        warps=tiling.warps,
+        arguments={name: value for name, value in arguments.items() if name in kernel.arg_names},
+        registers=register_limit(
+            tiling.layouts.itemsize, int64_offsets=tile.int64_offsets, fits_128=fits_128
+        ),
+    )
+
+
+def _coarse_access(other: PixelMatrix) -> Access:
+    """Claim less than is known: vectors of 2 and 4, and single images, would each be one more variant."""
+    access = other.access
+    if access.contiguous_axis == PIXELS:
+        vectorized = access.vector == VECTOR and other.plane_size % VECTOR == 0
+        return Access(PIXELS, vector=VECTOR if vectorized else 1, gapless=False)
+    return access._replace(vector=VECTOR if access.vector == VECTOR else 1)

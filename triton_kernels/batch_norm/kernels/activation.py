@@ -1,10 +1,15 @@
-"""The fused activations and their derivatives. Each passes NaN on, which `tl.maximum` would not."""
+"""The fused activations and their derivatives.
+
+They clamp with `tl.where`, which passes NaN on as torch does. `tl.maximum` would replace it.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..positional import Value
-from ..tiles import LOG2_E
+from ...annotations import Float, Tile
+from ...tiles import LOG2_E
 
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
@@ -13,34 +18,40 @@ _TANH_RATE = tl.constexpr(1.5957691216057308)
 _TANH_CUBIC = tl.constexpr(0.044715)
 
 
+class _Normal(NamedTuple):
+    """The standard normal distribution at some points."""
+
+    cdf: Tile
+    density: Tile
+
+
 @triton.jit
-def _sigmoid(z: Value) -> Value:
+def _sigmoid(z: Tile) -> Tile:
     return 1 / (1 + tl.exp2(z * -LOG2_E))
 
 
 @triton.jit
-def _normal(z: Value) -> Value:
-    """Return the standard normal's distribution function and density."""
+def _normal(z: Tile) -> _Normal:
     bell = tl.exp2(z * z * (-0.5 * LOG2_E))
     if z.dtype == tl.float64:
-        below = 0.5 + 0.5 * tl.erf(z * _SQRT_HALF)
+        cdf = 0.5 + 0.5 * tl.erf(z * _SQRT_HALF)
     else:
         # Abramowitz and Stegun's formula 26.2.17. Its error, 7.5e-8, is float32's rounding, and it reuses
         # `bell`. `erf` alone would take most of the instructions that an element may cost.
         t = 1 / (1 + 0.2316419 * tl.abs(z))
         series = 0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
         tail = bell * _NORMAL_PEAK * t * series
-        below = tl.where(z < 0, tail, 1 - tail)
-    return below, bell * _NORMAL_PEAK
+        cdf = tl.where(z < 0, tail, 1 - tail)
+    return _Normal(cdf, bell * _NORMAL_PEAK)
 
 
 @triton.jit
-def _clamp(z: Value, high: tl.constexpr) -> Value:
-    return tl.where(z <= 0, 0.0, tl.where(z >= high, high, z))
+def _clamp(z: Tile, HIGH: tl.constexpr) -> Tile:
+    return tl.where(z <= 0, 0.0, tl.where(z >= HIGH, HIGH, z))
 
 
 @triton.jit
-def activate(z: Value, slope: Value, NAME: tl.constexpr) -> Value:
+def activate(z: Tile, slope: Float, NAME: tl.constexpr) -> Tile:
     if NAME == "relu":
         z = tl.where(z <= 0, 0.0, z)
     elif NAME == "relu6":
@@ -52,15 +63,15 @@ def activate(z: Value, slope: Value, NAME: tl.constexpr) -> Value:
     elif NAME == "hardswish":
         z = z * _clamp(z * (1 / 6) + 0.5, 1.0)
     elif NAME == "gelu":
-        z = z * _normal(z)[0]
+        z = z * _normal(z).cdf
     elif NAME == "gelu_tanh":
         z = z * _sigmoid((z + z * z * z * _TANH_CUBIC) * _TANH_RATE)
     return z
 
 
 @triton.jit
-def chain(grad: Value, z: Value, slope: Value, NAME: tl.constexpr) -> Value:
-    """Return `grad` times the derivative at `z`. At a kink that is the one torch picks."""
+def activation_backward(grad: Tile, z: Tile, slope: Float, NAME: tl.constexpr) -> Tile:
+    """Return `grad` times the derivative at `z`. At a kink, it takes the same side as torch."""
     if NAME == "relu":
         grad = tl.where(z <= 0, 0.0, grad)
     elif NAME == "relu6":
@@ -73,8 +84,8 @@ def chain(grad: Value, z: Value, slope: Value, NAME: tl.constexpr) -> Value:
     elif NAME == "hardswish":
         grad = tl.where(z <= -3, 0.0, tl.where(z >= 3, grad, grad * (z * (1 / 3) + 0.5)))
     elif NAME == "gelu":
-        below, density = _normal(z)
-        grad *= below + z * density
+        cdf, density = _normal(z)
+        grad *= cdf + z * density
     elif NAME == "gelu_tanh":
         sigmoid = _sigmoid((z + z * z * z * _TANH_CUBIC) * _TANH_RATE)
         grad *= sigmoid * (1 + z * (1 - sigmoid) * _TANH_RATE * (1 + z * z * (3 * _TANH_CUBIC)))

@@ -1,0 +1,136 @@
+"""Merges partial moments into those of whole channels. Over a channel's partials `i`:
+
+    count = sum(count_i)
+    mean  = centre + sum(count_i * (mean_i - centre)) / count
+    m2    = sum(m2_i + count_i * (mean_i - mean) ** 2)
+
+Any centre gives the same mean in exact arithmetic. One near the mean keeps the rounding errors small.
+"""
+
+import triton
+import triton.language as tl
+
+from ... import tiles, unspecialized
+from ...annotations import Int, Pointer, Tile
+from ..arguments import MergeSizes
+from .partials import MergeRegion, load_partials, locate_merge_region
+from .statistics import Moments, RunningAverages, statistics_of, store_statistics
+from .strip import Strip
+
+
+@triton.jit
+def _mean_around(centre: Tile, partials: Moments, count: Tile) -> Tile:
+    # The `where` keeps the product out of the sum's first addition. As a fused multiply-add, that would
+    # round differently in each of the lanes that hold a copy of the result.
+    excess = tl.where(partials.count > 0, partials.count * (partials.mean - centre[:, None]), 0.0)
+    return centre + tl.sum(excess, 1) / tl.maximum(count, 1.0)
+
+
+@triton.jit
+def combine(partials: Moments, count: Tile, centre: Tile) -> Moments:
+    """Merge `[channel, partial]` tiles of moments, given each channel's total count and a centre."""
+    mean = _mean_around(centre, partials, count)
+    delta = partials.mean - mean[:, None]
+    return Moments(count, mean, tl.sum(partials.m2 + partials.count * delta * delta, 1))
+
+
+@triton.jit
+def merge_for_strip(partials: Pointer, partial_count: Int, strip: Strip, TILE: tl.constexpr) -> Moments:
+    """Return the moments of `strip.factor_channel`, from partials that are few enough to load at once."""
+    loaded = Moments(*load_partials(partials, partial_count, strip, TILE, FIELDS=3))
+    means = partials + unspecialized.decode_int(partial_count, TILE.int64_offsets) * strip.channel_count
+    first_mean = tl.load(means + strip.factor_channel)
+    count = (strip.numel // strip.channel_count).to(first_mean.dtype) + tl.zeros_like(first_mean)
+    # The first partial may hold an outlier, so its mean only serves to find a better centre.
+    return combine(loaded, count, _mean_around(first_mean, loaded, count))
+
+
+@triton.jit
+def _merge_region(
+    partials: Pointer,
+    region: MergeRegion,
+    field_stride: Int,
+    partial_stride: Int,
+    DTYPE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> Moments:
+    """Merge any number of partials. Each element of the tile keeps its own moments until after the loop."""
+    count = tiles.zeros_of(DTYPE, TILE.channels, TILE.partials)
+    mean = count
+    m2 = count
+    for first in range(region.start, region.stop, TILE.partials):
+        partial = first + tl.arange(0, TILE.partials)
+        mask = region.channel_mask[:, None] & (partial < region.stop)[None, :]
+        pointers = partials + region.channel[:, None] + (partial * partial_stride)[None, :]
+        new_count = tl.load(pointers, mask, other=0.0)
+        new_mean = tl.load(pointers + field_stride, mask, other=0.0)
+        new_m2 = tl.load(pointers + 2 * field_stride, mask, other=0.0)
+        # Chan's update for the union of two sets, either of which may be empty.
+        delta = tl.where(new_count > 0, new_mean - mean, 0.0)
+        new_fraction = tl.where(count > 0, new_count / (count + new_count), 1.0)
+        m2 += new_m2 + count * new_fraction * delta * delta
+        mean += delta * new_fraction
+        count += new_count
+
+    # Any partial may be empty, even the first. So the search for a centre starts from the largest real mean.
+    moments = Moments(count, mean, m2)
+    total_count = tl.sum(count, 1)
+    largest_mean = tl.max(tl.where(count > 0, mean, float("-inf")), 1)
+    centre = _mean_around(tl.where(total_count > 0, largest_mean, 0.0), moments, total_count)
+    return combine(moments, total_count, centre)
+
+
+@triton.jit
+def merge_kernel(partials: Pointer, merged: Pointer, sizes: MergeSizes, TILE: tl.constexpr) -> None:
+    """Merge `partials[3, partial_count, C]` into `merged[3, merged_count, C]`.
+
+    A program reads a range of the partials of a few channels once, and writes one partial for each channel.
+    """
+    region = locate_merge_region(sizes, TILE)
+    moments = _merge_region(
+        partials,
+        region,
+        field_stride=region.partial_count * region.channel_count,
+        partial_stride=region.channel_count,
+        DTYPE=partials.dtype.element_ty,
+        TILE=TILE,
+    )
+    for field in tl.static_range(3):
+        offsets = (field * region.merged_count + region.merged_index) * region.channel_count + region.channel
+        tl.store(merged + offsets, moments[field], region.channel_mask)
+
+
+@triton.jit(do_not_specialize_on_alignment=["running_mean", "running_var", "counter"])
+def join_kernel(
+    gathered: Pointer,
+    stats: Pointer,
+    running_mean: Pointer,
+    running_var: Pointer,
+    counter: Pointer,
+    momentum: tl.float64,
+    eps: tl.float64,
+    sizes: MergeSizes,
+    TILE: tl.constexpr,
+) -> None:
+    """Merge the moments of all processes, `gathered[process, 3, C]`, for SyncBatchNorm.
+
+    A program reads a few channels once, and writes their `stats` and running averages. It works in float64,
+    so that every backend rounds to the same statistics.
+    """
+    region = locate_merge_region(sizes, TILE)
+    moments = _merge_region(
+        gathered,
+        region,
+        field_stride=region.channel_count,
+        partial_stride=3 * region.channel_count,
+        DTYPE=tl.float64,
+        TILE=TILE,
+    )
+    store_statistics(
+        stats,
+        RunningAverages(running_mean, running_var, counter, momentum),
+        statistics_of(moments, eps),
+        channel=region.channel,
+        mask=region.channel_mask,
+        channel_count=region.channel_count,
+    )

@@ -1,0 +1,191 @@
+"""Adds batch norm's launches to a schedule. `plan.py` has the table of them, which the branches here follow.
+
+The `Kernels` protocol documents the two functions' arguments. A kernel does whichever of its jobs it is given
+the tensors for: those that a launch does not name are None, and their code is compiled away.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
+from ..._plan_tools import cdiv
+from ..._schedule import Buffer, Schedule
+from ..planning import Launch
+from .plan import Reduction, plan_backward, plan_forward, plan_join
+from .views import Layouts
+
+# The values in a partial. Forward has a count, a mean and a sum of squares, and backward has two sums.
+_FORWARD_FIELDS, _BACKWARD_FIELDS = 3, 2
+
+
+def batch_norm_forward(
+    schedule: Schedule,
+    x: Buffer,
+    y: Buffer,
+    affine: Affine[Buffer],
+    running: Running[Buffer],
+    epilogue: Epilogue[Buffer],
+    *,
+    stats: Buffer | None,
+    training: bool,
+    eps: float,
+    want_mask: bool = False,
+    all_gather: Callable[[Buffer], Buffer] | None = None,
+) -> Buffer | None:
+    cumulative_average = running.momentum is None
+    plan = plan_forward(
+        Layouts.of(x, residual=epilogue.residual),
+        schedule.gpu,
+        tensor_count=2 if epilogue.residual is None else 3,
+        training=training,
+        cumulative_average=cumulative_average,
+        across_processes=all_gather is not None,
+    )
+    relu_mask = None
+    if want_mask and plan.can_write_mask:
+        relu_mask = schedule.empty((cdiv(x.numel, 8),), torch.uint8)
+
+    launch = functools.partial(_launch, schedule)
+    write_output = functools.partial(
+        launch,
+        x=x,
+        residual=epilogue.residual,
+        y=y,
+        relu_mask=relu_mask,
+        stats=stats,
+        weight=affine.weight,
+        bias=affine.bias,
+        eps=eps,
+        slope=epilogue.slope,
+        ACTIVATION=epilogue.activation,
+    )
+
+    if not training:
+        write_output(plan.normalize, running_mean=running.mean, running_var=running.var, momentum=0.0)
+        return relu_mask
+
+    if plan.single_launch:  # a small layer
+        write_output(
+            plan.single_launch,
+            running_mean=running.mean,
+            running_var=running.var,
+            counter=running.counter,
+            momentum=running.momentum,
+        )
+        return relu_mask
+
+    assert plan.moments is not None and stats is not None
+    first_pass = functools.partial(launch, x=x, counter=running.counter)
+    partials = _reduce(schedule, plan.moments, first_pass, fields=_FORWARD_FIELDS, stats=stats)
+    # The first pass has raised the counter. A cumulative average reads it, and has no other momentum.
+    running_averages = dict(
+        running_mean=running.mean,
+        running_var=running.var,
+        counter=running.counter if cumulative_average else None,
+        momentum=0.0 if cumulative_average else running.momentum,
+    )
+    if all_gather is None:  # training
+        write_output(plan.normalize, partials=partials, **running_averages)
+    else:  # training across processes
+        gathered = all_gather(partials)
+        join = plan_join(channels=x.shape[1], processes=gathered.shape[0])
+        launch(join, gathered=gathered, stats=stats, eps=eps, **running_averages)
+        write_output(plan.normalize, momentum=0.0)
+    return relu_mask
+
+
+def batch_norm_backward(
+    schedule: Schedule,
+    grad_output: Buffer,
+    grads: Gradients[Buffer],
+    saved: Saved[Buffer],
+    affine: Affine[Buffer],
+    epilogue: Epilogue[Buffer],
+    *,
+    training: bool,
+    all_reduce: Callable[[Buffer], None] | None = None,
+) -> None:
+    like_x = saved.x or grads.input or grads.residual  # A frozen layer may not have kept x.
+    assert like_x is not None
+    two_passes = training and grads.input is not None
+    needs_means = two_passes or all_reduce is not None
+    tensors = grad_output, saved.x, saved.gate, epilogue.residual, grads.input, grads.residual
+    plan = plan_backward(
+        Layouts.of(like_x, grad_output=grad_output, residual=epilogue.residual),
+        schedule.gpu,
+        tensor_count=sum(tensor is not None and tensor.shape == like_x.shape for tensor in tensors),
+        training=training,
+        needs_sums=needs_means or grads.weight is not None or grads.bias is not None,
+        two_passes=two_passes,
+        reads_residual=epilogue.residual is not None,
+        writes_grad_residual=grads.residual is not None,
+        across_processes=all_reduce is not None,
+    )
+
+    launch = functools.partial(_launch, schedule)
+    any_pass = functools.partial(
+        launch, x=saved.x, stats=saved.stats, weight=affine.weight, slope=epilogue.slope
+    )
+    from_grad_output = functools.partial(
+        any_pass,
+        grad_output=grad_output,
+        gate=saved.gate,
+        bias=affine.bias,
+        residual=epilogue.residual,
+        ACTIVATION=epilogue.activation,
+    )
+    first_pass = functools.partial(from_grad_output, grad_residual=grads.residual)
+    if grads.residual is None:
+        second_pass = from_grad_output
+    else:  # The residual's gradient has already been through the activation, so the second pass starts there.
+        second_pass = functools.partial(any_pass, grad_output=grads.residual)
+    parameter_grads = dict(grad_weight=grads.weight, grad_bias=grads.bias)
+
+    if plan.single_launch:  # a small layer
+        first_pass(plan.single_launch, grad_input=grads.input, TWO_PASSES=two_passes, **parameter_grads)
+
+    elif plan.sums is None:  # no sums needed
+        first_pass(plan.gradient, grad_input=grads.input)
+
+    elif plan.finish_sums is None:  # training
+        partials = _reduce(schedule, plan.sums, first_pass, fields=_BACKWARD_FIELDS, stats=saved.stats)
+        second_pass(plan.gradient, earlier_partials=partials, grad_input=grads.input, **parameter_grads)
+
+    else:  # training across processes, or evaluation
+        channels = like_x.shape[1]
+        partials_shape = _BACKWARD_FIELDS, plan.sums.partial_count * channels
+        partials, means = schedule.scratch(saved.stats.dtype, partials_shape, (_BACKWARD_FIELDS, channels))
+        wanted_means = means if needs_means else None
+        first_pass(plan.sums.launch, partials=partials, grad_input=None if two_passes else grads.input)
+        launch(plan.finish_sums, partials=partials, stats=saved.stats, means=wanted_means, **parameter_grads)
+        if all_reduce is not None:
+            all_reduce(means)
+        if two_passes:
+            second_pass(plan.gradient, means=means, grad_input=grads.input)
+
+
+def _launch(schedule: Schedule, plan: Launch | None, **arguments: Any) -> None:
+    assert plan is not None
+    schedule.launch(plan, *plan.leading_arguments(**arguments))
+
+
+def _reduce(
+    schedule: Schedule, plan: Reduction, first_pass: Callable[..., None], *, fields: int, stats: Buffer
+) -> Buffer:
+    """Allocate partials, have `first_pass` fill them, and merge them if the plan says so.
+
+    Return the partials that are left. They have the dtype and the channels of `stats`.
+    """
+    _, channels = stats.shape
+    shape = fields, plan.partial_count * channels
+    if plan.merge is None:
+        partials = schedule.empty(shape, stats.dtype)
+        first_pass(plan.launch, partials=partials)
+        return partials
+    partials, merged = schedule.scratch(stats.dtype, shape, (fields, plan.merge.merged_count * channels))
+    first_pass(plan.launch, partials=partials)
+    _launch(schedule, plan.merge.launch, partials=partials, merged=merged)
+    return merged
