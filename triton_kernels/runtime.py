@@ -72,7 +72,7 @@ def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
         new = _new_variants(schedule)
         if new and not torch.cuda.is_current_stream_capturing():  # Other threads could upset a capture.
             _compile_in_parallel(new | (_new_variants(upcoming()) if upcoming else {}), schedule.device)
-        return [[_direct_launch(step, _compiled_kernel(step))] for step in steps]
+        return [[_direct_launch(step, _load_variant(step))] for step in steps]
 
 
 def _ordinary_launch(step: KernelStep) -> TensorStep:
@@ -105,7 +105,7 @@ class _FakeTensor:
         self.data_ptr = lambda: 0 if buffer.aligned else buffer.itemsize
 
 
-def _compiled_kernel(step: KernelStep) -> Any:
+def _load_variant(step: KernelStep) -> Any:
     """Return the variant that Triton would run on the current device, compiled and loaded."""
 
     def example(argument: Any) -> Any:
@@ -140,7 +140,7 @@ def _new_variants(schedule: Schedule) -> dict[Hashable, KernelStep]:
 def _compile_in_parallel(variants: dict[Hashable, KernelStep], device: torch.device) -> None:
     def build(step: KernelStep) -> None:
         with torch.cuda.device(device):
-            _compiled_kernel(step)
+            _load_variant(step)
 
     # Triton parses with `ast`. Up to Python 3.11.7, that fails if a garbage collection in the middle of a
     # parse lets another thread start one.
