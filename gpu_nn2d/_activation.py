@@ -1,4 +1,15 @@
-"""Turns the `activation` argument into the name and slope that the backends take."""
+"""Turns the `activation` argument into the name and slope that the backends take.
+
+A new activation needs its name here, and its value and derivative in each of:
+
+    reference/_activation.py                            the float64 reference
+    _backends/torch_ops/activation.py                   torch ops
+    triton_kernels/batch_norm/kernels/activation.py     Triton
+    _cupy_kernels/batch_norm/kernels/activation.cuh     CUDA, whose enum `batch_norm/plan.py` mirrors
+
+The kernels do not reject a name that they lack, so add it to `ACTIVATIONS` in tests/support/checks.py first.
+For `fuse` to find it in a model, it also needs a row in `_fusion/patterns.py`.
+"""
 
 from torch import nn
 

@@ -1,4 +1,4 @@
-"""Batch norm's arguments in named groups. They hold tensors in a call, and buffers in a schedule."""
+"""Batch norm's arguments in named groups. They hold tensors in a call, and `Buffer`s in a schedule."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar

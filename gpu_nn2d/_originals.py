@@ -33,7 +33,10 @@ def has_foreign_forward(module: torch.nn.Module) -> bool:
 
 
 class Originals:
-    """Two or more functions that call or stand for one another, by their paths under `torch`."""
+    """Watches functions that call or stand for one another, by their paths under `torch`.
+
+    Give at least two paths, since `attrgetter` returns no tuple for one.
+    """
 
     def __init__(self, paths: str) -> None:
         self._paths = paths.split()

@@ -110,7 +110,8 @@ class ConditionalStep(NamedTuple):
     otherwise: PointerStep
 
 
-Step = TensorStep | PointerStep | ConditionalStep
+# What a runner is made of, once `bind` has replaced each `KernelStep`.
+BoundStep = TensorStep | PointerStep | ConditionalStep
 
 
 class Allocation(NamedTuple):
@@ -132,7 +133,7 @@ class Schedule:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.inputs = 0
+        self.input_count = 0
         self.allocations: list[Allocation | Copy] = []
         self.steps: list[KernelStep | TensorStep] = []
         self.results: tuple[Buffer | None, ...] = ()  # A single one is returned without its tuple.
@@ -152,8 +153,8 @@ class Schedule:
 
     def variable(self) -> Variable:
         assert not self.allocations
-        self.inputs += 1
-        return Variable(self.inputs - 1)
+        self.input_count += 1
+        return Variable(self.input_count - 1)
 
     def input(self, signature: Signature) -> Buffer:
         shape, strides, dtype, device, aligned = signature
@@ -179,7 +180,10 @@ class Schedule:
         """Return a dense copy, made before the first step."""
         self.allocations.append(Copy(source, dtype, layout))
         return Buffer(
-            self.inputs + len(self.allocations) - 1, source.shape, dense_strides(source.shape, layout), dtype
+            self.input_count + len(self.allocations) - 1,
+            source.shape,
+            dense_strides(source.shape, layout),
+            dtype,
         )
 
     def scratch(self, dtype: torch.dtype, *shapes: Shape) -> list[Buffer]:
@@ -193,7 +197,7 @@ class Schedule:
 
     def _allocate(self, allocation: Allocation) -> Buffer:
         self.allocations.append(allocation)
-        return Buffer(self.inputs + len(self.allocations) - 1, *allocation)
+        return Buffer(self.input_count + len(self.allocations) - 1, *allocation)
 
     def launch(self, plan: Any, *arguments: Any) -> None:
         self.steps.append(KernelStep(plan, arguments))

@@ -25,8 +25,8 @@ are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 is_legacy_batched_tensor = torch._C._functorch.is_legacy_batchedtensor
 # The public way to learn that a tensor has no storage is to catch the error from `data_ptr()`.
 has_storage = torch._C._has_storage
-# It is not None or False while `torch.compile` may trace the next frame. Between two graphs,
-# `torch.compiler.is_compiling()` is False.
+# Returns a callback while `torch.compile` may trace the next frame, and otherwise None or False. That
+# includes the code between two graphs, where `torch.compiler.is_compiling()` is False.
 get_eval_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 # Which modes are active? torch documents how to write a mode, but not how to list the active ones.
@@ -53,7 +53,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # Returns the pack and unpack hooks in force, or None. The public API can set such hooks, but not read them.
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 # Inside it, in-place ops leave version counters alone. Stock's kernels update the running statistics in that
-# way, so that an earlier call which has saved them can still run its backward pass. `no_grad` still counts.
+# way, so that an earlier call which has saved them can still run its backward pass. `no_grad` bumps them.
 without_version_bumps = torch._C._AutoDispatchBelowADInplaceOrView
 # Checkpointing raises it to end its second pass early. It has no public name or base class of its own.
 StopRecomputationError = checkpoint._StopRecomputationError

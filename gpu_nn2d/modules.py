@@ -41,6 +41,13 @@ else:
     _Activation = str | None  # TorchScript cannot pass modules
 
 
+def _stock_batch_norm(layer: Any, input: Tensor, residual: Tensor | None, activation: _Activation) -> Tensor:
+    """Run a layer that `revert` has made stock again."""
+    if residual is not None or activation is not None:
+        raise TypeError("revert has made this layer torch's again, which takes no residual or activation")
+    return type(layer).forward(layer, input)
+
+
 class BatchNorm2d(_fusion.Fusable, _norm_layers.BatchNormLayer, _KnownToOpacus, nn.BatchNorm2d):
     """`nn.BatchNorm2d` that can also add a residual and apply an activation, in the same pass.
 
@@ -58,7 +65,7 @@ class BatchNorm2d(_fusion.Fusable, _norm_layers.BatchNormLayer, _KnownToOpacus, 
         self._check_input_dim(input)
         if not torch.jit.is_scripting():
             if not isinstance(self, BatchNorm2d):  # called by a wrapper, after `revert`
-                return type(self).forward(self, input)
+                return _stock_batch_norm(self, input, residual, activation)
             return _fusion.run_or_defer(self, input, residual, activation)
         z = _torch_batch_norm.forward(input, *self._arguments())
         return _torch_batch_norm.add_and_activate(z, residual, activation, slope=0.01)  # type: ignore[arg-type]
@@ -84,7 +91,7 @@ class SyncBatchNorm(_fusion.Fusable, _norm_layers.SyncBatchNormLayer, _KnownToOp
     ) -> Tensor:
         """Return `activation(bn(input) + residual)`, with the statistics of the whole group's batch."""
         if not isinstance(self, SyncBatchNorm):  # called by a wrapper, after `revert`
-            return type(self).forward(self, input)
+            return _stock_batch_norm(self, input, residual, activation)
         _check_tensor(input, "input")
         return _fusion.run_or_defer(self, input, residual, activation)
 

@@ -27,12 +27,12 @@ from triton import knobs
 
 from .._schedule import (
     STREAM,
+    BoundStep,
     Buffer,
     ConditionalStep,
     KernelStep,
     PointerStep,
     Schedule,
-    Step,
     TensorStep,
     Upcoming,
     Variable,
@@ -63,7 +63,7 @@ def settle_cache_keys() -> None:
                 _ = value.cache_key
 
 
-def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
+def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[BoundStep]]:
     """See `Kernels.bind`."""
     steps = schedule.launches
     if not (steps and _can_launch_directly(steps[0].plan)):
@@ -155,7 +155,7 @@ def _compile_in_parallel(variants: dict[Hashable, KernelStep], device: torch.dev
     _compiled.update(variants)
 
 
-def _direct_launch(step: KernelStep, kernel: Any) -> Step:
+def _direct_launch(step: KernelStep, kernel: Any) -> BoundStep:
     """Return a step that calls the kernel's C launcher.
 
     The C launcher's parameters differ between versions of Triton. Its Python wrapper only allocates any

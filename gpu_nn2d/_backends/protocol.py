@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from .._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
-from .._schedule import Buffer, Schedule, Step, Upcoming
+from .._schedule import BoundStep, Buffer, Schedule, Upcoming
 
 
 class Kernels(Protocol):
@@ -21,7 +21,7 @@ class Kernels(Protocol):
     The "accumulator" dtype is float64 for float64 images and float32 for the others.
     """
 
-    def bind(self, schedule: Schedule, upcoming: Upcoming) -> Sequence[Sequence[Step]]:
+    def bind(self, schedule: Schedule, upcoming: Upcoming) -> Sequence[Sequence[BoundStep]]:
         """Compile the kernels of `schedule.launches`, and return the steps that run each launch.
 
         If any of them is new, the kernels of the `upcoming` schedule are compiled at the same time.

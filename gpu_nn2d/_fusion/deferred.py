@@ -4,34 +4,37 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._backends.tracing import is_ordinary
 from .._ops.layout import layout_of
-from .patterns import ACTIVATION_FUNCTIONS, ADD_FUNCTIONS, TENSOR_METHODS, Activation
+from .patterns import (
+    ACTIVATION_FUNCTIONS,
+    ADD_FUNCTIONS,
+    DROPOUT_FUNCTIONS,
+    IN_PLACE_FUNCTIONS,
+    TENSOR_METHODS,
+    Activation,
+)
 from .stand_in import StandIn
 
 # Runs the batch norm. It takes the residual, the activation, and the reason why no more was fused.
 RunNorm = Callable[[Tensor | None, Activation, str], Tensor]
 
-_DROPOUTS = (F.dropout, F.dropout2d)  # what the dropout modules call, even while they are inactive
-_IN_PLACE = frozenset({torch.relu_, Tensor.relu_, Tensor.add_, operator.iadd})
-
 
 class Deferred(StandIn):
     """The result of a batch norm that has yet to run. It runs when the last op that it waits for arrives.
 
-    The look-ahead has shown that nothing else receives this object. If something does all the same, as a
-    debugger can, the batch norm runs unfused at that moment. The object is in one of three states:
+    The look-ahead has shown that only those ops receive this object. If anything else uses it all the same,
+    such as a debugger or the `__add__` of an unexpected operand, the batch norm runs unfused at that moment.
+    The object is in one of three states:
 
-        waiting       `_run` is set. If the add has arrived already, so is `_residual`.
+        waiting       `_run_norm` is set. If the add has arrived already, so is `_residual`.
         has a value   `_result` is set, because an in-place op or an inspection made the norm run.
         fused away    Neither is set. The fused op returned a new value, and this one was never stored.
     """
 
-    __slots__ = ("_input", "_reason", "_residual", "_result", "_run", "_waits_for_activation")
+    __slots__ = ("_input", "_reason", "_residual", "_result", "_run_norm", "_waits_for_activation")
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class Deferred(StandIn):
         reason: str,
         residual: Tensor | None = None,
     ) -> None:
-        self._run: RunNorm | None = run
+        self._run_norm: RunNorm | None = run
         self._input: Any = input
         self._waits_for_activation = waits_for_activation
         self._reason = reason  # why it waits for no activation
@@ -52,15 +55,16 @@ class Deferred(StandIn):
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        # The functions of `F` pass on `inplace`, `p` and `training` by keyword, however they were called.
         kwargs = kwargs or {}
         first = args[0] if args else None
-        if type(first) is Deferred and first._run is not None:
+        if type(first) is Deferred and first._run_norm is not None:
             if function in ACTIVATION_FUNCTIONS:
                 activation = ACTIVATION_FUNCTIONS[function](*args[1:], **kwargs)
                 if activation is not None:
-                    in_place = kwargs.get("inplace") or function in _IN_PLACE
-                    return first._run_norm(first._residual, activation, "", in_place)
-            elif function in _DROPOUTS and not (kwargs["training"] and kwargs["p"]):
+                    in_place = kwargs.get("inplace") or function in IN_PLACE_FUNCTIONS
+                    return first._resolve(first._residual, activation, "", in_place)
+            elif function in DROPOUT_FUNCTIONS and not (kwargs["training"] and kwargs["p"]):
                 return first
         if function in ADD_FUNCTIONS and len(args) == 2 and not kwargs:
             if type(first) is Deferred:
@@ -88,37 +92,41 @@ class Deferred(StandIn):
 
     def __repr__(self) -> str:
         """Debuggers and tracebacks print every variable, also a dead one, so that must not raise."""
-        is_lost = self._run is None and self._result is None
+        is_lost = self._run_norm is None and self._result is None
         return "<a batch norm's result, which gpu_nn2d has fused away>" if is_lost else repr(self._tensor())
 
     def _add(self, other: Any, function: Callable[[Any, Any], Any], reflected: bool) -> Any:
         """Handle `function(self, other)` or, if `reflected`, `function(other, self)`."""
-        run, x = self._run, self._input
-        if run is None or self._residual is not None or not _kernel_can_add(x, other, reflected):
+        run, x = self._run_norm, self._input
+        if run is None or self._residual is not None or not _sum_keeps_format(x, other, reflected):
             z = self._tensor("what is added differs from the result in type, shape, dtype or layout")
             return function(other, z) if reflected else function(z, other)
-        in_place = function in _IN_PLACE and not reflected
+        in_place = function in IN_PLACE_FUNCTIONS and not reflected
         if not self._waits_for_activation:
-            return self._run_norm(other, None, self._reason, in_place)
+            return self._resolve(other, None, self._reason, in_place)
         if in_place:
             self._residual = other
             return self
-        self._run = self._input = None  # A new stand-in, for the sum, takes over.
+        self._run_norm = self._input = None  # A new stand-in, for the sum, takes over.
         return Deferred(run, x, True, self._reason, other)
 
-    def _run_norm(
+    def _resolve(
         self, residual: Tensor | None, activation: Activation, reason: str, in_place: object
     ) -> Tensor:
-        """RunNorm the batch norm. With `in_place`, this object stands for the result from now on."""
-        y = self._run(residual, activation, reason)  # type: ignore[misc]
-        self._run = self._input = self._residual = None  # An unused variable may keep this object alive.
+        """Run the batch norm, and return its result.
+
+        After an in-place op the model's variable would hold that result. So with `in_place` this object keeps
+        it, for a debugger that looks.
+        """
+        y = self._run_norm(residual, activation, reason)  # type: ignore[misc]
+        self._run_norm = self._input = self._residual = None  # An unused variable may keep this object alive.
         if in_place:
             self._result = y
         return y
 
     def _tensor(self, reason: str = "its result was inspected") -> Tensor:
-        if self._run is not None:
-            return self._run_norm(self._residual, None, reason, in_place=True)
+        if self._run_norm is not None:
+            return self._resolve(self._residual, None, reason, in_place=True)
         if self._result is None:
             raise RuntimeError(
                 "this batch norm's result was fused into the op after it, and never stored. To see it, stop "
@@ -148,7 +156,7 @@ class AwaitingShortcut(StandIn):
         return self._result
 
 
-def _kernel_can_add(x: Tensor, residual: Any, reflected: bool) -> bool:
+def _sum_keeps_format(x: Tensor, residual: Any, reflected: bool) -> bool:
     """Whether the sum would have the batch norm's own shape, dtype and layout."""
     return (
         is_ordinary(residual)

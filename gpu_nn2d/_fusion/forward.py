@@ -46,7 +46,8 @@ def run_or_defer(
 ) -> Any:
     """Return the layer's result, or a stand-in for it.
 
-    The caller must return that at once, because the look-ahead starts where the caller returns.
+    Call it as `return run_or_defer(...)`, and do nothing more with the result. The look-ahead does not read
+    the function that holds this call. It starts where that function returns.
     """
     if torch.compiler.is_compiling():
         return layer._normalize(x, Epilogue(residual, *_activation.parse(activation)))
@@ -63,10 +64,11 @@ def run_or_defer(
     if reason := obstacle():
         return _run(layer, x, reason=reason)
 
-    adds, activates, awaits_shortcut, reason = decide(layer, sys._getframe(1))
+    returning_frame = sys._getframe(1)  # usually the layer's own `forward`
+    can_fuse_add, activates, awaits_shortcut, reason = decide(layer, returning_frame)
     if activates and saved_tensor_hooks() and saved_tensors.must_repeat_no_activation(layer):
         activates, reason = False, "it took no activation in the checkpoint's first pass"
-    if activates or adds:
+    if activates or can_fuse_add:
         pending = layer._defer(x, signature)
         if pending is not None:
             return Deferred(functools.partial(_run, layer, x, pending), x, activates, reason)

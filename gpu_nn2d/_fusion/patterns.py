@@ -2,7 +2,7 @@
 
 Both halves of fusion read it. The look-ahead asks whether the function or module that is about to be called
 is in the table. The stand-in, when that call arrives, asks which of the kernels' activations it amounts to.
-To fuse another spelling of an op, add it to that op's row.
+To fuse another spelling of an op, add it to that op's row. For a new activation, see `../_activation.py`.
 """
 
 import enum
@@ -35,7 +35,7 @@ class KnownModule(NamedTuple):
     """
 
     path: str
-    # The global variable through which `forward` does its work. A tool may have replaced it.
+    # The global that `forward` uses, such as the `F` of `F.relu(input)`. A tool may have replaced it.
     via: str | None = "F"
     only_if: Callable[[Any], bool] | None = None  # asked of the instance
     calls_children: bool = False  # If so, all of them must be pass-throughs too.
@@ -46,6 +46,9 @@ class Pattern(NamedTuple):
     functions: tuple[Any, ...] = ()
     methods: tuple[str, ...] = ()  # of a tensor, as in `out.relu()`
     modules: tuple[KnownModule, ...] = ()
+    in_place: tuple[Any, ...] = ()  # the functions and methods that always write into their first argument
+    # What these modules call with the stand-in while they drop nothing. Each takes `p` and `training`.
+    dropouts: tuple[Any, ...] = ()
     # Every spelling of the op, and the functions beneath them. If one has been replaced, it is not fused.
     originals: Originals | None = None
     # Takes the function's arguments after the tensor. It returns None if no kernel computes that.
@@ -59,6 +62,7 @@ def _always(name: str) -> Callable[..., Activation]:
     return lambda inplace=False: name
 
 
+# An activation's setting travels in a module, as in `bn(x, activation=nn.LeakyReLU(0.2))`.
 _leaky_relu_module = functools.lru_cache(maxsize=64)(nn.LeakyReLU)
 _GELUS: dict[str, Activation] = {"none": "gelu", "tanh": nn.GELU("tanh")}
 
@@ -85,6 +89,7 @@ PATTERNS = (
         Role.ADD,
         functions=(torch.add, Tensor.__add__, operator.add),
         methods=("add", "add_"),
+        in_place=(Tensor.add_, operator.iadd),
         originals=Originals("add Tensor.add Tensor.add_ Tensor.__add__ Tensor.__radd__ Tensor.__iadd__"),
     ),
     Pattern(
@@ -92,6 +97,7 @@ PATTERNS = (
         activation=_always("relu"),
         functions=(F.relu, torch.relu, torch.relu_),
         methods=("relu", "relu_"),
+        in_place=(torch.relu_, Tensor.relu_),
         modules=(KnownModule("torch.nn.modules.activation.ReLU"),),
         originals=Originals("nn.functional.relu relu relu_ Tensor.relu Tensor.relu_"),
     ),
@@ -149,6 +155,7 @@ PATTERNS = (
             KnownModule("torch.nn.modules.dropout.Dropout", only_if=_is_inactive("p")),
             KnownModule("torch.nn.modules.dropout.Dropout2d", only_if=_is_inactive("p")),
         ),
+        dropouts=(F.dropout, F.dropout2d),
         originals=Originals("nn.functional.dropout nn.functional.dropout2d"),
     ),
     Pattern(
@@ -174,6 +181,8 @@ PATTERNS = (
 
 # Views of the table.
 TENSOR_METHODS = {name: getattr(Tensor, name) for row in PATTERNS for name in row.methods}
+IN_PLACE_FUNCTIONS = frozenset(function for row in PATTERNS for function in row.in_place)
+DROPOUT_FUNCTIONS = tuple(function for row in PATTERNS for function in row.dropouts)
 ADD_FUNCTIONS = tuple(function for row in PATTERNS if row.role is Role.ADD for function in row.callables())
 ACTIVATION_FUNCTIONS = {
     function: row.activation for row in PATTERNS if row.activation for function in row.callables()

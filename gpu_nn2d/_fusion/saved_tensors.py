@@ -1,20 +1,26 @@
 """Makes a fused call ask no more of autograd than the separate ops that the model's author wrote.
 
 Separate ops save the norm's input and weight, and one tensor for the activation. The kernels recompute the
-activation instead, for which they save the bias and the residual. A model could notice that in two ways.
+activation instead, for which they save the bias and the residual. (ReLU with a residual saves a bit mask, and
+needs neither.) A model could notice the difference in two ways.
 
-1. It may overwrite the residual, as in `out = silu(bn(x) + s); s += out`. So the kernels get a copy.
+1. It may overwrite the residual, as in `out = silu(bn(x) + s); s += out`. So the kernels get a copy, at the
+   cost of reading and writing it once more.
 
-2. Non-reentrant checkpointing runs a region twice, and pairs the tensors that the two passes save by their
-   order. A hook that is added or removed in between makes one pass fused and the other not. So inside such a
-   region, a fused call saves the same four tensors as an unfused one:
+2. Non-reentrant checkpointing runs a region twice. Backward then uses the autograd graph of the first pass,
+   with the tensors that the second pass saved, matched by their order. A hook that is added or removed in
+   between makes one pass fused and the other not. So inside such a region, both forms save four tensors:
 
        unfused    x, stats, weight (the norm), and the activation's input or output
        fused      x, stats, weight, y
 
-   ReLU saves its output, so for ReLU the rows are equal. For other activations the fourth tensor differs. A
-   fused backward pass then ignores it, but stock's SiLU would take `y` for its input. So a layer that ran
-   unfused in the first pass must stay unfused in the second, while the opposite change is harmless.
+   ReLU saves its output, so for ReLU the rows are equal. SiLU saves its input, so the fourth tensor differs:
+
+       first pass    second pass
+       fused         unfused        harmless: the fused backward does not read the fourth tensor
+       unfused       fused          wrong: SiLU's backward would get `y` in place of its input
+
+   So a layer that fused no activation in the first pass must fuse none in the second.
 """
 
 from typing import Any
@@ -49,20 +55,21 @@ def must_repeat_no_activation(layer: nn.Module) -> bool:
 
 def run_like_stock(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> Tensor:
     """`run_checked`, for an epilogue that the look-ahead has found."""
-    if norm.prepared.prepare is None or not torch.is_grad_enabled():
+    if norm.prepared.prepare is None or not torch.is_grad_enabled():  # It is stock's ops, or saves nothing.
         return run_checked(norm, epilogue)
     residual, activation = epilogue.residual, epilogue.activation
     weight, bias = norm.affine.weight, norm.affine.bias
     trains_weight = weight is not None and weight.requires_grad
     trains_bias = bias is not None and bias.requires_grad
-    if not (trains_weight or trains_bias or norm.x.requires_grad):  # Stock's norm saves nothing.
+    if not (trains_weight or trains_bias or norm.x.requires_grad):
+        # Stock's norm saves nothing. If the residual needs a gradient, only the activation may save anything.
         if residual is not None and residual.requires_grad:
             return apply_unfused(run_checked(norm, Epilogue()), epilogue)
         return run_checked(norm, epilogue)
-    if activation is None:
+    if activation is None:  # An add saves nothing, fused or not.
         return run_checked(norm, epilogue)
 
-    if saved_tensor_hooks() and current_pass():
+    if saved_tensor_hooks() and current_pass():  # case 2 above
         # To recompute an activation other than ReLU, the kernels need the residual and x. The four tensors
         # that may be saved (see above) never include the residual. They include x only if our norm saves it
         # even when it has no epilogue. In the other cases the activation has to run as an op of its own.
@@ -73,7 +80,7 @@ def run_like_stock(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> Tensor:
             run_checked(norm, Epilogue(residual)), Epilogue(None, activation, epilogue.slope)
         )
 
-    if residual is not None and activation != "relu":
+    if residual is not None and activation != "relu":  # case 1 above
         epilogue.residual = residual.clone()
     # Stock never saves the bias. So if only the bias trains, an optimizer may step before backward, and the
     # kernels need a copy. If the weight trains too, stock raises there. A copy would then only cost a launch.

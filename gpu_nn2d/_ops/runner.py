@@ -27,6 +27,7 @@ from torch import Tensor
 from .._backends.protocol import Kernels
 from .._schedule import (
     STREAM,
+    BoundStep,
     Buffer,
     ConditionalStep,
     Copy,
@@ -34,7 +35,6 @@ from .._schedule import (
     PointerStep,
     Schedule,
     Shape,
-    Step,
     Upcoming,
     Variable,
 )
@@ -47,7 +47,7 @@ Runner = Callable[..., Any]
 def runner(schedule: Schedule, kernels: Kernels, upcoming: Upcoming = None) -> Runner:
     """Compile a schedule's kernels, and return the function that runs it."""
     writer = _Writer()
-    for slot, allocation in enumerate(schedule.allocations, schedule.inputs):
+    for slot, allocation in enumerate(schedule.allocations, schedule.input_count):
         arguments = ", ".join(writer.expression(field, as_pointer=False) for field in allocation)
         writer.hoist(f"t{slot}", f"{'copy' if isinstance(allocation, Copy) else 'allocate'}({arguments})")
     bound = iter(kernels.bind(schedule, upcoming))
@@ -55,7 +55,7 @@ def runner(schedule: Schedule, kernels: Kernels, upcoming: Upcoming = None) -> R
         for step in next(bound) if isinstance(planned, KernelStep) else (planned,):
             writer.body += writer.statements(step)
 
-    inputs = ", ".join(f"t{slot}" for slot in range(schedule.inputs))
+    inputs = ", ".join(f"t{slot}" for slot in range(schedule.input_count))
     results = ", ".join("None" if result is None else f"t{result.slot}" for result in schedule.results)
     lines = [
         "if current_device() != index:",
@@ -102,7 +102,7 @@ class _Writer:
         self.variables[name] = expression
         return name
 
-    def statements(self, step: Step) -> list[str]:
+    def statements(self, step: BoundStep) -> list[str]:
         if isinstance(step, ConditionalStep):
             name = step.condition.__name__  # Steps that share a condition share its variable.
             self.constants[name] = step.condition
@@ -150,7 +150,7 @@ def _device_functions(device: torch.device) -> dict[str, Any]:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     functions = {"empty": empty, "dispatch_modes": dispatch_mode_count}
-    if device.type != "cuda":  # The interpreter and the emulator run kernels here, on tensors and no stream.
+    if device.type != "cuda":  # Triton's interpreter and the tests' PTX emulator take CPU tensors.
         return functions | {"index": None, "current_device": lambda: None, "empty_directly": empty}
     cuda = cuda_calls()
     return functions | {

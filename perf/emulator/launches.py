@@ -18,7 +18,7 @@ from gpu_nn2d import _gpu
 from gpu_nn2d._backends import choice
 from gpu_nn2d._gpu import H100, Gpu
 from gpu_nn2d._ops import prepared
-from gpu_nn2d._schedule import Schedule, Step, TensorStep, Upcoming
+from gpu_nn2d._schedule import BoundStep, Schedule, TensorStep, Upcoming
 
 
 class CaughtLaunch(NamedTuple):
@@ -80,7 +80,7 @@ def _intercepted(
     def show(plan: Any, *arguments: Any) -> None:
         handle(parts.catch(plan, *arguments))
 
-    def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[Step]]:
+    def bind(schedule: Schedule, upcoming: Upcoming) -> list[list[BoundStep]]:
         planned = schedule.launches
         real = real_bind(schedule, upcoming) if launching else [()] * len(planned)
         return [

@@ -184,7 +184,17 @@ def test_a_wrapper_that_holds_our_forward_survives_revert(name):
         target.assert_ran()
 
 
-def test_so_does_one_around_another_librarys_layer():
+@pytest.mark.parametrize("epilogue", [{"activation": "relu"}, {"residual": torch.ones(())}], ids=str)
+@pytest.mark.parametrize("stock", [nn.BatchNorm2d, nn.SyncBatchNorm])
+def test_a_reverted_layer_drops_no_epilogue_in_silence(stock, epilogue):
+    layer = gpu_nn2d.convert(stock(CHANNELS))
+    our_forward = layer.forward
+    gpu_nn2d.revert(layer)
+    with pytest.raises(TypeError, match="takes no residual or activation"):
+        our_forward(batch(dtype=torch.float32, device="cpu"), **epilogue)
+
+
+def test_a_wrapper_survives_revert_around_another_librarys_layer():
     stock, fused = twins(
         foreign_layers().append(pytest.importorskip("timm").layers.SyncBatchNormAct(4).eval())
     )

@@ -64,6 +64,9 @@ class Block(nn.Module):
         y = self.bn(x)
         return self.act(y) if x.wanted else y * y
 
+    def tensor_methods(self, x):
+        return self.bn(x).add(x).relu()
+
     def by_caller(self, x):
         return self.act(self.normalise(x)) if self.flag else self.normalise(x).square()
 
@@ -142,6 +145,14 @@ def test_a_layer_that_is_called_from_two_places_is_remembered_for_both(remembere
     for fused.method in ["child", "listed"] * 2:
         fused(batch())
     assert remembered == [False, False, True, True]
+
+
+def test_a_decision_about_tensor_methods_is_remembered(remembered):
+    _, fused = twins(Block())
+    fused.method = "tensor_methods"
+    for _ in range(2):
+        fused(batch())
+    assert remembered == [False, True]
 
 
 @pytest.mark.parametrize("cyclic", [False, True])

@@ -46,7 +46,8 @@ class FunctionAnalysis:
         self.code = code
         self.instructions, calls, self._handlers = translate(code)
         self.loops: dict[int, Loop] = {}  # by the index of the loop's FOR_ITER
-        # By the `f_lasti` of a frame that waits there. It is empty if the variables cannot be followed.
+        # By the `f_lasti` of a frame that waits there. It stays empty, which keeps the look-ahead out, for a
+        # generator, for the body of a module or a class, and for a function that may call `locals()`.
         self.call_sites: dict[int, CallSite] = {}
         self._liveness: dict[tuple[str, int], bool] = {}
         is_plain_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _SUSPENDS

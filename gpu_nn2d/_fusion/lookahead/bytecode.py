@@ -84,6 +84,7 @@ _OPNAMES = {
 _ONE_TO_ONE = {opname: op for op, opnames in _OPNAMES.items() for opname in opnames.split()}
 # These do nothing that the look-ahead models.
 _SKIPPED = "NOP RESUME EXTENDED_ARG PUSH_NULL PRECALL TO_BOOL END_FOR POP_ITER NOT_TAKEN KW_NAMES".split()  # noqa: SIM905
+# A call with `*args` or `**kwargs` has another opcode, and is not followed.
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_METHOD")
 # From Python 3.13, one opcode may do the work of two.
 _PAIRS = {

@@ -14,7 +14,10 @@ _HOOK_RUNNERS = [constant for constant in MODULE_CALL_IMPL.__code__.co_consts if
 
 
 class Stop(Exception):
-    """Ends a look-ahead. The message says why it could go no further, and `explain` shows it."""
+    """The normal end of every look-ahead that finds no activation. An add that it has found still counts.
+
+    The message says why it could go no further, and `explain` shows it.
+    """
 
 
 class Caller(NamedTuple):
@@ -25,7 +28,7 @@ class Caller(NamedTuple):
 
 
 def find_caller(frame: FrameType, facts: Facts) -> Caller:
-    """Return the first frame of the model's own code that gets the value which `frame` returns.
+    """Return the frame that gets the value which `frame` returns. It may be any Python code, torch's too.
 
     `module(x)` puts two of torch's frames between the caller and `forward`. They return the value untouched,
     so they are skipped:
@@ -38,12 +41,12 @@ def find_caller(frame: FrameType, facts: Facts) -> Caller:
         through_module = True
         wrapper = facts.caller_of(caller)
         caller = facts.caller_of(wrapper) if wrapper and wrapper.f_code is MODULE_CALL.__code__ else None
-    if caller is None:
+    if caller is None:  # No Python code that we know gets the value.
         raise Stop(LEAVES_THE_MODEL)
 
     function = analysis_of(caller.f_code)
     site = function.call_sites.get(caller.f_lasti)
-    if site is None:
+    if site is None:  # as for any call with `*args`, which is how the hook runners call `forward`
         if caller.f_code in _HOOK_RUNNERS:
             raise Stop("a hook is set on it, or on a module that returns its result")
         raise Stop(cannot_follow(caller.f_code))

@@ -16,14 +16,14 @@ _MAX_DECISIONS = 8  # per layer. A detector's head, for one, is called once for 
 
 
 class Decision(NamedTuple):
-    """What is certain to be done next with a batch norm's result.
+    """What is certain to be done next with a batch norm's result, while nothing else reads that result."""
 
-    Each flag also promises that nothing else reads the result, so that it need never be stored.
-    """
-
-    adds: bool = False  # Something is added to it.
-    activates: bool = False  # An activation is applied to it, perhaps after an add.
-    awaits_shortcut: bool = False  # Other calls come first, and then `result += shortcut`.
+    # An add comes next, and the batch norm may wait for it even if no activation follows.
+    can_fuse_add: bool = False
+    # An activation comes next, or an add and then an activation. The batch norm may wait for both.
+    activates: bool = False
+    # Other calls come next, and then `result += shortcut`. The batch norm has to run now.
+    awaits_shortcut: bool = False
     reason: str = ""  # why `activates` is False
 
 
@@ -66,6 +66,6 @@ def look_ahead(frame: FrameType, facts: Facts) -> Decision:
             caller = find_caller(frame, facts)
             Interpreter(caller, findings).run()
             frame = caller.frame
-    except Stop as stop:
+    except Stop as stop:  # What was found before it still counts.
         reason = str(stop)
-    return Decision(findings.adds, findings.activates, findings.awaits_shortcut, reason)
+    return Decision(findings.can_fuse_add, findings.activates, findings.awaits_shortcut, reason)

@@ -24,7 +24,7 @@ weak reference to every other object whose id they store. When one of those dies
 import sys
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType, MethodType
+from types import CodeType, FrameType, MethodDescriptorType, MethodType
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +35,8 @@ UNKNOWN: Any = object()  # a value that cannot be read without running the model
 SCALARS = frozenset({bool, int, float, str, type(None)})
 
 # Before Python 3.13, `f_locals` copies the variables into a dict that the frame then keeps. Unless that is
-# cleared, it holds every tensor in it until the function returns.
+# cleared, it holds every tensor in it until the function returns. A module's `f_locals` are its real
+# variables, and must never be cleared: `FunctionAnalysis` lets the look-ahead into functions only.
 _LOCALS_ARE_A_SNAPSHOT = sys.version_info < (3, 13)
 _MAX_ITEMS = 64  # A longer list is slower to compare than the look-ahead is to repeat.
 _MAX_DEPTH = 1  # of lists within a list, as in a list of (name, module) pairs
@@ -44,6 +45,7 @@ _TENSOR_TYPES = (Tensor, AwaitingShortcut)
 _Fingerprinter = Callable[[Any], object]
 
 # `still_hold` runs at every call of a fused layer, and plain tuples unpack three times as fast as named ones.
+
 # A variable's or a global's name, how to fingerprint its value, and the fingerprint.
 _NameFact = tuple[str, _Fingerprinter, object]
 # A frame's code, the instruction at which it waits, its variables and its globals.
@@ -58,7 +60,7 @@ class Facts:
         self._code = frame.f_code
         self._frames: list[_FrameFact] = []
         self._reads: dict[object, _ReadFact] = {}
-        self._scalars: list[Any] = []
+        self._kept_alive: list[Any] = []
         self._weak_references: dict[int, Any] = {}
         self._dead_references: list[Any] = []
 
@@ -82,9 +84,11 @@ class Facts:
     def read(self, function: Callable[..., Any], owner: Any, *arguments: Any) -> Any:
         """Return `function(owner, *arguments)`, which must have no side effects, and record the answer.
 
-        The question can be asked again only of an owner that is tracked by id. For any other owner nothing is
-        recorded, and the answer has to follow from the owner's own fingerprint, as `items[0]` does for a
-        list. Where it does not, the caller must clear `can_be_rechecked`.
+        `owner` is the object that the question is about. To ask again, facts need that very object, so they
+        record nothing for a tensor, a list or another value that is not tracked by id. That is safe if the
+        answer follows from the owner's own fingerprint: a list's covers `items[0]`. It is not safe for
+        `x.wanted`, an attribute set on a tensor, since a tensor's fingerprint is only its type. For such a
+        read, the caller must set `can_be_rechecked` to False, as `Scope.attribute` does.
         """
         value = function(owner, *arguments)
         if not is_tracked_by_id(owner):
@@ -137,7 +141,7 @@ class Facts:
         """Make sure that no id in this value's fingerprint passes to another object unnoticed."""
         cls = type(value)
         if cls in SCALARS or value is UNKNOWN:
-            self._scalars.append(value)
+            self._kept_alive.append(value)
         elif cls is MethodType:
             self._weak_reference(value.__func__)
             self._weak_reference(value.__self__)
@@ -151,6 +155,9 @@ class Facts:
             self._weak_reference(value)
 
     def _weak_reference(self, value: Any) -> Any:
+        if type(value) is MethodDescriptorType:  # `Tensor.relu` allows no weak reference, and is never freed.
+            self._kept_alive.append(value)
+            return lambda: value
         try:
             reference = weakref.ref(value, self._dead_references.append)
         except TypeError:  # A dict, for one, allows none.

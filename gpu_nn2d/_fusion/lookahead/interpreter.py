@@ -20,7 +20,7 @@ from typing import Any
 
 from ..._backends.tracing import ORDINARY_TYPES
 from ..deferred import AwaitingShortcut
-from ..patterns import TENSOR_METHODS, Role
+from ..patterns import IN_PLACE_FUNCTIONS, TENSOR_METHODS, Role
 from . import peek
 from .bytecode import Instruction, Op
 from .callees import OtherCode, role_of
@@ -52,11 +52,12 @@ def _refers_to_result(value: Any) -> bool:
 class Findings:
     """What the frames so far do with the result. `Decision` describes the first three fields."""
 
-    adds: bool = False
+    can_fuse_add: bool = False
     activates: bool = False
     awaits_shortcut: bool = False
-    # Unlike `adds`, it is also set by an in-place add to a result that other variables refer to.
-    passed_add: bool = False
+    # Whether an add has been stepped over. In `out.add_(skip); relu(out)` that is so without `can_fuse_add`,
+    # because `out` is read after the add. Such an add is fused only along with its activation.
+    saw_add: bool = False
 
 
 class Interpreter:
@@ -183,8 +184,8 @@ class Interpreter:
         callee, *operands = self._pop_many(instruction.argument.total + 1)
         in_place = False
         if type(callee) is _ResultMethod:  # `out.add_(skip)` is `Tensor.add_(out, skip)`.
-            in_place = callee._name.endswith("_")
             callee, operands = TENSOR_METHODS[callee._name], [RESULT, *operands]
+            in_place = callee in IN_PLACE_FUNCTIONS
         if callee is getattr and not any(map(_refers_to_result, operands)):
             self._push(self._scope.call_getattr(operands))
         else:
@@ -212,27 +213,31 @@ class Interpreter:
         elif uses:
             raise Stop(f"its result goes to {role.description}")
         else:
-            if instruction.op is Op.CALL and not self._findings.passed_add:
+            if instruction.op is Op.CALL and not self._findings.saw_add:
                 self._findings.awaits_shortcut = self._shortcut_follows()
             raise Stop(f"{role.description} runs before its result is used")
 
     def _follow_add(self, instruction: Instruction, left: Any, right: Any, in_place: bool) -> None:
+        if left is not RESULT and right is not RESULT:  # The operand is a method, as in `x + out.relu`.
+            raise Stop(_OTHER_CODE)
         other = right if left is RESULT else left
-        if type(other) is AwaitingShortcut:  # It allows us to treat its `+=` as a `+`.
+        if type(other) is AwaitingShortcut:
+            # In `other += result`, nothing else can see `other` (shortcut.py), so a new tensor will do.
             in_place = False
         elif other is not UNKNOWN and type(other) not in ORDINARY_TYPES:
             raise Stop(f"what is added to its result is a {type(other).__name__}")
-        elif left is not RESULT and (in_place or right is not RESULT):
+        elif left is not RESULT and in_place:
             raise Stop("its result is added into another tensor, in place")
+        # An UNKNOWN operand is allowed. The stand-in checks the real one, and runs unfused if it has to.
         self._check_handler(instruction)
-        if self._findings.passed_add:
+        if self._findings.saw_add:
             raise Stop("a second add follows")
         # After `out += skip`, every other reference to `out` sees the sum. So those may live on until the
         # activation. After `out + skip` they would need the batch norm's own result.
         used_again = self._is_used_again()
         if used_again and not in_place:
             raise Stop(_USED_AGAIN)
-        self._findings.passed_add, self._findings.adds = True, not used_again
+        self._findings.saw_add, self._findings.can_fuse_add = True, not used_again
         self._stack.append(RESULT)
 
     def _follow_activation(self, instruction: Instruction) -> None:

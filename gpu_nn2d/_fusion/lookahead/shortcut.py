@@ -26,7 +26,9 @@ def only_use_is_iadd(function: FunctionAnalysis, start: int, variables: set[str]
         op, argument, _, _ = function.instructions[position]
         if op in LOADS:
             stack.append(op is Op.LOAD_LOCAL and argument in variables)
-        elif op is Op.STORE and stack and not stack.pop():  # Another value replaces the variable's.
+        elif op is Op.STORE:
+            if not stack or stack.pop():  # The value is, or may be, the result.
+                return False
             variables.discard(argument)
         elif op is Op.ADD and argument and stack[-2:] == [True, False]:
             return not any(stack[:-2]) and not any(function.is_live(name, position + 1) for name in variables)

@@ -22,7 +22,10 @@ class NormLayer(nn.Module):
         raise NotImplementedError
 
     def _check_arguments(self, input: Tensor, signature: Signature) -> CheckedNorm | None:
-        """Do the first half of `_normalize`, which `run_checked` finishes. None: the halves cannot part."""
+        """Check the arguments without running, so that `run_checked` can be given an epilogue later.
+
+        Return None for an input that only `_normalize` can take.
+        """
         raise NotImplementedError
 
 
