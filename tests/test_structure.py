@@ -36,3 +36,11 @@ def test_no_imports_form_a_circle():
 def test_one_file_names_torchs_private_extension():
     users = [module for module, path in SOURCES.items() if "torch._C" in path.read_text(encoding="utf-8")]
     assert users == ["gpu_nn2d._torch_private"]
+
+
+def test_every_file_of_triton_code_imports_the_language():
+    """Triton's interpreter finds what to patch through that import. Compiled code does not need it."""
+    texts = {module: path.read_text(encoding="utf-8") for module, path in SOURCES.items()}
+    kernels = {module for module, text in texts.items() if "\n@triton.jit" in text}
+    assert kernels
+    assert {module for module in kernels if "import triton.language as tl" not in texts[module]} == set()

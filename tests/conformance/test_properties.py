@@ -41,8 +41,8 @@ def cases(function):
 
 @contextmanager
 def seeded_target(backend, data):
-    torch.manual_seed(data.draw(st.integers(0, 2**16), "seed"))
-    with targets.activate(backend, data.draw(st.booleans(), "small device")) as target:
+    torch.manual_seed(data.draw(st.integers(0, 2**16), label="seed"))
+    with targets.activate(backend, data.draw(st.booleans(), label="small device")) as target:
         yield target
 
 
@@ -52,7 +52,7 @@ def run_in_any_memory(case, target, data):
     def drawn(shape, dtype, device, layout="nchw", **options):
         if len(shape) != 4:
             return random(shape, dtype, device, layout, **options)
-        return data.draw(strategies.memories, "memory").random(shape, dtype, device, layout)
+        return data.draw(strategies.memories, label="memory").random(shape, dtype, device, layout)
 
     with mock.patch.object(checks, "random", drawn):
         results = case.run(target.device)

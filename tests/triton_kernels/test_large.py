@@ -32,7 +32,7 @@ def huge(shape, layout, filled=True):
 
 
 def both_ends():
-    # With this many processors each program has only a few tiles.
+    # With this many SMs each program has only a few tiles.
     gpu = H100._replace(sm_count=2**12)
     return execution.executing("triton", gpu, choose_blocks=lambda blocks: sorted({0, blocks - 1}))
 
