@@ -11,8 +11,8 @@ struct PadForwardRule : SumRule {
 
     template <class Index>
     INLINE static Range<Index> window(const Axis& axis, Index i) {
-        const Index source = clamp<Index>(i - Index(axis.padding), 0, Index(axis.input.value) - 1);
-        return {source, source + 1};
+        const Index nearest = clamp<Index>(i - Index(axis.padding), 0, Index(axis.source.value) - 1);
+        return {nearest, nearest + 1};
     }
 };
 
@@ -21,9 +21,9 @@ struct PadForwardRule : SumRule {
 struct PadBackwardRule : SumRule {
     template <class Index>
     INLINE static Range<Index> window(const Axis& axis, Index i) {
-        const Index padded_size = axis.input.value, copy = i + Index(axis.padding);
+        const Index padded_size = axis.source.value, copy = i + Index(axis.padding);
         return {i == 0 ? 0 : clamp<Index>(copy, 0, padded_size),
-                i == Index(axis.output.value) - 1 ? padded_size : clamp<Index>(copy + 1, 0, padded_size)};
+                i == Index(axis.result.value) - 1 ? padded_size : clamp<Index>(copy + 1, 0, padded_size)};
     }
 };
 

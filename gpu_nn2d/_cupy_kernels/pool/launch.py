@@ -14,8 +14,8 @@ from . import plan as plans
 class ReducePointers(NamedTuple):
     """Mirrors the start of `ReduceArgs` in pool/kernels.cu."""
 
-    x: Buffer
-    y: Buffer | None = None
+    source: Buffer
+    result: Buffer | None = None
     partials: Buffer | None = None
 
 
@@ -31,20 +31,20 @@ def _launch(
     schedule: Schedule,
     planner: Callable[[Buffer, Buffer, Gpu], plans.PoolPlan],
     source: Buffer,
-    target: Buffer,
+    result: Buffer,
 ) -> None:
-    if source.shape == target.shape:  # Every window is one pixel. Padding by nothing makes that copy.
-        pad_forward(schedule, source, target, top=0, left=0)
+    if source.shape == result.shape:  # Every window is one pixel. Padding by nothing makes that copy.
+        pad_forward(schedule, source, result, top=0, left=0)
         return
-    plan = planner(source, target, schedule.gpu)
+    plan = planner(source, result, schedule.gpu)
     if plan.first.grid >= INT32_LIMIT:
-        for half in imagewise.halves((source, target)):
+        for half in imagewise.halves((source, result)):
             _launch(schedule, planner, *half)
     elif not plan.parts:
-        schedule.launch(plan.first, source, target)
+        schedule.launch(plan.first, source, result)
     elif plan.merge is None:
-        schedule.launch(plan.first, *ReducePointers(x=source, y=target))
+        schedule.launch(plan.first, *ReducePointers(source=source, result=result))
     else:
-        partials = schedule.empty((plan.parts, target.numel), accumulator(target.dtype))
-        schedule.launch(plan.first, *ReducePointers(x=source, partials=partials))
-        schedule.launch(plan.merge, partials, target)
+        partials = schedule.empty((plan.parts, result.numel), accumulator(result.dtype))
+        schedule.launch(plan.first, *ReducePointers(source=source, partials=partials))
+        schedule.launch(plan.merge, partials, result)

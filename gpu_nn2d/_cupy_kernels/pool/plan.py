@@ -1,11 +1,13 @@
 """Plans adaptive average pooling.
 
+For each pass, the first case that fits decides. `common/gather.cuh` defines source, result and window.
+
 | Pass | Case | Kernels |
 |---|---|---|
-| Forward | Small windows | `pool_forward`, a gather |
 | Forward | Large windows, or vectorized channels_last | `pool_reduce`, and `pool_merge` if it is split |
-| Backward | The output is much larger than the input | The same two, with the tensors' roles exchanged |
-| Backward | Global pooling | `pool_broadcast` |
+| Forward | Otherwise | `pool_forward`, a gather |
+| Backward | The output is much larger than the input, and neither axis shrank | `pool_reduce`, as above |
+| Backward | Global pooling, if it vectorizes: see `_can_broadcast` | `pool_broadcast` |
 | Backward | Otherwise | `pool_backward`, a gather |
 
 kernels.cu explains the runs, parts and teams of `pool_reduce`, with diagrams.
@@ -62,21 +64,21 @@ class ReduceIntegers(NamedTuple):
     pieces: Divisor
     accesses_per_piece: Divisor
     parts: int
-    band_runs: int
+    runs_per_part: int
     piece_length: int
     single_run: bool
     backward: bool
     int32_indices: bool
     team_size: int
     lane_stride: int
-    x_strides: Strides
-    y_strides: Strides
+    source_strides: Strides
+    result_strides: Strides
 
 
 class MergeIntegers(NamedTuple):
     """Mirrors the end of `MergeArgs` in pool/kernels.cu."""
 
-    outputs: int
+    results: int
     parts: int
     team_size: int
 
@@ -91,52 +93,55 @@ class BroadcastIntegers(NamedTuple):
     vectors_per_pixel: Divisor
 
 
-def forward(source: Buffer, target: Buffer, gpu: Gpu) -> PoolPlan:
-    x, y = ImageBatch.of(source), ImageBatch.of(target)
-    min_reduced_area = 2 if _vectorizes_across_channels(x, y) else _LARGE_WINDOW
-    if _max_window_area(x, y) >= min_reduced_area:
-        return _reduction(x, y, backward=False, gpu=gpu)
-    kernel = instantiate(_FILE, "pool_forward", x.dtype)
+def forward(x: Buffer, y: Buffer, gpu: Gpu) -> PoolPlan:
+    source, result = ImageBatch.of(x), ImageBatch.of(y)
+    min_reduced_area = 2 if _vectorizes_across_channels(source, result) else _LARGE_WINDOW
+    if _max_window_area(source, result) >= min_reduced_area:
+        return _reduction(source, result, backward=False, gpu=gpu)
+    kernel = instantiate(_FILE, "pool_forward", source.dtype)
     return PoolPlan(
-        plan_gather(kernel, x, y, gpu, input_extent=_max_overlap, strip_channels=_FORWARD_STRIP_CHANNELS)
+        plan_gather(
+            kernel, source, result, gpu, source_extent=_max_overlap, strip_channels=_FORWARD_STRIP_CHANNELS
+        )
     )
 
 
 def backward(grad_output: Buffer, grad_input: Buffer, gpu: Gpu) -> PoolPlan:
-    source, target = ImageBatch.of(grad_output), ImageBatch.of(grad_input)
-    upsampled = source.height >= target.height and source.width >= target.width
-    if upsampled and _max_window_area(source, target) >= _LARGE_WINDOW:
-        return _reduction(source, target, backward=True, gpu=gpu)
-    if _can_broadcast(source, target):
-        return PoolPlan(_broadcast(target, gpu))
+    source, result = ImageBatch.of(grad_output), ImageBatch.of(grad_input)
+    upsampled = source.height >= result.height and source.width >= result.width
+    if upsampled and _max_window_area(source, result) >= _LARGE_WINDOW:
+        return _reduction(source, result, backward=True, gpu=gpu)
+    if _can_broadcast(source, result):
+        return PoolPlan(_broadcast(result, gpu))
     kernel = instantiate(_FILE, "pool_backward", source.dtype)
-    return PoolPlan(plan_gather(kernel, source, target, gpu, input_extent=_max_overlap))
+    return PoolPlan(plan_gather(kernel, source, result, gpu, source_extent=_max_overlap))
 
 
-def _max_overlap(axis: AxisSizes, outputs: int) -> int:
-    """Return the largest number of input positions that this many consecutive outputs overlap.
+def _max_overlap(axis: AxisSizes, results: int) -> int:
+    """Return the largest number of source positions that this many consecutive results overlap.
 
-    Measure the axis in units that make an input `axis.output` long and an output `axis.input` long. Outputs
-    then start at multiples of the two sizes' gcd, and the worst one starts that far before an input's end.
-    Pooling 5 to 3, an output is 5 units long and can start 2 units into an input that is 3 units long. So it
-    overlaps up to ceil(7 / 3) = 3 inputs.
+    Measure the axis in units that make a source position `axis.result` long, and a result `axis.source` long.
+    Results then start at multiples of the two sizes' gcd, and the worst one starts that far before a source
+    position's end. From 5 positions to 3, a result is 5 units long, and can start 2 units into a source
+    position that is 3 units long. So it overlaps up to ceil(7 / 3) = 3 of them.
     """
-    latest_start = axis.output - math.gcd(axis.input, axis.output)
-    return min(axis.input, cdiv(latest_start + outputs * axis.input, axis.output))
+    latest_start = axis.result - math.gcd(axis.source, axis.result)
+    return min(axis.source, cdiv(latest_start + results * axis.source, axis.result))
 
 
-def _max_window(source_size: int, target_size: int) -> int:
-    return _max_overlap(AxisSizes(source_size, target_size), outputs=1)
+def _max_window(source_size: int, result_size: int) -> int:
+    return _max_overlap(AxisSizes(source_size, result_size), results=1)
 
 
-def _max_window_area(source: ImageBatch, target: ImageBatch) -> int:
-    return _max_window(source.height, target.height) * _max_window(source.width, target.width)
+def _max_window_area(source: ImageBatch, result: ImageBatch) -> int:
+    return _max_window(source.height, result.height) * _max_window(source.width, result.width)
 
 
-def _vectorizes_across_channels(x: ImageBatch, y: ImageBatch) -> bool:
-    """Whether both are channels_last, and each pixel of x is a whole number of aligned vectors."""
-    aligned = x.aligned and math.gcd(x.channels, x.image_stride, x.pixel_stride) % x.vector_size == 0
-    return aligned and x.channel_stride == y.channel_stride == 1
+def _vectorizes_across_channels(source: ImageBatch, result: ImageBatch) -> bool:
+    """Whether both are channels_last, and each source pixel is a whole number of aligned vectors."""
+    pixel_multiple = math.gcd(source.channels, source.image_stride, source.pixel_stride)
+    aligned = source.aligned and pixel_multiple % source.vector_size == 0
+    return aligned and source.channel_stride == result.channel_stride == 1
 
 
 class _WindowReads(NamedTuple):
@@ -162,23 +167,25 @@ class _WindowReads(NamedTuple):
         return cdiv(pixels + self.max_misalignment, self.access_pixels)
 
 
-def _window_reads(x: ImageBatch, y: ImageBatch, backward: bool) -> _WindowReads:
-    height, width = _max_window(x.height, y.height), _max_window(x.width, y.width)
+def _window_reads(source: ImageBatch, result: ImageBatch, backward: bool) -> _WindowReads:
+    height, width = _max_window(source.height, result.height), _max_window(source.width, result.width)
     # A window of the plane's full width is one run. But the gradient halves a row that straddles two windows,
     # so if there are such rows it has to tell the rows apart.
-    single_run = y.width == 1 and not (backward and x.height % y.height)
+    single_run = result.width == 1 and not (backward and source.height % result.height)
     runs, run_length = (1, height * width) if single_run else (height, width)
+    # The scalar kernel, for any layout, is the one across channels with a vector of one element.
     scalar = _WindowReads(single_run, runs, run_length, across_channels=True, vector_size=1)
-    if _vectorizes_across_channels(x, y):
-        return scalar._replace(vector_size=x.vector_size)
-    if x.pixel_stride != 1 or run_length < x.vector_size // 2:  # Vectors along a run would be mostly waste.
-        return scalar
-    start_multiple = math.gcd(x.image_stride, x.channel_stride, x.width if y.height > 1 else 0)
-    runs_aligned = x.aligned and single_run and start_multiple % x.vector_size == 0
+    if _vectorizes_across_channels(source, result):
+        return scalar._replace(vector_size=source.vector_size)
+    if source.pixel_stride != 1 or run_length < source.vector_size // 2:
+        return scalar  # Vectors along a run would be mostly waste.
+    row_stride = source.width if result.height > 1 else 0
+    start_multiple = math.gcd(source.image_stride, source.channel_stride, row_stride)
+    runs_aligned = source.aligned and single_run and start_multiple % source.vector_size == 0
     return scalar._replace(
         across_channels=False,
-        vector_size=x.vector_size,
-        max_misalignment=0 if runs_aligned else x.vector_size - 1,
+        vector_size=source.vector_size,
+        max_misalignment=0 if runs_aligned else source.vector_size - 1,
     )
 
 
@@ -188,15 +195,15 @@ class _Teams(NamedTuple):
     per_window: int  # the parts to aim for
 
 
-def _choose_teams(x: ImageBatch, reads: _WindowReads, windows: int, gpu: Gpu) -> _Teams:
+def _choose_teams(source: ImageBatch, reads: _WindowReads, windows: int, gpu: Gpu) -> _Teams:
     """Choose how many lanes sum a window. `windows` counts the channels of one access as one window."""
     accesses = reads.runs * reads.run_accesses(reads.run_length)
-    access_bytes = reads.vector_size * x.itemsize
+    access_bytes = reads.vector_size * source.itemsize
     wave_threads = gpu.sm_count * TARGET_THREADS_PER_SM
 
     lane_stride = 1
     if reads.across_channels:  # Interleave enough teams to read a cache line of each pixel, or all of it.
-        channel_groups = x.channels // reads.access_channels
+        channel_groups = source.channels // reads.access_channels
         lane_stride = min(WARP, LINE_BYTES // access_bytes, next_power_of_two(channel_groups))
     # Larger teams coalesce better, but every lane pays for finding its window. So a thread keeps several
     # accesses, and more of them where the windows alone come near to filling the GPU.
@@ -205,7 +212,7 @@ def _choose_teams(x: ImageBatch, reads: _WindowReads, windows: int, gpu: Gpu) ->
 
     # Split the windows until they make one wave, if the launch is long enough to pay for a merge.
     parts = cdiv(accesses, _MAX_PART_ACCESSES)
-    is_long = x.nbytes >= gpu.saturation_bytes // 2 or accesses > _MAX_UNSPLIT_ACCESSES * size
+    is_long = source.nbytes >= gpu.saturation_bytes // 2 or accesses > _MAX_UNSPLIT_ACCESSES * size
     if is_long and 2 * windows * size <= wave_threads:
         max_parts = min(accesses // (size * _MIN_SPLIT_ACCESSES), gpu.sm_count * _MAX_PARTS_PER_SM)
         parts = clamp(wave_threads // (windows * size), parts, max_parts)
@@ -221,55 +228,55 @@ def _choose_teams(x: ImageBatch, reads: _WindowReads, windows: int, gpu: Gpu) ->
     return _Teams(size, lane_stride, per_window=parts)
 
 
-def _reduction(x: ImageBatch, y: ImageBatch, *, backward: bool, gpu: Gpu) -> PoolPlan:
-    """Give each window of x, or each part of one, to a team of lanes."""
-    reads = _window_reads(x, y, backward)
-    channel_groups = x.channels // reads.access_channels
-    windows = x.images * channel_groups * y.plane_size
-    teams = _choose_teams(x, reads, windows, gpu)
+def _reduction(source: ImageBatch, result: ImageBatch, *, backward: bool, gpu: Gpu) -> PoolPlan:
+    """Give each window of the source, or each part of one, to a team of lanes."""
+    reads = _window_reads(source, result, backward)
+    channel_groups = source.channels // reads.access_channels
+    windows = source.images * channel_groups * result.plane_size
+    teams = _choose_teams(source, reads, windows, gpu)
 
-    # A part is a band of runs. If more parts are wanted than there are runs, it is a piece of one run.
-    band_runs = cdiv(reads.runs, teams.per_window)
+    # A part is some whole runs. If more parts are wanted than there are runs, it is a piece of one run.
+    runs_per_part = cdiv(reads.runs, teams.per_window)
     wanted_pieces = cdiv(teams.per_window, reads.runs)
     piece_length = round_up(cdiv(reads.run_length, wanted_pieces), reads.access_pixels)
     piece_length = min(piece_length, reads.run_length)
     pieces = cdiv(reads.run_length, piece_length)
-    parts = pieces * cdiv(reads.runs, band_runs)
+    parts = pieces * cdiv(reads.runs, runs_per_part)
 
-    rows, columns = AxisSizes(x.height, y.height), AxisSizes(x.width, y.width)
+    rows, columns = AxisSizes(source.height, result.height), AxisSizes(source.width, result.width)
     threads = parts * windows * teams.size
     reduce = Launch.of(
-        instantiate(_FILE, "pool_reduce", x.dtype, reads.vector_size, reads.across_channels),
+        instantiate(_FILE, "pool_reduce", source.dtype, reads.vector_size, reads.across_channels),
         grid=cdiv(threads, MAX_THREADS),
         integers=ReduceIntegers(
             rows=rows.for_kernel(),
             columns=columns.for_kernel(),
             channel_groups=Divisor.of(channel_groups),
-            images=Divisor.of(x.images),
+            images=Divisor.of(source.images),
             pieces=Divisor.of(pieces),
             accesses_per_piece=Divisor.of(reads.run_accesses(piece_length)),
             parts=parts,
-            band_runs=band_runs,
+            runs_per_part=runs_per_part,
             piece_length=piece_length,
             single_run=reads.single_run,
             backward=backward,
             int32_indices=rows.fits_int32 and columns.fits_int32 and threads + teams.size < INT32_LIMIT // 2,
             team_size=teams.size,
             lane_stride=teams.lane_stride,
-            x_strides=x.strides,
-            y_strides=y.strides,
+            source_strides=source.strides,
+            result_strides=result.strides,
         ),
     )
-    return PoolPlan(reduce, merge=_merge(y, parts) if parts > 1 else None, parts=parts)
+    return PoolPlan(reduce, merge=_merge(result, parts) if parts > 1 else None, parts=parts)
 
 
-def _merge(y: ImageBatch, parts: int) -> Launch:
-    """Give each output the largest team that leaves every lane several partials to load at once."""
+def _merge(result: ImageBatch, parts: int) -> Launch:
+    """Give each result the largest team that leaves every lane several partials to load at once."""
     team_size = min(WARP, floor_power_of_two(parts // _REDUCE_UNROLL))
     return Launch.of(
-        instantiate(_FILE, "pool_merge", y.dtype),
-        grid=cdiv(y.numel * team_size, MAX_THREADS),
-        integers=MergeIntegers(outputs=y.numel, parts=parts, team_size=team_size),
+        instantiate(_FILE, "pool_merge", result.dtype),
+        grid=cdiv(result.numel * team_size, MAX_THREADS),
+        integers=MergeIntegers(results=result.numel, parts=parts, team_size=team_size),
     )
 
 
