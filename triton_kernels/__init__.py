@@ -1,8 +1,12 @@
 """The Triton kernels and their launch plans. Private: use them through `gpu_nn2d`.
 
-The exports make this package a `Kernels` backend, and that protocol documents their arguments. Each op has a
-folder with the same three parts: `launch` adds its launches to a schedule, `plan` chooses the kernel, tile
-and grid, and `kernels` is the code that runs on the GPU. Arguments in capitals are fixed at compile time.
+This folder is imported as `gpu_nn2d.triton_kernels`. That is why an op's `from ..._schedule import` finds
+`gpu_nn2d/_schedule.py`.
+
+The exports implement the `Kernels` protocol in `gpu_nn2d/_backends/protocol.py`, which documents their
+arguments. Each op has a folder with the same three parts: `launch` adds its launches to a schedule, `plan`
+chooses the kernel, tile and grid, and `kernels` is the code that runs on the GPU. Arguments in capitals are
+fixed at compile time.
 
 The other files are shared. Read them in this order:
 

@@ -1,6 +1,6 @@
 """Division by run-time integers, as a multiplication and a shift that the plan has worked out.
 
-At full bandwidth an H100 has about 39 instructions for each half element, and a true division takes 25.
+At full bandwidth an H100 has about 39 instructions for each 16-bit element, and a true division takes 25.
 """
 
 from typing import NamedTuple

@@ -20,8 +20,8 @@ from .._schedule import Shape
 from . import unspecialized
 from .annotations import Int
 
-# The most elements in one access: 16 bytes of a half type, or one byte of a bit mask. Triton cuts a vector of
-# a larger type into several 16-byte accesses.
+# The most elements in one access: 16 bytes of a 16-bit type, or one byte of a bit mask. Triton cuts a vector
+# of a larger type into several 16-byte accesses.
 VECTOR = 8
 
 # The values of `Access.contiguous_axis`.
@@ -32,7 +32,7 @@ class Access(NamedTuple):
     """What the compiler may assume about one tensor. A kernel takes it at compile time."""
 
     contiguous_axis: int  # the axis with stride 1
-    vector: int  # along that axis, each group of this many elements starts at an offset that it divides
+    vector: int  # the elements of a vector along that axis. Each vector's offset is a multiple of this.
     gapless: bool  # whether `image_gap` is 0, so that offsets need no division by the plane's size
 
 
@@ -129,10 +129,10 @@ class PixelMatrix(NamedTuple):
         return 1 in (self.images, self.channels) or self.image_stride == self.channels * self.channel_stride
 
     def merge_planes(self, group: int = 1) -> "PixelMatrix":
-        """Make each `group` consecutive planes one row of the matrix, for ops that treat all planes alike.
+        """View each `group` consecutive planes as one channel, for ops that treat all planes alike.
 
-        The planes of a row count as its images. NCHW `[4, 6, 7, 7]` has 24 planes, so with `group=8` it
-        becomes 3 channels of 8 images: rows of 392 adjacent pixels, which vectorize where rows of 49 do not.
+        The planes of a group count as the view's images. NCHW `[4, 6, 7, 7]` has 24 planes, so with `group=8`
+        it becomes 3 channels of 8 images. A group's 392 adjacent pixels vectorize, where a plane's 49 do not.
         """
         plane_stride = self.channel_stride if self.channels > 1 else self.image_stride
         pixel_stride = self.pixel_stride if self.plane_size > 1 else plane_stride

@@ -8,13 +8,15 @@ backward pass these are `grad_output` and `grad_input`. Every resampling kernel 
     for each tile of channels:
         load, combine and store
 
-Like pixels, rows are often counted through the whole batch: `batch_row` is `image * height + row`.
+A *row* is always a row of an image. Like pixels, rows are often counted through the whole batch:
+`batch_row` is `image * height + row`.
 
 `plan_resampling` chooses the tile and the grid, which `channel_loop.py` draws. First it may view both tensors
 in one of two ways, so that stores vectorize where they otherwise could not:
 
-- *Merged planes*, for NCHW. Several planes make one row of the matrix: see `PixelMatrix.merge_planes`. The
-  kernel takes them for the images of a batch, so it needs no code for this.
+- *Merged planes*, for NCHW. Each group of consecutive planes is viewed as one channel, and the planes within
+  it as the images: see `PixelMatrix.merge_planes`. `[32, 256, 65, 65]` is seen as 1,024 channels of 8 planes.
+  The kernel needs no code for this, but its "channel" then means a group, and its "image" a plane in a group.
 - *Interleaved channels*, for channels_last with fewer channels than a vector. A pixel of 3 channels is never
   a whole, aligned vector. So each image is viewed as a single plane that holds all its values, and the kernel
   calls `deinterleave` to learn which pixel and channel each position is:
@@ -55,8 +57,8 @@ _SHRUNK_TILE_PIXELS = 256
 # A tile that changes the layout takes this many consecutive pixels of each plane. They seldom start on a
 # sector. At 2 bytes a pixel they then fill 8 sectors' worth of the 9 that they touch, which is 89%.
 _TRANSPOSING_TILE_PIXELS = 128
-# Rows of merged planes are made this long where they can be, so that the last tile of each wastes little.
-_MERGED_ROW_PIXELS = 4096
+# A group of merged planes gets at least this many pixels where it can, so that its last tile wastes little.
+_MERGED_GROUP_PIXELS = 4096
 # A program loops over this many channels, to spread the cost of its divisions, if the GPU stays full enough.
 _MIN_PROGRAM_CHANNELS = 32
 _FEW_CHANNELS = 4  # Up to this many, as in an RGB image, one tile holds them all and there is no loop.
@@ -121,8 +123,8 @@ def plan_resampling(
         source, result = source.as_one_channel(), result.as_one_channel()
         adjacent_pixels = 1
     if source.can_merge_planes() and result.can_merge_planes() and result.access.contiguous_axis == PIXELS:
-        planes_per_row = _planes_per_row(result)
-        source, result = source.merge_planes(planes_per_row), result.merge_planes(planes_per_row)
+        planes_per_group = _planes_per_group(result)
+        source, result = source.merge_planes(planes_per_group), result.merge_planes(planes_per_group)
 
     source_access = _source_access(source, result, adjacent_pixels)
     if result.channels <= _FEW_CHANNELS:
@@ -159,11 +161,12 @@ def plan_resampling(
     )
 
 
-def _planes_per_row(result: PixelMatrix) -> int:
-    """Return how many planes to merge. Planes of an odd size are misaligned, but rows of 8 are aligned."""
+def _planes_per_group(result: PixelMatrix) -> int:
+    """Return how many planes to merge. Odd-sized planes are misaligned, but groups of 8 planes are not."""
     for_alignment = VECTOR // math.gcd(VECTOR, result.plane_size)
-    for_length = next_power_of_two(cdiv(_MERGED_ROW_PIXELS, result.plane_size))
-    return math.gcd(max(for_alignment, for_length), result.images * result.channels)  # All rows are equal.
+    for_length = next_power_of_two(cdiv(_MERGED_GROUP_PIXELS, result.plane_size))
+    plane_count = result.images * result.channels
+    return math.gcd(max(for_alignment, for_length), plane_count)  # Every group must be full.
 
 
 def _source_access(source: PixelMatrix, result: PixelMatrix, adjacent_pixels: int) -> Access:
@@ -237,7 +240,8 @@ def deinterleave(in_plane: Indices, interleaved_channels: Fields, INT64: tl.cons
 def table_indices(entry: Indices, ENTRIES: tl.constexpr, TILE: tl.constexpr) -> Indices:
     """Prepare the indices for `look_up`, from the table entry that each of the tile's pixels takes.
 
-    Both backward passes compute some values in a `[channels, ENTRIES]` table, and fill a tile from it.
+    Padding's `backward_kernel` and pooling's `downsample_backward_kernel` each compute some values in a
+    `[channels, ENTRIES]` table, and fill a tile from it.
     """
     channel = tl.arange(0, TILE.channels)
     return (channel[:, None] * ENTRIES + entry[None, :]).reshape(TILE.channels * TILE.pixels)

@@ -5,7 +5,8 @@ Kernels are written once for all layouts. Each tensor comes with its run-time `S
 
 Triton vectorizes an access only as far as it can prove alignment, and it knows nothing of a run-time `n`.
 `n // V * V` appears throughout for that reason. The plan has made sure that V divides `n`, so the expression
-changes nothing, but it tells the compiler.
+changes nothing, but it tells the compiler. The few such expressions that really round are marked, by a
+comment or by the name of their result.
 """
 
 import math
@@ -33,7 +34,7 @@ class Channels(NamedTuple):
 
 
 class Pixels(NamedTuple):
-    """A tile's pixels. Each field has one entry for each. They need not be consecutive, as in a gather."""
+    """A tile's pixels. Each field has one entry for each. They need not be consecutive."""
 
     number: Indices  # counted through the whole batch
     image: Indices

@@ -10,33 +10,40 @@ right and 1 row on top:
     i j k l       i i i j k l l
 
 Forward clamps each position to find its source. Backward gives each pixel of `x` the sum of the gradients of
-its copies: 6 for `a`, 2 for `b`, 3 for `e` and 1 for `f`. It gathers them, so it needs no atomics. Negative
-padding crops, and a pixel that is cropped away has no copies and a gradient of 0.
+its copies: 6 for `a`, 2 for `b`, 3 for `e` and 1 for `f`. Each pixel loads those itself, so there are no
+atomics. Negative padding crops, and a pixel that is cropped away has no copies and a gradient of 0.
+
+A pixel's copies form a rectangle: `a` has 2 *down* and 3 *across*. In a name, `padded` means "of `y`", so
+`padded_row` is any row of `y`. In NCHW, "channel" and "image" are those of `resampling.py`'s merged planes.
 
 The border table
 ----------------
-A loop over a tile runs as long as its slowest pixel needs. Down the padded rows that costs little, since only
-the tiles that hold a top or bottom row loop at all. But nearly every tile holds *border pixels*, which are
-those in the first and last column. If the tile looped along the row for them, all its other pixels, the
+A loop over a tile runs as long as its slowest pixel needs. The loop over the copies down costs little, since
+only the tiles that hold a top or bottom row loop at all. But nearly every tile holds *border pixels*, which
+are those in the first and last column. If the tile looped over their copies across, all its other pixels, the
 *interior* ones, would pay for that loop.
 
 So border pixels are summed apart, in a small table for each channel. It has an *entry* for each end of each
-row that the tile touches, and an entry has a *slot* for each copy along the row. For a tile that holds the
-pixels `c` to `j`, with 4 slots:
+row that the tile touches, and an entry has a *slot* for each copy across. For a tile that holds the pixels
+`c` to `j`, with 4 slots:
 
     entry   pixel   slots       (a dot is masked, and stays 0)
       0       a     . . . .     It belongs to the tile before.
-      1       d     d d . .     Each slot adds up the two padded rows.
+      1       d     d d . .     `d` has 2 copies down, so each of its slots adds up two.
       2       e     e e e .
       3       h     h h . .
       4       i     i i i .
       5       l     . . . .     It belongs to the next tile.
 
-One load fills all the slots from a padded row. If a pixel has more copies along the row than there are slots,
-further loads add to them. At the end each entry's slots are summed, and the border pixels look up their sums:
+One load gives every slot its topmost copy. Further loads add the copies below those, and any copies across
+that outnumber the slots. At the end each entry's slots are summed, and the border pixels look up their sums:
 
     the tile's pixel    c  d  e  f  g  h  i  j
     takes entry         -  1  2  -  -  3  4  -      (a dash is an interior pixel, which loads its own copies)
+
+The drawing is not to scale: the plan's tiles are far longer, and its tables have a power of two of entries.
+For NCHW `[32, 256, 56, 56]` padded by 3, a tile has 256 pixels and touches up to 6 rows. Its table has room
+for 8 rows, which is 16 entries of 4 slots.
 """
 
 from typing import NamedTuple
@@ -111,7 +118,7 @@ def _clamp(index: Indices, size: Int) -> Indices:
 
 
 class BorderTable(NamedTuple):
-    """The table's shape, `[rows, 2, slots]`. Both are 0, and there is no table, if rows are copied whole."""
+    """The table's shape is `[rows, 2, slots]`. If rows are copied whole there is none: both fields are 0."""
 
     rows: int  # at least as many as any tile touches
     slots: int
@@ -122,8 +129,8 @@ class PadBackwardSizes(NamedTuple):
     padded_width: Int
     top: Int
     left: Int
-    max_row_copies: Int  # how many padded rows repeat the top or the bottom row, whichever has more
-    table_iterations: Int  # how many loads of the table take in all the copies along one padded row
+    max_copies_down: Int  # of a pixel in the top or the bottom row, whichever has more
+    table_iterations: Int  # how many loads of the table it takes to cover a border pixel's copies across
 
 
 class InputDivisors(NamedTuple):
@@ -152,8 +159,8 @@ class _TableSlots(NamedTuple):
 
     first_copy: Indices  # a pixel of `grad_output`
     image: Indices
-    row_copies: Indices  # The slot takes this many padded rows, from that pixel down.
-    columns_left: Indices  # The copies along the row from that pixel on. The slot is masked if 0 or less.
+    copies_down: Indices  # The slot adds up this many pixels, from that one down.
+    remaining_across: Indices  # The copies across from that pixel on. The slot is masked if 0 or less.
 
 
 @triton.jit
@@ -171,7 +178,10 @@ def backward_kernel(
     SOURCE: tl.constexpr,
     RESULT: tl.constexpr,
 ) -> None:
-    """A program writes a tile of `grad_input`'s pixels in a range of channels, and reads each copy once."""
+    """A program writes a tile of `grad_input`'s pixels in a range of channels, and reads each copy once.
+
+    The exception is an `x` of width 1. Both of a row's entries are then the same pixel, and both read it.
+    """
     sizes = PadBackwardSizes(*unspecialized.decode_ints(sizes, TILE.int64_offsets))
     divisors = InputDivisors(*unspecialized.decode_divisors(divisors, TILE.int64_offsets))
     source_strides = tiles.decode_strides(source_strides, TILE.int64_offsets)
@@ -185,14 +195,14 @@ def backward_kernel(
     # Find each interior pixel's topmost copy. Without a table, every pixel counts as interior.
     batch_row, column = divide_vectors(pixels.number, divisors.width, V)
     row = batch_row - pixels.image * divisors.height.size
-    row_copies = _axis_copies(row, divisors.height.size, sizes.top, sizes.padded_height)
+    copies_down = _axis_copies(row, divisors.height.size, sizes.top, sizes.padded_height)
     padded_column, loads_itself = column, pixels.mask
     if HAS_TABLE:
         is_border = (column == 0) | (column == divisors.width.size - 1)
         padded_column += sizes.left
         loads_itself &= ~is_border & (padded_column >= 0) & (padded_column < sizes.padded_width)
     padded_width = sizes.padded_width // V * V
-    first_copy = (pixels.image * sizes.padded_height + row_copies.first) * padded_width + padded_column
+    first_copy = (pixels.image * sizes.padded_height + copies_down.first) * padded_width + padded_column
 
     # Find what the table's slots load, and the entry that each border pixel takes.
     extent = _tile_extent(grid_sizes, grid_divisors, divisors, TILE)
@@ -208,16 +218,16 @@ def backward_kernel(
         if HAS_TABLE:
             table = tiles.zeros(grad_output, TILE.channels, TABLE.slots * ENTRIES)
 
-        for down in range(tl.where(extent.has_top_or_bottom_row, sizes.max_row_copies, 1)):
+        for down in range(tl.where(extent.has_top_or_bottom_row, sizes.max_copies_down, 1)):
             row_offset = down * padded_width
-            copies = Pixels(first_copy + row_offset, pixels.image, loads_itself & (down < row_copies.length))
+            copies = Pixels(first_copy + row_offset, pixels.image, loads_itself & (down < copies_down.length))
             interior = tiles.load(grad_output, source_strides, clamped, copies, SOURCE)
             if HAS_TABLE:
                 for across in range(0, sizes.table_iterations * TABLE.slots, TABLE.slots):
                     border_copies = Pixels(
                         number=slots.first_copy + row_offset + across,
                         image=slots.image,
-                        mask=(down < slots.row_copies) & (across < slots.columns_left),
+                        mask=(down < slots.copies_down) & (across < slots.remaining_across),
                     )
                     table += tiles.load(grad_output, source_strides, clamped, border_copies, SOURCE)
             total += interior  # Its first use comes last, so that the table's loads do not wait for it.
@@ -274,17 +284,17 @@ def _table_slots(
     slot = index % TABLE.slots
 
     image, row = divide(batch_row, divisors.height)
-    row_copies = _axis_copies(row, divisors.height.size, sizes.top, sizes.padded_height)
+    copies_down = _axis_copies(row, divisors.height.size, sizes.top, sizes.padded_height)
     column = tl.where(entry % 2 == 0, 0, divisors.width.size - 1)
-    column_copies = _axis_copies(column, divisors.width.size, sizes.left, sizes.padded_width)
-    padded_batch_row = image * sizes.padded_height + row_copies.first
-    first_copy = padded_batch_row * sizes.padded_width + column_copies.first + slot
+    copies_across = _axis_copies(column, divisors.width.size, sizes.left, sizes.padded_width)
+    padded_batch_row = image * sizes.padded_height + copies_down.first
+    first_copy = padded_batch_row * sizes.padded_width + copies_across.first + slot
 
     pixel = batch_row * divisors.width.size + column
     in_tile = (pixel >= extent.first_pixel) & (pixel <= extent.last_pixel)
     return _TableSlots(
         first_copy=first_copy,
         image=image,
-        row_copies=row_copies.length,
-        columns_left=tl.where(in_tile, column_copies.length - slot, 0),
+        copies_down=copies_down.length,
+        remaining_across=tl.where(in_tile, copies_across.length - slot, 0),
     )

@@ -86,17 +86,17 @@ def plan_backward(grad_output: Buffer, grad_input: Buffer, *, top: int, left: in
         shrink_tile_by=2,
         may_interleave=False,
     )
-    max_column_copies = _max_copies(width, left, padded_width)
+    max_copies_across = _max_copies(width, left, padded_width)
     table = (
-        _NO_TABLE if copies_whole_rows else _border_table(resampling.tile.pixels, width, max_column_copies)
+        _NO_TABLE if copies_whole_rows else _border_table(resampling.tile.pixels, width, max_copies_across)
     )
     sizes = PadBackwardSizes(
         padded_height=padded_height,
         padded_width=padded_width,
         top=top,
         left=left,
-        max_row_copies=_max_copies(height, top, padded_height),
-        table_iterations=cdiv(max_column_copies, max(table.slots, 1)),
+        max_copies_down=_max_copies(height, top, padded_height),
+        table_iterations=cdiv(max_copies_across, max(table.slots, 1)),
     )
     return resampling.launch(
         backward_kernel,
@@ -114,9 +114,9 @@ def _max_copies(size: int, before: int, padded_size: int) -> int:
     return min(max(before, after, 0) + 1, padded_size)
 
 
-def _border_table(tile_pixels: int, width: int, max_column_copies: int) -> BorderTable:
+def _border_table(tile_pixels: int, width: int, max_copies_across: int) -> BorderTable:
     """Give each copy of a border pixel a slot, as far as that keeps the table no larger than the tile."""
     # A tile touches the most rows when its first pixel is the last of a row.
     rows = next_power_of_two(1 + cdiv(tile_pixels - 1, width))
     slots_that_fit = max(tile_pixels // (2 * rows), 1)
-    return BorderTable(rows=rows, slots=min(next_power_of_two(max_column_copies), _MAX_SLOTS, slots_that_fit))
+    return BorderTable(rows=rows, slots=min(next_power_of_two(max_copies_across), _MAX_SLOTS, slots_that_fit))

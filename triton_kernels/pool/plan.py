@@ -1,43 +1,46 @@
 """Chooses pooling's kernel. `windows.py` defines window, source and result.
 
-For each pass, the first row that fits decides. The examples are NCHW bfloat16 tensors of 32 images and 256
+For each pass, the first case that fits decides. The examples are NCHW bfloat16 tensors of 32 images and 256
 channels, on an H100. An output of the input's own size never gets here, since `launch.py` makes it a copy.
 
-       Kernel                When                                    Why
+    Case and kernel          When                                    Why
     Forward
-    1  planes                The output is 1x1, and the input is     The input is one flat array, so it loads
+    1  planes_kernel         The output is 1x1, and the input is     The input is one flat array, so it loads
                              dense NCHW. Example: 7x7 to 1x1         in vectors whatever the plane's size.
 
-    2  band, with a          NCHW rows of 64 or more divide into     `gather` would load NCHW in scalars. This
-       fixed width           windows of exactly 2, 4 or 8 columns    loads vectors, and one reshape sums all
-                             and up to 8 rows. 64x64 to 32x32        the windows of a tile.
+    2  band_kernel, with     NCHW rows of 64 or more pixels divide   Case 4 would load NCHW in scalars. This
+       a fixed width         into windows of exactly 2, 4 or 8       loads vectors, and one reshape sums all
+                             columns and up to 8 rows.               the windows of a tile.
+                             64x64 to 32x32
 
-    3  band                  Windows have 8 or more columns, or the  A whole program sums each window, so its
-                             output is 1x1, or `gather` would leave  threads read adjacent elements, and a
+    3  band_kernel           Windows have 8 or more columns, or the  A whole program sums each window, so its
+                             output is 1x1, or case 4 would leave    threads read adjacent elements, and a
                              SMs idle. 65x65 to 6x6                  window can be split over programs.
 
-    4  gather                Otherwise. 13x13 to 6x6                 One thread can sum a small window.
+    4  gather_kernel         Otherwise. 13x13 to 6x6                 One thread can sum a small window.
 
     Backward, by the sizes of the forward pass
-    5  downsample_backward,  Neither axis grew, `grad_input` is      Large windows leave few distinct values
-       with a table          NCHW, and windows overlap and are       in a tile. Each is computed once, which
-                             large: see `_table_entries`.            saves up to four scalar loads for
-                             65x65 to 6x6                            every element.
+    5  downsample_backward_  Neither axis grew, `grad_input` is      Many pixels of a tile then have the same
+       kernel, with a table  NCHW, some windows overlap, and its     gradient. Each is computed once, which
+                             tiles have 1,024 pixels but need at     saves up to four scalar loads for
+                             most 256 entries: `_table_entries`.     every element.
+                             65x65 to 6x6, 32x32 to 7x7
 
-    6  downsample_backward   Neither axis grew. 7x7 to 1x1,          An input is in at most 2x2 windows, so
-                             64x64 to 32x32, 13x13 to 6x6            there is no loop over a window.
+    6  downsample_backward_  Neither axis grew. 7x7 to 1x1,          An input is in at most 2x2 windows, so
+       kernel                64x64 to 32x32, 13x13 to 6x6            there is no loop over a window.
 
-    7  band                  An axis grew, and an input is in 8 or   The backward pass of enlarging is a
-                             more columns of outputs, or `gather`    reduction, as in row 3.
+    7  band_kernel           An axis grew, and an input feeds 8 or   The backward pass of enlarging is a
+                             more outputs along a row, or case 8     reduction, as in case 3.
                              would leave SMs idle. 4x4 to 64x64
 
-    8  gather                An axis grew. 5x5 to 7x7                As in row 4.
+    8  gather_kernel         An axis grew. 5x5 to 7x7                As in case 4.
 
-A *band* is the source rows that make one row of the result. The *table* is drawn in `kernels/zones.py`.
+A *band* is the source rows that make one row of the result. `kernels/zones.py` draws the *table* of distinct
+gradients, and its entries.
 
-`planes` and `band` are reductions, and `plan_reductions.py` sizes them. If their windows are too few to fill
-the GPU, it splits each over several programs and adds a launch of `finish`. `gather` and
-`downsample_backward` are resampling kernels, and `resampling.py` chooses their tiles.
+`planes_kernel` and `band_kernel` are reductions, and `plan_reductions.py` sizes them. If their windows are
+too few to fill the GPU, it splits each over several programs and adds a launch of `finish_kernel`. The other
+two are resampling kernels, and `resampling.py` chooses their tiles.
 """
 
 from ..._gpu import Gpu
@@ -55,8 +58,8 @@ from .plan_reductions import plan_band, plan_planes
 from .problem import LARGE_WINDOW_AREA, PoolPlan, PoolProblem
 
 _MIN_BAND_WINDOW_WIDTH = 8  # From this many columns, a window is summed by a program and not by a thread.
-# The limits of row 2. Rows of this length fill a tile by themselves.
-_MIN_FIXED_WIDTH_ROW = 64
+# The limits of case 2.
+_MIN_FIXED_WIDTH_ROW = 64  # Its tiles have at least this many columns, which a shorter row would not fill.
 _FIXED_WIDTHS = (2, 4, 8)
 _MAX_FIXED_WIDTH_WINDOW_HEIGHT = 8
 # `gather_kernel` loads a window of up to 9 pixels all at once, and a larger one 4 pixels of a row at a time.
@@ -109,7 +112,7 @@ def _plan_band_or_gather(problem: PoolProblem) -> PoolPlan:
 
 
 def _leaves_sms_idle(gather: Launch, problem: PoolProblem) -> bool:
-    """Whether `gather` has too few programs for its work. Unlike `band`, it cannot split a window."""
+    """Whether `gather_kernel` has too few programs for its work. It cannot split a window to make more."""
     gpu = problem.gpu
     source_bytes = problem.source.channels * problem.source.pixel_count * problem.itemsize
     if source_bytes >= gpu.saturation_bytes and 2 * gather.programs < gpu.sm_count:
@@ -142,7 +145,7 @@ def _plan_gather(problem: PoolProblem) -> Launch:
         BACKWARD=problem.backward,
         TAPS=taps,
         max_window=unspecialized.encode(MaxWindow(height=problem.window_height, width=problem.window_width)),
-        planes=unspecialized.encode(problem.plane_divisors),
+        axes=unspecialized.encode(problem.axis_divisors),
         interleaved_channels=resampling.interleaved_channels,
     )
 

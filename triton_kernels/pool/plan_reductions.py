@@ -27,7 +27,7 @@ from .kernels.planes import PlanesSizes, PlanesTile, planes_kernel
 from .problem import LARGE_WINDOW_AREA, PoolPlan, PoolProblem
 
 _RESIDENT_PROGRAMS = 4  # on an SM. Together they keep 32 KB of loads in flight.
-_ITERATION_BYTES = 8192  # One iteration of a reduction's loop reads at least this much.
+_ITERATION_BYTES = 8192  # An estimate of what one iteration reads: a full tile of 16-bit values.
 _FINISH_ITERATIONS = 6  # The second launch takes as long as this many iterations, so splits must save them.
 _MIN_SPLIT_ITERATIONS = 4  # This keeps the partials under 7% of the bytes moved.
 
@@ -39,15 +39,15 @@ def plan_planes(problem: PoolProblem) -> PoolPlan:
     max_lead = VECTOR - math.gcd(plane_size, VECTOR)
     rounded_size = round_up(max_lead + plane_size, VECTOR)
 
-    # A longer tile holds fewer planes, and so makes more programs. The two longest are on offer only if a
-    # tile of a quarter of their length would not make a whole wave.
+    # A longer tile holds fewer planes, and so makes more programs. Consider each of the two longest lengths
+    # only where the GPU needs those programs: where tiles a quarter as long would make less than one wave.
     elements = tile_elements(problem.itemsize)
     wave_elements = _RESIDENT_PROGRAMS * gpu.sm_count * elements
     long_lengths = [length for length in (elements, 1024) if plane_count * length // 4 < wave_elements]
     pixels = best_tile_length(rounded_size, [*long_lengths, 256, 64, 16], min_utilization=0.75)
 
-    # A program of one iteration over half values spends as much on its set-up as on that iteration. So double
-    # its tile, if every SM still gets a program.
+    # A program of one iteration over 16-bit values spends as much on its set-up as on that iteration. So
+    # double its tile, if every SM still gets a program.
     has_one_iteration = rounded_size <= pixels <= 256
     if problem.itemsize == 2 and has_one_iteration and plane_count * pixels >= 2 * elements * gpu.sm_count:
         elements *= 2
@@ -132,7 +132,7 @@ def plan_band(problem: PoolProblem, *, fixed_width: int = 0) -> PoolPlan:
         warps=min(max(tile_channels * columns // 1024, 1), 4),  # 32 elements a thread, in 1 to 4 warps
         arguments=dict(
             sizes=unspecialized.encode(sizes),
-            planes=unspecialized.encode(problem.plane_divisors),
+            axes=unspecialized.encode(problem.axis_divisors),
             divisors=unspecialized.encode(divisors),
             source_strides=source.strides,
             result_strides=written.strides,

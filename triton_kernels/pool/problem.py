@@ -7,7 +7,7 @@ from ..._schedule import Buffer
 from ..division import Divisor
 from ..matrix import PixelMatrix
 from ..planning import Launch
-from .windows import PlaneDivisors, max_window_length
+from .windows import AxisDivisors, max_window_length
 
 LARGE_WINDOW_AREA = 64  # Both the choice of kernel and `band_kernel`'s tile change at about this many pixels.
 
@@ -42,12 +42,12 @@ class PoolProblem(NamedTuple):
         )
 
     @property
-    def plane_divisors(self) -> PlaneDivisors:
-        return PlaneDivisors(
-            result_height=Divisor.of(self.result_height),
-            result_width=Divisor.of(self.result_width),
+    def axis_divisors(self) -> AxisDivisors:
+        return AxisDivisors(
             source_height=Divisor.of(self.source_height),
             source_width=Divisor.of(self.source_width),
+            result_height=Divisor.of(self.result_height),
+            result_width=Divisor.of(self.result_width),
         )
 
     @property

@@ -1,21 +1,22 @@
 """The windows of adaptive average pooling, and what both passes compute from them.
 
 Along each axis, output `o` is the mean of its *window*: the inputs from `floor(o * inputs / outputs)` up to,
-but not including, `ceil((o + 1) * inputs / outputs)`. Neighbouring windows overlap unless the division is
-exact. With 10 inputs and 3 outputs:
+but not including, `ceil((o + 1) * inputs / outputs)`. So two neighbouring windows have one input in common,
+unless their boundary is a whole number before rounding. With 10 inputs and 3 outputs:
 
     input       0  1  2  3  4  5  6  7  8  9
     output 0    x  x  x  x
     output 1             x  x  x  x
     output 2                      x  x  x  x
 
+From 10 to 4 the boundaries are 2.5, 5 and 7.5, so windows 1 and 2 do not overlap, but the other pairs do.
 In two dimensions, a window is a window of rows times a window of columns.
 
-Backward is a gather
---------------------
+Backward needs no atomics
+-------------------------
 Each output owes `grad_output / area` to every input in its window. Scattering those terms, as stock torch
-does, takes a pass that zeroes `grad_input` and then atomic additions, because inputs 3 and 6 receive two
-terms. The kernels here read the drawing by columns instead. Each input sums the outputs whose windows hold
+does, takes a pass that zeroes `grad_input` and then atomic additions, because inputs 3 and 6 of the drawing
+receive two terms. In all the backward kernels here, each input instead sums the outputs whose windows hold
 it:
 
     grad_input[2] = grad_output[0] / 4
@@ -43,13 +44,13 @@ from ..annotations import Indices
 from ..division import Divisor, divide
 
 
-class PlaneDivisors(NamedTuple):
+class AxisDivisors(NamedTuple):
     """The sizes that define the windows of a pass, as a kernel takes them."""
 
-    result_height: Divisor
-    result_width: Divisor
     source_height: Divisor
     source_width: Divisor
+    result_height: Divisor
+    result_width: Divisor
 
 
 class WindowRange(NamedTuple):

@@ -1,20 +1,23 @@
 """The backward pass of a pooling that enlarged neither axis. It follows the outline in `resampling.py`.
 
-"Input" and "output" mean those of the forward pass. As `windows.py` explains, each input gathers
+"Input" and "output" mean those of the forward pass. As `windows.py` explains, each input sums
 `grad_output / area` from the outputs whose windows hold it. With no more outputs than inputs, those are at
 most two along an axis, however large the windows are. So the kernel needs no loop over a window. It works out
 up to 2x2 offsets and weights for each pixel, and keeps them in registers for all channels.
 
-With 10 inputs and 3 outputs, whose windows are inputs 0-3, 3-6 and 6-9, the two terms along that axis are:
+Take 10 inputs and 3 outputs, whose windows are inputs 0-3, 3-6 and 6-9, and whose gradients are g0, g1 and
+g2. Each window has 4 inputs, so input 3 gets g0/4 + g1/4. Input 0 is in one window only, and takes its g0/4
+as g0/8 twice. All inputs then have two terms along the axis, and the loads need no mask for each term:
 
     input         0     1     2     3     4     5     6     7     8     9
     first term    g0/8  g0/8  g0/8  g0/4  g1/8  g1/8  g1/4  g2/8  g2/8  g2/8
     second term   g0/8  g0/8  g0/8  g1/4  g1/8  g1/8  g2/4  g2/8  g2/8  g2/8
 
-An input in a single window takes half of its gradient twice. All inputs then have two terms, and the loads
-need no mask for each term.
+Inputs 0, 1 and 2 get the same gradient, and larger windows have longer such runs. `zones.py` describes the
+table with which the kernel computes each distinct gradient only once.
 
-Many of those columns are equal. `zones.py` describes the table with which the kernel computes each only once.
+In NCHW, "channel" and "image" here and in `zones.py` are those of the merged planes that `resampling.py`
+describes. `[32, 256, 65, 65]` is seen as 1,024 channels, each with 8 planes as its images.
 """
 
 from typing import NamedTuple

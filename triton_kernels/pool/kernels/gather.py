@@ -16,7 +16,7 @@ from ...division import divide
 from ...matrix import Strides
 from ...resampling import deinterleave
 from ...tiles import Pixels
-from ..windows import PlaneDivisors, window, window_length
+from ..windows import AxisDivisors, window, window_length
 
 
 class Taps(NamedTuple):
@@ -39,7 +39,7 @@ def gather_kernel(
     BACKWARD: tl.constexpr,
     TAPS: tl.constexpr,
     max_window: MaxWindow,
-    planes: PlaneDivisors,
+    axes: AxisDivisors,
     interleaved_channels: Fields,
     grid_sizes: GridSizes,
     grid_divisors: GridDivisors,
@@ -54,17 +54,17 @@ def gather_kernel(
     `BACKWARD` divides each term and not each sum, as `windows.py` explains.
     """
     max_window = MaxWindow(*unspecialized.decode_ints(max_window, TILE.int64_offsets))
-    planes = PlaneDivisors(*unspecialized.decode_divisors(planes, TILE.int64_offsets))
+    axes = AxisDivisors(*unspecialized.decode_divisors(axes, TILE.int64_offsets))
     source_strides = tiles.decode_strides(source_strides, TILE.int64_offsets)
     result_strides = tiles.decode_strides(result_strides, TILE.int64_offsets)
     region = program_region(grid_sizes, grid_divisors, TILE)
     pixels = region.pixels
 
     position = deinterleave(region.in_plane, interleaved_channels, TILE.int64_offsets)
-    row, column = divide(position.pixel, planes.result_width)
-    top, bottom = window(row, count=planes.result_height, length=planes.source_height)
-    left, right = window(column, count=planes.result_width, length=planes.source_width)
-    corner_pixel = (pixels.image * planes.source_height.size + top) * planes.source_width.size + left
+    row, column = divide(position.pixel, axes.result_width)
+    top, bottom = window(row, count=axes.result_height, length=axes.source_height)
+    left, right = window(column, count=axes.result_width, length=axes.source_width)
+    corner_pixel = (pixels.image * axes.source_height.size + top) * axes.source_width.size + left
     corner = corner_pixel * position.channel_count + position.channel
 
     for first_channel in range(region.channel_start, region.channel_stop, TILE.channels):
@@ -80,20 +80,16 @@ def gather_kernel(
                 for tap in tl.static_range(TAPS.rows * TAPS.columns):
                     down, across = first_down + tap // TAPS.columns, first_across + tap % TAPS.columns
                     in_window = pixels.mask & (top + down < bottom) & (left + across < right)
-                    from_corner = (down * planes.source_width.size + across) * position.channel_count
+                    from_corner = (down * axes.source_width.size + across) * position.channel_count
                     tapped = Pixels(corner + from_corner, pixels.image, in_window)
                     terms += (tiles.load(source, source_strides, clamped, tapped, SOURCE),)
                 for tap in tl.static_range(TAPS.rows * TAPS.columns):
                     term = terms[tap]
                     if BACKWARD:
                         term_row = top + first_down + tap // TAPS.columns
-                        height = window_length(
-                            term_row, count=planes.source_height, length=planes.result_height
-                        )
+                        height = window_length(term_row, count=axes.source_height, length=axes.result_height)
                         term_column = left + first_across + tap % TAPS.columns
-                        width = window_length(
-                            term_column, count=planes.source_width, length=planes.result_width
-                        )
+                        width = window_length(term_column, count=axes.source_width, length=axes.result_width)
                         term *= (1 / (height * width).to(term.dtype))[None, :]
                     total += term
         if not BACKWARD:

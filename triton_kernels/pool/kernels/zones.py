@@ -11,16 +11,17 @@ have in common. With 10 inputs and 3 outputs:
     zone        0  0  0  1  2  2  3  4  4  4
 
 An axis has two zone numbers for each output, and some zones are empty. Here only zone 5 is, for want of a
-window 3.
+window 3. From 10 to 4, zone 3 is empty too, because windows 1 and 2 do not overlap. From 4 to 3 the inputs
+are in zones 0, 1, 3 and 4, because window 1 has no input to itself.
 
-In two dimensions, a pixel's gradient depends only on its row zone and its column zone. A tile is a run of
-consecutive pixels, so it touches a few consecutive row zones. Its *table* has an *entry* for each of those
-with each column zone:
+In two dimensions, a pixel's gradient depends only on its row zone and its column zone. A tile has the same
+run of consecutive pixels in each of its channels, so it touches a few consecutive row zones. Its *table* has,
+for each channel, an *entry* for each of those row zones with each column zone:
 
     entry = (row zone - the tile's first row zone) * column zones + column zone
 
-Pooling 10x10 to 3x3, a tile that held rows 2 to 5 would touch row zones 0 to 2. Its 40 pixels have these
-entries:
+Pooling 10x10 to 3x3, a tile that held rows 2 to 5 would touch row zones 0 to 2. In every channel, its 40
+pixels have these entries:
 
     column               0  1  2  3  4  5  6  7  8  9
     row 2, in zone 0     0  0  0  1  2  2  3  4  4  4
@@ -69,14 +70,15 @@ class ZoneTable(NamedTuple):
 def zone_table(
     pixels: InputPixels, vertical: PoolAxis, horizontal: PoolAxis, ENTRIES: tl.constexpr
 ) -> ZoneTable:
-    """Lay out the table for a tile of consecutive pixels. The plan has made sure that `ENTRIES` suffices."""
-    # From pixels to entries. A tile may run on into the next image, so row zones count through the batch.
+    """Lay out the table for a tile's pixels. The plan has made sure that `ENTRIES` suffices."""
+    # From pixels to entries. A tile may run on into the next image, which with merged planes is the group's
+    # next plane. So row zones count on through all images.
     row_zones_per_image = 2 * vertical.outputs.size
     pixel_row_zone = pixels.image * row_zones_per_image + _zone_of(pixels.row, vertical)
     first_row_zone = tl.min(pixel_row_zone, 0)
-    table_row = pixel_row_zone - first_row_zone
+    row_zone_in_tile = pixel_row_zone - first_row_zone
     column_zones = 2 * horizontal.outputs.size
-    entry_of_pixel = table_row * column_zones + _zone_of(pixels.column, horizontal)
+    entry_of_pixel = row_zone_in_tile * column_zones + _zone_of(pixels.column, horizontal)
 
     # From entries back to zones, and to their representatives. To divide by a count of zones, halve and then
     # divide by the count of outputs, for which there is a `Divisor`.
@@ -101,10 +103,10 @@ def _zone_of(index: Indices, axis: PoolAxis) -> Indices:
 def _first_input_of(zone: Indices, axis: PoolAxis) -> Indices:
     """Return a zone's first input. For an empty zone, whose entries no pixel takes, return any valid input.
 
-    Before rounding, window `o` begins at `o * inputs / outputs`. Rounded down, that is the input that it has
-    in common with the window before: zone `2 * o - 1`. Rounded up, it is the first input of zone `2 * o`.
+    Before rounding, window `o` begins at `o * inputs / outputs`. Rounded up, that is where zone `2 * o`
+    starts. Rounded down, it is the one input of zone `2 * o - 1`, unless it was whole and that zone is empty.
     From 10 to 3, window 1 begins at 3.33, so zone 1 is input 3 and zone 2 starts at input 4.
     """
     output = (zone + 1) >> 1
-    scaled = output * axis.inputs.size + tl.where(zone & 1 == 0, axis.outputs.size - 1, 0)
+    scaled = output * axis.inputs.size + tl.where((zone & 1) == 0, axis.outputs.size - 1, 0)
     return tl.minimum(divide(scaled, axis.outputs).quotient, axis.inputs.size - 1)
