@@ -33,7 +33,7 @@ def finish_kernel(partials: Pointer, result: Pointer, sizes: FinishSizes, TILE: 
     """A program writes `TILE.results` consecutive elements, and reads each of their partials once."""
     result_count, splits, split_stride = unspecialized.decode_ints(sizes, TILE.int64_offsets)
     index = tl.program_id(0).to(result_count.dtype) * TILE.results + tl.arange(0, TILE.results)
-    exists = (index >= 0) & (index < result_count)
+    exists = index < result_count
     first_partial = index // split_stride * splits * split_stride + index % split_stride
 
     total = tiles.zeros(partials, TILE.splits, TILE.results)

@@ -44,11 +44,11 @@ def planes_kernel(x: Pointer, y: Pointer, sizes: PlanesSizes, splits: Divisor, T
     tile_index, split = divide(tl.program_id(0), splits)
     first_plane = tile_index * TILE.planes
     plane = first_plane + tl.arange(0, TILE.planes)
-    exists = (plane >= 0) & (plane < sizes.plane_count)
+    exists = plane < sizes.plane_count
     plane_start = (plane * sizes.plane_size)[:, None]
     plane_stop = tl.where(exists, (plane + 1) * sizes.plane_size, 0)[:, None]
     # The tensor may end partway through a vector. The loop stops before that vector, so as not to overrun.
-    whole_vectors_stop = sizes.plane_count * sizes.plane_size // 8 * 8
+    whole_vectors_stop = sizes.plane_count * sizes.plane_size // 8 * 8  # This really rounds down.
     rounded_stop = tl.minimum(((plane_stop + 7) >> 3) * 8, whole_vectors_stop)
 
     vector_sums = tiles.zeros(x, TILE.planes, TILE.pixels // 8)
