@@ -46,7 +46,7 @@ def magic_number(divisor: int, bits: int) -> MagicNumber:
 # trip is worth 1.65 MB of bandwidth, and a wave has some 4 MB in flight.
 _LATENCY = 0.4
 _MAX_TAIL_COST = 0.09  # Prefer splits whose last, part-filled wave adds no more than this share of the time.
-_MAX_WAVES = 8  # Beyond this, a last wave costs little however empty it is.
+_MAX_WAVES = 8  # `iterations_per_program` tries the splits that just fill 1, 2, ... up to this many waves.
 
 
 class _IterationTime(NamedTuple):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     Mask = Any  # an array of booleans, or a single one
     Tile = Any  # an array of the data's values, in registers
     Tiles = Any  # a tuple of tiles, whose length is known at compile time
+    Slice = Any  # an array of values that holds a single channel of each thread's pixels; LRN uses them
+    Slices = Any  # a tuple of slices, for consecutive channels
     Fields = Any  # a tuple of any other run-time values
 else:
-    Pointer = Pointers = Int = Float = Indices = Mask = Tile = Tiles = Fields = tl.tensor
+    Pointer = Pointers = Int = Float = Indices = Mask = Tile = Tiles = Slice = Slices = Fields = tl.tensor

@@ -4,7 +4,7 @@ With three tiles of pixels, and four tiles of channels taken two to a program:
 
                      pixels ->
     channels    +-----------+-----------+-----------+
-       |        | program 0 | program 1 | program 2 |    each box is two tiles tall,
+       |        | program 0 | program 1 | program 2 |    each box has two tiles of channels,
        v        +-----------+-----------+-----------+    so its loop has two iterations
                 | program 3 | program 4 | program 5 |
                 +-----------+-----------+-----------+

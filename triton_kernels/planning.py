@@ -9,7 +9,8 @@ from .matrix import CHANNELS, PIXELS, Access
 
 # Elements that a program holds at once. With 8 warps that is two 16-byte accesses per thread and tensor.
 TILE_ELEMENTS = 4096
-# Warps that an SM is sure to hold, at 128 registers a thread.
+# Warps that plans assume an SM to hold, which is what fits at 128 registers a thread. It is an assumption,
+# because a plan is made before its kernel is compiled: a kernel that needs more registers gets fewer warps.
 RESIDENT_WARPS = 16
 MAX_PROGRAMS = 2**31 - 1  # in one launch
 
@@ -18,7 +19,9 @@ _REGISTERS_PER_SM = 65536
 # stay below it unasked. 255 is the hardware's limit, under which none of them spills.
 _OCCUPANCY_REGISTERS, MAX_REGISTERS = 128, 255
 
-_MANY_WAVES = 16  # With this many waves, the last one costs little however empty it is.
+# Work that can be cut into this many waves of programs is simply cut so, since its last wave then costs
+# little however empty it is. Less work goes to `iterations_per_program`, which models the last wave's cost.
+_MANY_WAVES = 16
 # 32-bit offsets serve up to here. The margin is for the elements that a last tile has beyond the tensor.
 _INT32_OFFSET_LIMIT = 2**31 - 2**20
 
@@ -120,17 +123,22 @@ def best_tile_length(size: int, lengths: Sequence[int], min_utilization: float =
 
 
 def channels_last_tile_width(channels: int) -> int:
-    """Return a tile's channels: a 128-byte line of half values, unless the last tile would be too empty."""
+    """Return how many channels a tile of a channels_last tensor takes.
+
+    Up to 32 channels go in a single tile. Beyond that a tile takes 64, which in a half type fill a 128-byte
+    line. Where over a fifth of those tiles would be padding, it takes 32 if that pads less.
+    """
     if channels <= 32:
         return next_power_of_two(channels)
     return best_tile_length(channels, (64, 32), min_utilization=0.8)
 
 
 def register_limit(itemsize: int, *, int64_offsets: bool, fits_128: bool) -> int:
-    """Hold a kernel to 128 registers a thread, for occupancy, where that is known not to spill.
+    """Hold a kernel to 128 registers a thread, for occupancy, where its plan expects it to fit in them.
 
     `fits_128` is the plan's knowledge of its own variant with 32-bit values and offsets. 64-bit ones take two
-    registers each.
+    registers each. One variant is known to spill under this limit: `CrossMapLRN2d`'s NCHW forward, by 16
+    bytes, on sm_100 under Triton 3.6.
     """
     return _OCCUPANCY_REGISTERS if fits_128 and not int64_offsets and itemsize < 8 else MAX_REGISTERS
 
@@ -138,8 +146,11 @@ def register_limit(itemsize: int, *, int64_offsets: bool, fits_128: bool) -> int
 def split_loops(iterations: int, loops: int, gpu: Gpu, *, resident: int, min_iterations: int = 1) -> int:
     """Split `loops` loops of `iterations` over enough programs to fill the GPU. Return each one's iterations.
 
-    An SM should hold `resident` programs, and may hold three times as many. Each program gets at least
-    `min_iterations`, to spread its set-up cost, unless that leaves half of the SMs without one.
+    `resident` is how many programs the plan assumes an SM to hold. More fit if the compiled kernel takes few
+    registers, so the split is chosen to suit any number from `resident` to `3 * resident`.
+
+    Each program gets at least `min_iterations`, to spread its set-up cost, unless that leaves half of the SMs
+    without a program.
     """
     many_programs = _MANY_WAVES * resident * gpu.sm_count
     max_splits = iterations // min_iterations

@@ -12,8 +12,9 @@ either, and the kernel shifts it back. Both sides share a named tuple, of intege
     padding = Padding(*unspecialized.decode_ints(padding, TILE.int64_offsets))    # in the kernel
 
 The kernel has to rebuild the tuple, because Triton drops the fields' names on the way. Integers and divisors
-never share a tuple: Triton 3.6 tells a helper's variants apart by their flattened arguments, and would take
-one divisor for two integers.
+never share a tuple. An encoded divisor is itself a pair of integers, and Triton 3.6 tells a helper's variants
+apart only by their flattened arguments. So a helper that decoded both kinds could be given the code for two
+integers when its argument is one divisor.
 
 Each encoded number is a kernel parameter, so a field that the kernel never uses costs no instruction.
 """

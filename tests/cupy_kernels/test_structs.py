@@ -54,7 +54,7 @@ def test_a_launcher_mirrors_the_pointers_and_doubles(mirror, file, struct):
         (pool_plan.MergeIntegers, POOL, "MergeArgs"),
         (pool_plan.BroadcastIntegers, POOL, "BroadcastArgs"),
         (per_pixel_plan.PixelTiling, LRN, "PixelTiling"),
-        (lrn_plan.WindowIntegers, LRN, "Window"),
+        (lrn_plan.SettingsIntegers, LRN, "LrnSettings"),
         (lrn_plan.LrnIntegers, LRN, "LrnForwardArgs"),
         (lrn_plan.LrnIntegers, LRN, "LrnBackwardArgs"),
         (structs.BlockReduction, FORWARD, "BlockReduction"),

@@ -2,16 +2,16 @@
 
     kernels          layouts                       window's length          a thread owns
     sliding_window   no tensor is channels_last    up to 7                  a few pixels, channel by channel
-    halo             any                           up to 17, but up to 7    8 channels of a pixel at a time
+    grouped          any                           up to 17, but up to 7    8 channels of a pixel at a time
                                                    in float64's backward
     long_window      any                           any                      its part of a tile
 
-`window.py` defines the window and `keep_first`, and each of those modules draws its own method.
+`window.py` defines the window, the halo and `keep_first`. Each kernel's module draws its own algorithm.
 
 All three use the grid of `channel_loop.py`: a program takes one tile of pixels, and loops over a range of
 channels. Usually the channels are split over as many programs as it takes to fill the GPU. In two cases of
 backward they cannot be (`_LrnProblem.needs_all_channels`), and then the tiles of pixels are made smaller. If
-the sliding window's smallest tile still leaves too many SMs idle, the halo kernel takes over.
+the sliding window's smallest tile still leaves too many SMs idle, the grouped kernel takes over.
 """
 
 import math
@@ -32,27 +32,34 @@ from ..planning import (
     register_limit,
     split_loops,
 )
-from .kernels import halo, long_window, sliding_window
+from .kernels import grouped, long_window, sliding_window
 from .window import LrnWindow, WindowSides
 
 # The longest windows that the kernels hold without spilling registers.
 _MAX_SLIDING_WINDOW = 7
-_MAX_HALO_WINDOW = 17
+_MAX_GROUPED_WINDOW = 17
 _MAX_FLOAT64_BACKWARD_WINDOW = 7
 # Up to this length, a window leaves registers to spare for loading more channels at a time.
 _MAX_SHORT_WINDOW = 5
+# The grouped kernel needs fewer registers if all its accesses are whole vectors. Up to this length, a thread
+# then has room for two groups of a half type, and forward fits in 128 registers.
+_MAX_LIGHT_GROUPED_WINDOW = 7
 
 _SLIDING_THREADS = 128
-_SLIDING_PROGRAMS_PER_SM = 3  # as many as an SM's registers hold in backward
-# Each range of channels that the window slides over loads a halo of `before + after` extra channels. To keep
-# that cost small, a program's range is at least 6 halos long where it can be, and a segment at least 4.
-_MIN_HALOS_PER_PROGRAM = 6
-_MIN_HALOS_PER_SEGMENT = 4
+# An SM holds 2 to 4 programs of the sliding window's backward, depending on the registers that the variant
+# takes. Cutting into segments assumes 3. Splitting the channels over programs assumes 4, by `RESIDENT_WARPS`.
+_SEGMENTED_PROGRAMS_PER_SM = 3
+# Each range of channels that the window slides over also loads its halo. To keep that cost small, a range is
+# at least this many times as long as `before + after`, where it can be. Both numbers are tuned choices.
+_MIN_SLIDING_RANGE_IN_HALOS = 6  # a program's range
+_MIN_SEGMENT_IN_HALOS = 4
 _MAX_SEGMENTS = 16
 
-# In a half type, the 8 channels on each side of a halo program's range are half of a 32-byte sector. With a
-# range of 128 channels, the program touches 10 sectors of each pixel and uses 90% of their bytes.
-_MIN_HALO_PROGRAM_CHANNELS = 128
+# A program of the grouped kernel also loads 8 channels on each side of its range. In a half type and
+# channels_last, each side wastes the other half of a 32-byte sector. With a range of 128 channels, the
+# program loads 144 channels of each pixel: 288 bytes, or 90% of the 10 sectors that it touches. The long
+# window's forward takes the same minimum.
+_MIN_GROUPED_RANGE_CHANNELS = 128
 
 
 class _LrnProblem(NamedTuple):
@@ -90,7 +97,9 @@ class _LrnProblem(NamedTuple):
     @property
     def window_fits_registers(self) -> bool:
         float64_backward = self.backward and self.itemsize == 8
-        return self.window_length <= (_MAX_FLOAT64_BACKWARD_WINDOW if float64_backward else _MAX_HALO_WINDOW)
+        return self.window_length <= (
+            _MAX_FLOAT64_BACKWARD_WINDOW if float64_backward else _MAX_GROUPED_WINDOW
+        )
 
     @property
     def has_spare_registers(self) -> bool:
@@ -154,11 +163,8 @@ def _plan(problem: _LrnProblem, gpu: Gpu, layouts: dict[str, Any]) -> Launch:
         arguments["sides"] = unspecialized.encode(WindowSides(window.before, window.after))
         arguments["WINDOW"] = window._replace(before=0, after=0)
 
-    fits_128 = (
-        not problem.backward
-        and problem.window_length <= _MAX_SLIDING_WINDOW
-        and (kernels is sliding_window or problem.fully_vectorized)
-    )
+    is_light = problem.fully_vectorized and problem.window_length <= _MAX_LIGHT_GROUPED_WINDOW
+    fits_128 = not problem.backward and (kernels is sliding_window or is_light)
     return Launch.of(
         kernels.backward_kernel if problem.backward else kernels.forward_kernel,
         programs=grid.programs,
@@ -175,13 +181,13 @@ def _choose_tiling(problem: _LrnProblem, gpu: Gpu) -> _LrnTiling:
         tiling = _sliding_window_tiling(problem, gpu)
         if tiling.pixels <= max_pixels:
             return tiling
-    return _halo_or_long_window_tiling(problem, max_pixels)
+    return _grouped_or_long_window_tiling(problem, max_pixels)
 
 
 def _max_tile_pixels(problem: _LrnProblem, gpu: Gpu) -> float:
-    """Where only the pixels can be split, keep tiles so small that half of the SMs get a program.
+    """Return the most pixels that a tile can have if at least half of the SMs are to get a program.
 
-    A launch that moves too few bytes to saturate DRAM has no such limit.
+    There is no limit if the channels can be split instead, or if the launch is too small to saturate DRAM.
     """
     bytes_moved = len(problem.matrices) * problem.channels * problem.pixel_count * problem.itemsize
     if problem.needs_all_channels and bytes_moved >= gpu.saturation_bytes:
@@ -219,8 +225,8 @@ def _segment_count(problem: _LrnProblem, unsegmented_pixels: int, gpu: Gpu) -> i
 
     Twice the segments means half the pixels in a program of the same threads, and so twice the programs.
     """
-    wave_pixels = gpu.sm_count * _SLIDING_PROGRAMS_PER_SM * unsegmented_pixels
-    min_segment_channels = _MIN_HALOS_PER_SEGMENT * max(problem.neighbours, 1)
+    wave_pixels = gpu.sm_count * _SEGMENTED_PROGRAMS_PER_SM * unsegmented_pixels
+    min_segment_channels = _MIN_SEGMENT_IN_HALOS * max(problem.neighbours, 1)
     segments = 1
     while segments < _MAX_SEGMENTS:
         fills_a_wave = problem.pixel_count * segments >= wave_pixels
@@ -231,24 +237,25 @@ def _segment_count(problem: _LrnProblem, unsegmented_pixels: int, gpu: Gpu) -> i
     return segments
 
 
-def _halo_or_long_window_tiling(problem: _LrnProblem, max_pixels: float) -> _LrnTiling:
+def _grouped_or_long_window_tiling(problem: _LrnProblem, max_pixels: float) -> _LrnTiling:
     """Give each thread one group of 8 channels, or two groups of a half type where the registers allow."""
     if problem.fully_vectorized:
         warps = 8
-        two_groups_fit = problem.window_length <= _MAX_SLIDING_WINDOW
+        two_groups_fit = problem.window_length <= _MAX_LIGHT_GROUPED_WINDOW
     else:
-        # Backward then takes over 128 registers a thread, and smaller programs fill an SM's registers better.
+        # With shorter accesses, backward needs more than 128 registers a thread. Only one program of 8 warps
+        # would then fit on an SM, where up to three of 4 warps do.
         warps = 4 if problem.backward else 8
         two_groups_fit = problem.has_spare_registers
     thread_groups = 2 if problem.itemsize == 2 and two_groups_fit else 1
-    elements = 32 * warps * thread_groups * halo.GROUP.value
+    elements = 32 * warps * thread_groups * grouped.GROUP.value
 
     # If the tile has too many pixels, trade them for channels, as far as the tensor has any.
-    channels = max(channels_last_tile_width(problem.channels), halo.GROUP.value)
+    channels = max(channels_last_tile_width(problem.channels), grouped.GROUP.value)
     max_channels = min(elements, next_power_of_two(problem.channels))
     while elements // channels > max_pixels and channels < max_channels:
         channels *= 2
-    kernels = halo if problem.window_fits_registers else long_window
+    kernels = grouped if problem.window_fits_registers else long_window
     return _LrnTiling(kernels, channels=channels, pixels=elements // channels, warps=warps)
 
 
@@ -258,9 +265,9 @@ def _iterations(problem: _LrnProblem, tiling: _LrnTiling, gpu: Gpu) -> int:
     if problem.needs_all_channels:
         return channel_tiles
     if tiling.kernels is sliding_window:
-        min_channels = max(_MIN_HALOS_PER_PROGRAM * problem.neighbours, 1)
+        min_channels = max(_MIN_SLIDING_RANGE_IN_HALOS * problem.neighbours, 1)
     else:
-        min_channels = _MIN_HALO_PROGRAM_CHANNELS
+        min_channels = _MIN_GROUPED_RANGE_CHANNELS
     return split_loops(
         iterations=channel_tiles,
         loops=cdiv(problem.pixel_count, tiling.pixels),

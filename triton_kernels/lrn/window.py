@@ -3,6 +3,9 @@
 The window of channel `c` is channels `c - before .. c + after` of the same pixel. Channels outside the tensor
 count as zero. The window's *neighbours* are its `before + after` channels other than `c`.
 
+The windows of a range of channels extend beyond that range. Those extra channels, of both sides together, are
+the range's *halo*. In forward it has `before + after` channels, however long the range is.
+
 `keep_first` is for `CrossMapLRN2d`. Torch's version has an off-by-one error that never drops channel 0 from
 its running sum. Trained checkpoints depend on that, so we compute the same. With `before = after = 1`:
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from ..annotations import Int
 
 
-class SoftmaxVariant(NamedTuple):
-    """The choices that a kernel takes at compile time."""
+class SoftmaxAlgorithm(NamedTuple):
+    """Which algorithm a kernel runs, and in what form. The kernel takes this at compile time."""
 
-    # How many tiles it takes to hold all channels in registers. 0 if they do not fit, which means two passes.
+    # How many tiles it takes to hold all channels in registers. 0 if they do not fit, which means two sweeps.
     register_tiles: int
     # The channel count, if channels_last tensors take the flat path of `kernels/flat.py`. Otherwise 0.
     flat_channels: int = 0

@@ -1,22 +1,31 @@
-"""Chooses softmax's variant, tile and grid. The first row that applies wins:
+"""Chooses softmax's algorithm, tile and grid. The first row that applies wins:
 
-    variant        when                                             reads its inputs
-    flat           up to 32 channels, but no multiple of 8, in      once
-                   channels_last tensors that are all dense
-    in registers   the channels of enough pixels fit in registers   once
-    two passes     otherwise                                        twice
+    algorithm            when                                                    reads its inputs
+    in registers, flat   up to 32 channels, but no multiple of 8, and at least   once
+                         one tensor is channels_last, and all such are dense
+    in registers         the channels of enough pixels fit in registers          once
+    in two sweeps        otherwise                                               twice
 
-The flat variant also works in registers. It differs in how it loads and stores: see `kernels/flat.py`.
+A *sweep* is one trip over a pixel's channels. The *flat path* differs only in how it loads and stores the
+channels_last tensors: see `kernels/flat.py`. Its rule counts channels and ignores the dtype. So float32 with
+20 channels takes it too, although its pixels of 80 bytes would vectorize without it.
 
 A program always owns all channels of its pixels. So the more channels there are, the fewer pixels fit in its
-registers. "Enough" is 16 pixels if any tensor is NCHW, and 1 if all are channels_last. In NCHW bfloat16 with
-aligned planes:
+registers. In NCHW bfloat16, with many pixels and with planes that start at multiples of 16 bytes:
 
     channels   warps   a program holds
     21         4       6 tiles of 4 channels x 256 pixels
     150        8       5 tiles of 32 channels x 64 pixels
     768        8       6 tiles of 128 channels x 16 pixels
-    1000       8       one tile of 128 channels x 32 pixels at a time, in two passes
+    1000       8       one tile of 128 channels x 32 pixels at a time, in two sweeps
+
+"Enough" pixels are normally 16 if any tensor is NCHW, and 1 if all are channels_last. Two things move the
+boundary between the algorithms. The examples are in bfloat16, on an H100:
+
+- Fewer pixels are enough if tiles of 16 would leave over half of the SMs idle. `[4, 1000, 8, 16]` has only
+  512 pixels, so it stays in registers, with 4 pixels in each program.
+- Backward holds half as many values if an NCHW tensor's planes are not aligned to 16 bytes. So
+  `[8, 500, 63, 63]` runs forward in registers, but backward in two sweeps.
 """
 
 from typing import Any, NamedTuple
@@ -35,23 +44,26 @@ from ..planning import (
     register_limit,
     split_loops,
 )
-from .arguments import SoftmaxSizes, SoftmaxVariant
+from .arguments import SoftmaxAlgorithm, SoftmaxSizes
 from .kernels import backward_kernel, forward_kernel
 
 _SMALL_PROGRAM_WARPS, _LARGE_PROGRAM_WARPS = 4, 8
 # Values of each tensor that a thread holds. Backward holds two tensors, in about 128 registers.
 _THREAD_VALUES = 48
-# A tile of NCHW data needs this many pixels to use whole 32-byte sectors.
+# A tile of NCHW data in a half type needs this many pixels to use whole 32-byte sectors.
 _MIN_NCHW_PIXELS = 16
 # Several small tiles need less padding than one large one: 150 channels take 5 tiles of 32, or one of 256.
 # But the loop over them is unrolled, so each costs compile time.
 _MAX_REGISTER_TILES = 8
-# A pixel with more channels than this fills a whole warp's access by itself, without the flat path.
+# The flat path's limit, which is a tuned choice. With more channels the tiles are loaded in the usual way, in
+# vectors as short as the pixels' alignment requires: single elements, if the count is odd.
 _MAX_FLAT_CHANNELS = 32
-# Bytes of each plane that a program takes, where planes start partway through a sector. They touch 9 sectors,
-# and use 89% of their bytes.
+# Where planes start partway through a sector, a program takes at least this many consecutive bytes of each.
+# 256 bytes are worth 8 sectors and then straddle 9, so the program uses 89% of what it fetches.
 _MIN_UNALIGNED_BYTES = 256
-# Below this many waves, a part-filled last one would cost more than a loop that makes them a single wave.
+# Programs are as short as possible if that gives at least this many waves, which is a tuned choice. With
+# fewer, a part-filled last wave would be a large part of the time. `split_loops` then chooses how many tiles
+# each program loops over, usually so that all programs fit in one wave.
 _FEW_WAVES = 4
 
 
@@ -95,9 +107,9 @@ class _SoftmaxProblem(NamedTuple):
     @property
     def suits_flat_path(self) -> bool:
         all_dense = all(matrix.is_dense_channels_last for matrix in self.channels_last)
-        pixels_unaligned = self.channels % VECTOR != 0
+        no_multiple_of_8 = self.channels % VECTOR != 0
         few_channels = self.channels <= _MAX_FLAT_CHANNELS
-        return bool(self.channels_last) and all_dense and pixels_unaligned and few_channels
+        return bool(self.channels_last) and all_dense and no_multiple_of_8 and few_channels
 
     @property
     def has_short_nchw_vectors(self) -> bool:
@@ -112,7 +124,7 @@ class _SoftmaxTiling(NamedTuple):
     channels: int  # of one tile
     pixels: int
     warps: int
-    variant: SoftmaxVariant
+    algorithm: SoftmaxAlgorithm
 
 
 def plan_forward(x: PixelMatrix, y: PixelMatrix, itemsize: int, gpu: Gpu) -> Launch:
@@ -157,7 +169,7 @@ def _plan(problem: _SoftmaxProblem, gpu: Gpu, layouts: dict[str, Any]) -> Launch
             sizes=unspecialized.encode(sizes),
             plane_size=unspecialized.encode(Divisor.of(problem.plane_size)),
             TILE=make_tile(tiling.channels, tiling.pixels, problem.accesses, int64_offsets),
-            VARIANT=tiling.variant._replace(loops=iterations > 1),
+            ALGORITHM=tiling.algorithm._replace(loops=iterations > 1),
         ),
         registers=register_limit(problem.itemsize, int64_offsets=int64_offsets, fits_128=fits_128),
     )
@@ -174,11 +186,14 @@ def _choose_tiling(problem: _SoftmaxProblem, gpu: Gpu) -> _SoftmaxTiling:
         pixels = min(_pixels_in_registers(problem, warps), max_pixels)
         if pixels >= enough_pixels:
             return _register_tiling(problem, pixels, warps)
-    return _two_pass_tiling(problem, pixels=min(2 * min_pixels, max_pixels))
+    return _two_sweep_tiling(problem, pixels=min(2 * min_pixels, max_pixels))
 
 
 def _max_tile_pixels(problem: _SoftmaxProblem, gpu: Gpu) -> int:
-    """Keep tiles so small that half of the SMs get one, unless the launch is too small to saturate DRAM."""
+    """Return the most pixels that a tile can have if at least half of the SMs are to get a tile.
+
+    There is no limit if the launch is too small to saturate DRAM.
+    """
     bytes_moved = len(problem.matrices) * problem.channels * problem.pixel_count * problem.itemsize
     if bytes_moved >= gpu.saturation_bytes:
         return floor_power_of_two(2 * problem.pixel_count // gpu.sm_count)
@@ -203,7 +218,7 @@ def _flat_tiling(problem: _SoftmaxProblem) -> _SoftmaxTiling:
         channels=channels,
         pixels=floor_power_of_two(program_values // channels),
         warps=_SMALL_PROGRAM_WARPS,
-        variant=SoftmaxVariant(register_tiles=1, flat_channels=problem.channels),
+        algorithm=SoftmaxAlgorithm(register_tiles=1, flat_channels=problem.channels),
     )
 
 
@@ -213,32 +228,37 @@ def _register_tiling(problem: _SoftmaxProblem, pixels: int, warps: int) -> _Soft
     vector = min(max(access.vector for access in problem.accesses), 16 // problem.itemsize)
     min_for_threads = 32 * warps * vector // pixels
     min_for_unrolling = next_power_of_two(cdiv(problem.channels, _MAX_REGISTER_TILES))
-    # In channels_last, a tile's channels are all that is contiguous: in a half type, two sectors or one.
+    # In channels_last, a tile is contiguous only along its channels, so those should fill whole sectors. In a
+    # half type, 32 channels fill two. If over a quarter of such tiles would be padding, take 16 channels,
+    # which fill one, provided that they pad less.
     if problem.channels_last:
         min_for_sectors = best_tile_length(problem.channels, (4 * VECTOR, 2 * VECTOR), min_utilization=0.75)
     else:
         min_for_sectors = 1
     channels = max(min_for_threads, min_for_unrolling, min_for_sectors)
     channels = min(channels, next_power_of_two(problem.channels))
-    variant = SoftmaxVariant(register_tiles=cdiv(problem.channels, channels))
-    return _SoftmaxTiling(channels=channels, pixels=pixels, warps=warps, variant=variant)
+    algorithm = SoftmaxAlgorithm(register_tiles=cdiv(problem.channels, channels))
+    return _SoftmaxTiling(channels=channels, pixels=pixels, warps=warps, algorithm=algorithm)
 
 
-def _two_pass_tiling(problem: _SoftmaxProblem, pixels: int) -> _SoftmaxTiling:
-    """The tile is sized for a small program but given to a large one, which halves each thread's values."""
+def _two_sweep_tiling(problem: _SoftmaxProblem, pixels: int) -> _SoftmaxTiling:
+    """Give a program of 8 warps a tile of 4,096 values, which is 16 for each thread, or 8 in float64.
+
+    That size is a tuned choice. It is the largest tile that a program of 4 warps could hold in registers.
+    """
     elements = floor_power_of_two(32 * _SMALL_PROGRAM_WARPS * problem.thread_values)
     return _SoftmaxTiling(
         channels=elements // pixels,
         pixels=pixels,
         warps=_LARGE_PROGRAM_WARPS,
-        variant=SoftmaxVariant(register_tiles=0),
+        algorithm=SoftmaxAlgorithm(register_tiles=0),
     )
 
 
 def _iterations(problem: _SoftmaxProblem, tiling: _SoftmaxTiling, pixel_tiles: int, gpu: Gpu) -> int:
     """Return how many consecutive tiles of pixels each program takes."""
-    two_passes = tiling.variant.register_tiles == 0
-    if two_passes:
+    two_sweeps = tiling.algorithm.register_tiles == 0
+    if two_sweeps:
         return 1
     # A tile that starts partway through a sector shares that sector with the tile before it. If one program
     # takes both, it finds the sector in L1.

@@ -33,11 +33,14 @@ struct TeamMember {
 
 // Calls `op(member, first, second, output)` for each of the block's pixels, where the last three are views
 // that start at that pixel. A warp's lanes all make the same number of calls, so `op` may shuffle.
-template <int INPUTS, class First, class Second, class Output, class Op>
+// INPUTS is 1 only for the overload below.
+template <int INPUTS = 2, class First, class Second, class Output, class Op>
 INLINE void for_each_pixel(const First* first, const Second* second, Output* output,
                            const PixelTiling& tiling, Op op) {
-    int image = blockIdx.x;
-    const Long first_pixel = Long(tiling.blocks_per_image.divmod(image)) * tiling.block_pixels;
+    const int block = blockIdx.x;
+    const int image = tiling.blocks_per_image.quotient(block);
+    const int block_in_image = block - image * int(tiling.blocks_per_image.value);
+    const Long first_pixel = Long(block_in_image) * tiling.block_pixels;
     const int pixels = min_of<Long>(tiling.block_pixels, tiling.plane_size - first_pixel);
     const int channels = tiling.channels, team_size = tiling.team_size;
 
@@ -67,4 +70,14 @@ INLINE void for_each_pixel(const First* first, const Second* second, Output* out
     run(first_tile.view(), second_tile.view(), output_tile.view());
     __syncthreads();
     output_tile.store(output);
+}
+
+// The same for an op with one input: it calls `op(member, input, output)`. The input also stands in for the
+// second one, which is never loaded.
+template <class Input, class Output, class Op>
+INLINE void for_each_pixel(const Input* input, Output* output, const PixelTiling& tiling, Op op) {
+    const auto without_second = [&](const TeamMember& member, auto input_view, auto, auto output_view) {
+        op(member, input_view, output_view);
+    };
+    for_each_pixel</*INPUTS=*/1>(input, /*second=*/input, output, tiling, without_second);
 }

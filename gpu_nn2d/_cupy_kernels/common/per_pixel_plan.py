@@ -131,8 +131,9 @@ def _layout(tensors: Sequence[ImageBatch], block_pixels: int) -> SharedLayout:
 def _staged_block_pixels(tensors: Sequence[ImageBatch], max_team_size: int, gpu: Gpu) -> int:
     """Return the largest tile, in pixels, that fits its budget of shared memory and leaves enough blocks.
 
-    The budget is normally `preferred_bytes`. With many channels that allows too few pixels to read NCHW
-    planes efficiently, or to occupy a block's threads. Up to that many pixels, a tile may take more memory.
+    The budget is normally `preferred_bytes`. But a tile needs a certain number of pixels, `needed_pixels`, to
+    read NCHW planes efficiently and to occupy half of a block's threads. With many channels, the normal
+    budget holds fewer than that. So a tile of `needed_pixels` or fewer gets the larger `max_budget`.
     """
     images, plane_size = tensors[0].images, tensors[0].plane_size
     efficient_runs = [_efficient_run_pixels(tensor) for tensor in tensors if not tensor.channels_last]

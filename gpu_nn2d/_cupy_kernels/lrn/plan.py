@@ -10,7 +10,10 @@ from ..planning import INT32_LIMIT, VECTOR_BYTES, Launch
 from ..source import Kernel, instantiate
 
 _FILE = "lrn/kernels.cu"
-_MIN_THREAD_CHANNELS = 8  # A thread also reads up to eight channels around its own, whatever their number.
+# Besides its own range of channels, a thread reads a halo, which does not shrink with the range. With the
+# usual window of 5 that is 4 more channels in forward, and 8 in backward. In a shorter range than this, most
+# of backward's reads of x would be halo.
+_MIN_THREAD_CHANNELS = 8
 _MAX_THREAD_CHANNELS = INT32_LIMIT  # A thread's registers hold only a window, so there is no limit.
 _BANK_BYTES = 4  # of shared memory
 
@@ -23,8 +26,8 @@ class WindowShape(NamedTuple):
     keep_first: bool
 
 
-class WindowIntegers(NamedTuple):
-    """Mirrors the end of `Window` in lrn/kernels.cu."""
+class SettingsIntegers(NamedTuple):
+    """Mirrors the end of `LrnSettings` in lrn/kernels.cu."""
 
     before: int
     after: int
@@ -35,7 +38,7 @@ class WindowIntegers(NamedTuple):
 class LrnIntegers(NamedTuple):
     """Mirrors the end of `LrnForwardArgs` and `LrnBackwardArgs` in lrn/kernels.cu."""
 
-    window: WindowIntegers
+    settings: SettingsIntegers
     tiling: PixelTiling
 
 
@@ -70,5 +73,5 @@ def _plan(
         grid=plan.grid,
         block=plan.block,
         shared_bytes=plan.shared_bytes,
-        integers=LrnIntegers(WindowIntegers(*window, thread_channels), plan.tiling),
+        integers=LrnIntegers(SettingsIntegers(*window, thread_channels), plan.tiling),
     )

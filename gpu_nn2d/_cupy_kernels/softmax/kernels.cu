@@ -56,13 +56,13 @@ struct SoftmaxForwardArgs {
     PixelTiling tiling;
 };
 
-// A block owns all channels of some pixels, and makes three passes: the maximum, the sum of exponentials, and
-// the output. A staged tile is read once, into registers. An unstaged one is read again in each pass. An
-// infinite maximum or a NaN makes the sum NaN, and with it the whole pixel.
+// A block owns all channels of some pixels, and makes three sweeps over them: for the maximum, the sum of
+// exponentials, and the output. A staged tile is read once, into registers. An unstaged one is read again in
+// each sweep. An infinite maximum or a NaN makes the sum NaN, and with it the whole pixel.
 template <class T, class Y>
 KERNEL(3) softmax_forward(const SoftmaxForwardArgs<T, Y> args) {
     using A = Acc<T>;
-    const auto one_pixel = [](const TeamMember& member, auto x_pixel, auto, auto y_pixel) {
+    const auto one_pixel = [](const TeamMember& member, auto x_pixel, auto y_pixel) {
         constexpr bool IN_REGISTERS = decltype(x_pixel)::STAGED;
         const InterleavedChannels own(member);
         const auto x = own.select(x_pixel);
@@ -96,7 +96,7 @@ KERNEL(3) softmax_forward(const SoftmaxForwardArgs<T, Y> args) {
             own.for_each(read, [&](int i, A value) { y.set(i, exponential(value) * scale); });
         }
     };
-    for_each_pixel<1>(args.x, args.x, args.y, args.tiling, one_pixel);
+    for_each_pixel(args.x, args.y, args.tiling, one_pixel);
 }
 
 template <class T, class Y>
@@ -107,7 +107,7 @@ struct SoftmaxBackwardArgs {
 };
 
 // grad_input = y * (grad_output - dot(grad_output, y)). A block owns all channels of some pixels, and makes
-// two passes over its tiles: the dot product, and the output.
+// two sweeps over them: for the dot product, and for the output.
 template <class T, class Y>
 KERNEL(3) softmax_backward(const SoftmaxBackwardArgs<T, Y> args) {
     using A = Acc<T>;
@@ -124,5 +124,5 @@ KERNEL(3) softmax_backward(const SoftmaxBackwardArgs<T, Y> args) {
         dot = team_sum(dot, member.team_size);
         own.for_each(read, [&](int i, Pair value) { grad_input.set(i, value.y * (value.grad - dot)); });
     };
-    for_each_pixel<2>(args.grad_output, args.y, args.grad_input, args.tiling, one_pixel);
+    for_each_pixel(args.grad_output, args.y, args.grad_input, args.tiling, one_pixel);
 }

@@ -1,4 +1,4 @@
-"""One tensor as a program of `halo.py` or `long_window.py` sees it: all channels of the program's pixels."""
+"""One tensor as a program of `grouped.py` or `long_window.py` sees it: all channels of its pixels."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from ...tiles import Channels, Pixels
 
 
 class PixelColumns(NamedTuple):
-    """Some columns of a tensor's `[channels, pixels]` matrix.
+    """Some columns of a tensor's `[channels, pixels]` matrix. A column is one pixel.
 
     They hold every channel, because windows extend beyond the range of channels that the program writes.
     """

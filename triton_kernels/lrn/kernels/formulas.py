@@ -16,6 +16,8 @@ The last sum is over the mirrored window, `j - after .. j + before`. With `keep_
 Forward keeps only x, so backward computes the scales again. Every window is summed afresh. A running sum,
 which adds one square and subtracts another, loses small terms beside large ones, and carries one NaN through
 all later channels.
+
+The functions that take a `Tile` work element by element, so they serve for a slice too.
 """
 
 from typing import NamedTuple
@@ -23,7 +25,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...annotations import Float, Mask, Pointer, Tile, Tiles
+from ...annotations import Float, Mask, Pointer, Slice, Slices, Tile
 
 
 class LrnConstants(NamedTuple):
@@ -47,7 +49,7 @@ def constants_for(pointer: Pointer, coefficient: Float, beta: Float, k: Float) -
 
 
 @triton.jit
-def window_sum(values: Tiles, START: tl.constexpr, WINDOW: tl.constexpr) -> Tile:
+def window_sum(values: Slices, START: tl.constexpr, WINDOW: tl.constexpr) -> Slice:
     """Sum one window's length of `values`, from `values[START]` on.
 
     Callers unroll this over consecutive windows, so the additions are ordered to let each pair of windows
@@ -73,13 +75,13 @@ def window_sum(values: Tiles, START: tl.constexpr, WINDOW: tl.constexpr) -> Tile
 
 @triton.jit
 def sum_of_squares(
-    xs: Tiles, START: tl.constexpr, first_squared: Tile, past_first: Mask, WINDOW: tl.constexpr
-) -> Tile:
-    """Sum the squares of the window that begins at `xs[START]`. Each tile of `xs` is the next channel.
+    xs: Slices, START: tl.constexpr, first_squared: Slice, past_first: Mask, WINDOW: tl.constexpr
+) -> Slice:
+    """Sum the squares of the window that begins at `xs[START]`.
 
     With `keep_first`, also add `first_squared`, the square of channel 0, where the window is `past_first`.
     """
-    PAIR_START: tl.constexpr = START // 2 * 2  # Slice at an even index, to keep `window_sum`'s pairs.
+    PAIR_START: tl.constexpr = START // 2 * 2  # Start at an even index, to keep `window_sum`'s pairs.
     STOP: tl.constexpr = START + WINDOW.before + WINDOW.after + 1
     total = window_sum([x * x for x in xs[PAIR_START:STOP]], START - PAIR_START, WINDOW)
     if WINDOW.keep_first:

@@ -3,9 +3,11 @@
 A program sums the windows of a whole tile at once, by loading the tile again at every shift. For a tile of
 channels 8..11, and `before = after = 1`:
 
-    shift -1      7   8   9  10
-    shift  0      8   9  10  11
-    shift +1      9  10  11  12       Each column is the window of one channel.
+    shift -1           7   8   9  10
+    shift  0           8   9  10  11
+    shift +1           9  10  11  12
+    their sum is the
+    window of channel  8   9  10  11
 
 So each element is read once for every window that holds it, but from cache.
 """

@@ -1,16 +1,17 @@
 """LRN for NCHW: a thread moves along the channels of its pixels, and carries the window in registers.
 
 In NCHW a channel's pixels are adjacent, so each load of one channel coalesces, and all of a pixel's channels
-arrive in the same thread. The window is a Python tuple with one tile for each channel. Sliding it is slicing
-the tuple, in loops that are unrolled at compile time.
+arrive in the same thread. The window is a tuple of slices (see `__init__.py`). It slides by appending new
+channels to the tuple and dropping the oldest, in loops that are unrolled at compile time.
 
 An iteration loads `TILE.channels` new channels before it uses any, to keep enough bytes in flight. The
 diagrams in the kernels show one that starts at channel 8, with `before = after = 1` and `TILE.channels = 4`.
 
-Where there are too few pixels to fill the GPU, a program's range of channels is cut into `SEGMENTS` equal
-*segments*, along which different threads slide at the same time. So every tile here is `[SEGMENTS, pixels]`,
-and a channel number is `[SEGMENTS, 1]`. With 60 channels in 2 segments, some threads take channels 0..29
-while the others take 30..59. Only a backward with `keep_first` has more than one segment.
+In a `keep_first` backward one program must own all channels of its pixels, and there may be too few pixels to
+fill the GPU. A program then takes fewer pixels, and cuts its channels into `SEGMENTS` equal *segments*, along
+which different threads slide at the same time. With 60 channels in 2 segments, some threads take channels
+0..29 while the others take 30..59. So a slice is `[SEGMENTS, pixels]`, and a channel number is
+`[SEGMENTS, 1]`. Every other launch has one segment.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,7 @@ import triton
 import triton.language as tl
 
 from ... import tiles
-from ...annotations import Indices, Int, Mask, Pointer, Pointers, Tile
+from ...annotations import Indices, Int, Mask, Pointer, Pointers, Slice
 from ...channel_loop import GridDivisors, GridSizes, Region, program_region
 from ...matrix import Strides
 from ...tiles import Pixels
@@ -61,7 +62,7 @@ def _cut_into_segments(region: Region, SEGMENTS: tl.constexpr) -> _Segments:
 
 
 @triton.jit
-def _load_channel(tensor: _PixelPointers, channel: Indices, channel_count: Int) -> Tile:
+def _load_channel(tensor: _PixelPointers, channel: Indices, channel_count: Int) -> Slice:
     """A channel outside the tensor, on either side, is zero."""
     pointers = tensor.in_first_channel + channel * tensor.channel_stride
     mask = tensor.mask & (channel >= 0) & (channel < channel_count)
@@ -69,7 +70,7 @@ def _load_channel(tensor: _PixelPointers, channel: Indices, channel_count: Int) 
 
 
 @triton.jit
-def _store_channel(tensor: _PixelPointers, channel: Indices, values: Tile, mask: Mask) -> None:
+def _store_channel(tensor: _PixelPointers, channel: Indices, values: Slice, mask: Mask) -> None:
     pointers = tensor.in_first_channel + channel * tensor.channel_stride
     tl.store(pointers, values.to(pointers.dtype.element_ty), tensor.mask & mask)
 
@@ -94,9 +95,9 @@ def forward_kernel(
     """A program owns a range of channels of some pixels. It reads them and their halo once, and writes once.
 
         channel      7   8   9  10  11  12
-        xs           c   c   L   L   L   L      c: carried from the last iteration    L: loaded
+        xs           =   =   L   L   L   L      =: carried from the last iteration    L: loaded
         y                S   S   S   S          S: stored
-        next xs                      c   c
+        next xs                      =   =
 
     The loads run `after` channels ahead of the stores, and `before + after` channels are carried.
     """
@@ -157,13 +158,13 @@ def backward_kernel(
     needs the ratios up to `j + before`. So the stores lag `before + after` channels behind the loads of x:
 
         channel      6   7   8   9  10  11  12
-        xs               c   c   L   L   L   L      c: carried from the last iteration
+        xs               =   =   L   L   L   L      =: carried from the last iteration
         grads                L   L   L   L          L: loaded
-        directs          c   *   *   *   *          *: computed
-        ratios       c   c   *   *   *   *          S: stored
+        directs          =   *   *   *   *          *: computed
+        ratios       =   =   *   *   *   *          S: stored
         grad_input       S   S   S   S
 
-    For the same reason a segment needs the ratios of a halo, so the loop starts `after` channels early and
+    For the same reason a segment needs the ratios of its halo, so the loop starts `after` channels early and
     ends `before` channels late. The zeros that it carries at first go only into results that are not stored.
 
     With `keep_first` a program owns all channels. It adds up channel 0's gradient on the way, and stores it

@@ -1,12 +1,13 @@
 """Softmax's two kernels. A program owns all channels of its pixels, so programs never communicate.
 
-    forward.py, backward.py   Each has one kernel with two algorithms: in registers, and in two passes.
+    forward.py, backward.py   Each has one kernel with two algorithms: in registers, and in two sweeps.
     grid.py                   Which tiles of pixels a program takes.
     operands.py               Loads and stores tiles, in the usual way or by the flat path.
-    flat.py                   The flat path, for channels_last with a few channels that do not vectorize.
+    flat.py                   The flat path, for dense channels_last tensors of up to 32 channels, where
+                              the count is no multiple of 8.
 
 `grad` is the gradient of the output. `X`, `Y`, `GRAD` and `GRAD_INPUT` are the `Access` of the tensor of that
-name, `TILE` is a `TileSpec`, and `VARIANT` is a `SoftmaxVariant`.
+name, `TILE` is a `TileSpec`, and `ALGORITHM` is a `SoftmaxAlgorithm`.
 """
 
 from .backward import backward_kernel

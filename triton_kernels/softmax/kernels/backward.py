@@ -22,52 +22,52 @@ def _gradient_in_registers(
     grad_input: SoftmaxOperand,
     channel_count: Int,
     TILE: tl.constexpr,
-    VARIANT: tl.constexpr,
+    ALGORITHM: tl.constexpr,
     GRAD: tl.constexpr,
     Y: tl.constexpr,
     GRAD_INPUT: tl.constexpr,
 ) -> None:
     """Load all channels of both inputs, as tuples of tiles, and keep them until the result is stored."""
-    TILE_COUNT: tl.constexpr = VARIANT.register_tiles
+    TILE_COUNT: tl.constexpr = ALGORITHM.register_tiles
     products = tiles.zeros(y.pointer, TILE.channels, TILE.pixels)
     channel_tiles = ()
     for i in tl.static_range(TILE_COUNT):
         channel_tiles += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
-    grads = [load(grad, channels, TILE, VARIANT, GRAD) for channels in channel_tiles]
-    ys = [load(y, channels, TILE, VARIANT, Y) for channels in channel_tiles]
+    grads = [load(grad, channels, TILE, ALGORITHM, GRAD) for channels in channel_tiles]
+    ys = [load(y, channels, TILE, ALGORITHM, Y) for channels in channel_tiles]
 
     for i in tl.static_range(TILE_COUNT):
         products += grads[i] * ys[i]
     dot = tl.sum(products, 0)[None, :]
 
     for i in tl.static_range(TILE_COUNT):
-        store(grad_input, channel_tiles[i], ys[i] * (grads[i] - dot), TILE, VARIANT, GRAD_INPUT)
+        store(grad_input, channel_tiles[i], ys[i] * (grads[i] - dot), TILE, ALGORITHM, GRAD_INPUT)
 
 
 @triton.jit
-def _gradient_in_two_passes(
+def _gradient_in_two_sweeps(
     grad: SoftmaxOperand,
     y: SoftmaxOperand,
     grad_input: SoftmaxOperand,
     channel_count: Int,
     TILE: tl.constexpr,
-    VARIANT: tl.constexpr,
+    ALGORITHM: tl.constexpr,
     GRAD: tl.constexpr,
     Y: tl.constexpr,
     GRAD_INPUT: tl.constexpr,
 ) -> None:
-    """Find `dot` in one pass over both inputs, and write the result in a second."""
+    """Find `dot` in one sweep over both inputs, and write the result in a second."""
     products = tiles.zeros(y.pointer, TILE.channels, TILE.pixels)
     for tile_start in range(0, channel_count, TILE.channels):
         channels = tiles.channels_at(tile_start, channel_count, TILE)
-        products += load(grad, channels, TILE, VARIANT, GRAD) * load(y, channels, TILE, VARIANT, Y)
+        products += load(grad, channels, TILE, ALGORITHM, GRAD) * load(y, channels, TILE, ALGORITHM, Y)
     dot = tl.sum(products, 0)[None, :]
 
     for tile_start in range(0, channel_count, TILE.channels):
         channels = tiles.channels_at(tile_start, channel_count, TILE)
-        centred = load(grad, channels, TILE, VARIANT, GRAD) - dot
-        result = load(y, channels, TILE, VARIANT, Y) * centred
-        store(grad_input, channels, result, TILE, VARIANT, GRAD_INPUT)
+        centred = load(grad, channels, TILE, ALGORITHM, GRAD) - dot
+        result = load(y, channels, TILE, ALGORITHM, Y) * centred
+        store(grad_input, channels, result, TILE, ALGORITHM, GRAD_INPUT)
 
 
 @triton.jit
@@ -81,13 +81,13 @@ def backward_kernel(
     y_strides: Strides,
     grad_input_strides: Strides,
     TILE: tl.constexpr,
-    VARIANT: tl.constexpr,
+    ALGORITHM: tl.constexpr,
     GRAD: tl.constexpr,
     Y: tl.constexpr,
     GRAD_INPUT: tl.constexpr,
 ) -> None:
     """A program owns all channels of some pixels. It reads them once if they fit in registers, else twice."""
-    program = program_tiles(sizes, TILE, VARIANT)
+    program = program_tiles(sizes, TILE, ALGORITHM)
     channel_count = program.channel_count
     plane_size = unspecialized.decode_divisor(plane_size, TILE.int64_offsets)
     # `disable_licm`: values that the compiler hoisted out of the loop would occupy registers throughout.
@@ -98,7 +98,7 @@ def backward_kernel(
         grad = operand(grad_pointer, grad_strides, at, TILE)
         y = operand(y_pointer, y_strides, at, TILE, default_strides=grad_strides)
         grad_input = operand(grad_input_pointer, grad_input_strides, at, TILE, default_strides=grad_strides)
-        if VARIANT.register_tiles > 0:
-            _gradient_in_registers(grad, y, grad_input, channel_count, TILE, VARIANT, GRAD, Y, GRAD_INPUT)
+        if ALGORITHM.register_tiles > 0:
+            _gradient_in_registers(grad, y, grad_input, channel_count, TILE, ALGORITHM, GRAD, Y, GRAD_INPUT)
         else:
-            _gradient_in_two_passes(grad, y, grad_input, channel_count, TILE, VARIANT, GRAD, Y, GRAD_INPUT)
+            _gradient_in_two_sweeps(grad, y, grad_input, channel_count, TILE, ALGORITHM, GRAD, Y, GRAD_INPUT)

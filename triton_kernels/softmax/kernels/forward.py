@@ -1,7 +1,8 @@
 """Softmax's forward: `y = exp(x - peak) / sum(exp(x - peak))`, where `peak` is the pixel's largest value.
 
-Channels beyond the last are loaded as -inf, so that they add nothing to the sum. The load itself supplies
-that value. A `tl.where` on each load's result would make ptxas wait for one load before it issues the next.
+Channels beyond the last are loaded as -inf, so that they add nothing to the sum. Normally the masked load
+itself supplies that value, because a `tl.where` on each load's result would make ptxas wait for one load
+before it issues the next. The flat path has only one tile, and does use `tl.where`, after rearranging it.
 
 NaN needs no care. Whatever the maximum makes of it, it gets into the sum, as does the NaN of `inf - inf`. The
 whole pixel is then NaN, as in torch.
@@ -24,8 +25,9 @@ from .operands import PixelTile, SoftmaxOperand, load, operand, store
 def _weight(score: Tile, peak: Tile, y_pointer: Pointer) -> Tile:
     """Return `exp(score - peak)`, or 256 times that for a half output. The sum then cancels the 256."""
     if y_pointer.dtype.element_ty.primitive_bitwidth == 16:
-        # `tl.exp2` takes three instructions fewer than `tl.exp`, but gives 0 for results below 2^-126.
-        # bfloat16 goes down to 2^-133, and adding 8 to the exponent keeps all of that range.
+        # This is two instructions, a multiply-add and `tl.exp2`, where `tl.exp` is five. But `tl.exp2` gives
+        # 0 for results below 2^-126. bfloat16 goes down to 2^-133, and adding 8 to the exponent keeps all of
+        # that range.
         weight = tl.exp2((score - peak) * tiles.LOG2_E + 8)
     else:
         weight = tl.exp(score - peak)
@@ -38,7 +40,7 @@ def _softmax_in_registers(
     y: SoftmaxOperand,
     channel_count: Int,
     TILE: tl.constexpr,
-    VARIANT: tl.constexpr,
+    ALGORITHM: tl.constexpr,
     X: tl.constexpr,
     Y: tl.constexpr,
 ) -> None:
@@ -46,11 +48,11 @@ def _softmax_in_registers(
 
     The maximum and the sum first combine the tiles element by element, so each needs only one reduction.
     """
-    TILE_COUNT: tl.constexpr = VARIANT.register_tiles
+    TILE_COUNT: tl.constexpr = ALGORITHM.register_tiles
     channel_tiles = ()
     for i in tl.static_range(TILE_COUNT):
         channel_tiles += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
-    scores = [load(x, channels, TILE, VARIANT, X, other=float("-inf")) for channels in channel_tiles]
+    scores = [load(x, channels, TILE, ALGORITHM, X, other=float("-inf")) for channels in channel_tiles]
 
     highest = scores[0]
     for i in tl.static_range(1, TILE_COUNT):
@@ -58,8 +60,9 @@ def _softmax_in_registers(
     peak = tl.max(highest, 0)[None, :]
 
     weights = [_weight(score, peak, y.pointer) for score in scores]
-    if VARIANT.flat_channels > 0:
-        # There is one tile. Its padding is zero already, but the compiler must know that to skip the work.
+    if ALGORITHM.flat_channels > 0:
+        # There is one tile, padded to a power of two of channels. The padding's weights are `exp(-inf)`,
+        # which is zero already. Setting them to a constant zero lets the compiler skip their `exp`.
         channels = Channels(*channel_tiles[0])
         weights = [tl.where(channels.mask[:, None], weights[0], 0.0)]
     total = weights[0]
@@ -68,23 +71,23 @@ def _softmax_in_registers(
     scale = (1 / tl.sum(total, 0))[None, :]
 
     for i in tl.static_range(TILE_COUNT):
-        store(y, channel_tiles[i], weights[i] * scale, TILE, VARIANT, Y)
+        store(y, channel_tiles[i], weights[i] * scale, TILE, ALGORITHM, Y)
 
 
 @triton.jit
-def _softmax_online(
+def _softmax_in_two_sweeps(
     x: SoftmaxOperand,
     y: SoftmaxOperand,
     channel_count: Int,
     TILE: tl.constexpr,
-    VARIANT: tl.constexpr,
+    ALGORITHM: tl.constexpr,
     X: tl.constexpr,
     Y: tl.constexpr,
 ) -> None:
-    """Find the maximum and the sum together in one pass over x, and write the result in a second.
+    """Find the maximum and the sum together in one sweep over x, and write the result in a second.
 
-    Each element of the tile keeps the `highest` score that it has seen, and the `total` of
-    `exp(score - highest)` so far. A new highest score rescales the total, and adds its own `exp(0)`:
+    This is "online" softmax. Each element of the tile keeps the `highest` score that it has seen, and the
+    `total` of `exp(score - highest)` so far. A new highest score rescales the total, and adds its `exp(0)`:
 
         score     highest   total
         1         1         1
@@ -97,7 +100,7 @@ def _softmax_online(
     highest = total - float("inf")
     for tile_start in range(0, channel_count, TILE.channels):
         channels = tiles.channels_at(tile_start, channel_count, TILE)
-        score = load(x, channels, TILE, VARIANT, X, other=float("-inf"))
+        score = load(x, channels, TILE, ALGORITHM, X, other=float("-inf"))
         is_new_highest = score > highest
         # A score of -inf adds nothing. If `highest` is -inf too, their difference would be NaN.
         decay = tl.where(score == float("-inf"), 0.0, tl.exp(-tl.abs(score - highest)))
@@ -110,8 +113,8 @@ def _softmax_online(
 
     for tile_start in range(0, channel_count, TILE.channels):
         channels = tiles.channels_at(tile_start, channel_count, TILE)
-        weight = tl.exp(load(x, channels, TILE, VARIANT, X) - peak)
-        store(y, channels, weight * scale, TILE, VARIANT, Y)
+        weight = tl.exp(load(x, channels, TILE, ALGORITHM, X) - peak)
+        store(y, channels, weight * scale, TILE, ALGORITHM, Y)
 
 
 @triton.jit
@@ -123,12 +126,12 @@ def forward_kernel(
     x_strides: Strides,
     y_strides: Strides,
     TILE: tl.constexpr,
-    VARIANT: tl.constexpr,
+    ALGORITHM: tl.constexpr,
     X: tl.constexpr,
     Y: tl.constexpr,
 ) -> None:
     """A program owns all channels of some pixels. It reads them once if they fit in registers, else twice."""
-    program = program_tiles(sizes, TILE, VARIANT)
+    program = program_tiles(sizes, TILE, ALGORITHM)
     plane_size = unspecialized.decode_divisor(plane_size, TILE.int64_offsets)
     # `disable_licm`: values that the compiler hoisted out of the loop would occupy registers throughout.
     for iteration in tl.range(0, program.iterations, disable_licm=True):
@@ -137,7 +140,7 @@ def forward_kernel(
         at = PixelTile(pixels, tile_index, program.pixel_count)
         x = operand(x_pointer, x_strides, at, TILE)
         y = operand(y_pointer, y_strides, at, TILE, default_strides=x_strides)
-        if VARIANT.register_tiles > 0:
-            _softmax_in_registers(x, y, program.channel_count, TILE, VARIANT, X, Y)
+        if ALGORITHM.register_tiles > 0:
+            _softmax_in_registers(x, y, program.channel_count, TILE, ALGORITHM, X, Y)
         else:
-            _softmax_online(x, y, program.channel_count, TILE, VARIANT, X, Y)
+            _softmax_in_two_sweeps(x, y, program.channel_count, TILE, ALGORITHM, X, Y)

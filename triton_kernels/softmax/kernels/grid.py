@@ -23,13 +23,13 @@ class ProgramTiles(NamedTuple):
 
 
 @triton.jit
-def program_tiles(sizes: SoftmaxSizes, TILE: tl.constexpr, VARIANT: tl.constexpr) -> ProgramTiles:
+def program_tiles(sizes: SoftmaxSizes, TILE: tl.constexpr, ALGORITHM: tl.constexpr) -> ProgramTiles:
     sizes = SoftmaxSizes(*unspecialized.decode_ints(sizes, TILE.int64_offsets))
     channel_count = sizes.channel_count
-    if VARIANT.flat_channels > 0:
+    if ALGORITHM.flat_channels > 0:
         # With a constant count, the compiler drops the work on the tile's rows beyond the last channel.
-        channel_count = tl.full((), VARIANT.flat_channels, channel_count.dtype)
+        channel_count = tl.full((), ALGORITHM.flat_channels, channel_count.dtype)
     first_tile = tl.program_id(0).to(sizes.iterations.dtype) * sizes.iterations
     # With a constant 1 the kernel's loop vanishes, and so do the registers that it would hold on to.
-    iterations = tl.minimum(sizes.iterations, sizes.pixel_tiles - first_tile) if VARIANT.loops else 1
+    iterations = tl.minimum(sizes.iterations, sizes.pixel_tiles - first_tile) if ALGORITHM.loops else 1
     return ProgramTiles(first_tile, iterations, channel_count, sizes.pixel_count)

@@ -1,6 +1,6 @@
 """Loads and stores for softmax's algorithms, which need not know whether a tensor takes the flat path.
 
-In the flat variant only the channels_last tensors take it. Beside them, an NCHW one is accessed as usual.
+Only channels_last tensors ever take it. An NCHW tensor in the same launch is accessed as usual.
 """
 
 from typing import NamedTuple
@@ -46,15 +46,17 @@ def load(
     tensor: SoftmaxOperand,
     channels: Channels,
     TILE: tl.constexpr,
-    VARIANT: tl.constexpr,
+    ALGORITHM: tl.constexpr,
     ACCESS: tl.constexpr,
     other: Tile = 0.0,
 ) -> Tile:
     """Load a tile in the accumulator type, with `other` beyond the last channel."""
     pointer, strides, at = tensor
-    channels = Channels(*channels)  # Triton 3.6 drops the fields' names inside a tuple of tiles.
-    if VARIANT.flat_channels > 0 and ACCESS.contiguous_axis == tiles.CHANNELS:
-        tile = flat.load(pointer, at.tile_index, at.pixel_count, other, TILE, C=VARIANT.flat_channels)
+    channels = Channels(
+        *channels
+    )  # Triton 3.6 drops the fields' names inside a tuple that was grown with `+=`.
+    if ALGORITHM.flat_channels > 0 and ACCESS.contiguous_axis == tiles.CHANNELS:
+        tile = flat.load(pointer, at.tile_index, at.pixel_count, other, TILE, C=ALGORITHM.flat_channels)
     else:
         tile = tiles.to_accumulator(tiles.load_raw(pointer, strides, channels, at.pixels, ACCESS, other))
     return tile
@@ -66,12 +68,12 @@ def store(
     channels: Channels,
     tile: Tile,
     TILE: tl.constexpr,
-    VARIANT: tl.constexpr,
+    ALGORITHM: tl.constexpr,
     ACCESS: tl.constexpr,
 ) -> None:
     pointer, strides, at = tensor
     channels = Channels(*channels)
-    if VARIANT.flat_channels > 0 and ACCESS.contiguous_axis == tiles.CHANNELS:
-        flat.store(pointer, at.tile_index, at.pixel_count, tile, TILE, C=VARIANT.flat_channels)
+    if ALGORITHM.flat_channels > 0 and ACCESS.contiguous_axis == tiles.CHANNELS:
+        flat.store(pointer, at.tile_index, at.pixel_count, tile, TILE, C=ALGORITHM.flat_channels)
     else:
         tiles.store(pointer, strides, channels, at.pixels, tile, ACCESS)

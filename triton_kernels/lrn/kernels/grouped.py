@@ -1,4 +1,7 @@
-"""LRN for channels_last and for mixed layouts: a thread loads 8 channels of a pixel, and a halo around them.
+"""LRN in any layout: a thread loads a group of 8 channels of a pixel, and the group's halo.
+
+It is the usual kernel if any tensor is channels_last. NCHW takes it where the sliding window does not serve:
+for windows of 8 to 17 channels, and for a `keep_first` backward with too few pixels to occupy the SMs.
 
 A *group* is 8 consecutive channels of one pixel, starting at a multiple of 8. In a half type and
 channels_last, that is one 16-byte vector. The windows of a group extend into the groups on either side, which
@@ -9,18 +12,18 @@ owns channels 16..23 has:
                  tile shifted by -8          tile                        tile shifted by +8
     loaded        8  9 10 11 12 13 14 15  |  16 17 18 19 20 21 22 23  |  24 25 26 27 28 29 30 31
     kept as xs                     14 15     16 17 18 19 20 21 22 23     24 25
-                                   halo      the group                   halo
 
-Triton cannot index into a tile. So each tile is split into a Python tuple of 8 smaller ones, of shape
-`[groups, pixels]`: the first holds every group's first channel, and so on. The code then reads as if it were
-written for one thread, with `xs[i]` for a register.
+Its group is 16..23, and its halo is 14, 15, 24 and 25.
+
+Each loaded tile is split into 8 slices (see `__init__.py`) of shape `[groups, pixels]`. The first holds every
+group's first channel, and so on.
 """
 
 import triton
 import triton.language as tl
 
 from ... import tiles
-from ...annotations import Indices, Int, Mask, Pointer, Tile, Tiles
+from ...annotations import Indices, Int, Mask, Pointer, Slices, Tile
 from ...channel_loop import GridDivisors, GridSizes, program_region
 from ...matrix import Strides
 from . import formulas
@@ -30,8 +33,8 @@ GROUP = tl.constexpr(8)
 
 
 @triton.jit
-def _split_groups(tile: Tile, TILE: tl.constexpr) -> Tiles:
-    """Split `[channels, pixels]` into 8 tiles of `[groups, pixels]`. Tile `i` is `tile[i::8]`.
+def _split_groups(tile: Tile, TILE: tl.constexpr) -> Slices:
+    """Split `[channels, pixels]` into 8 slices of `[groups, pixels]`. Slice `i` is `tile[i::8]`.
 
     `split` only halves a last axis of length 2. So the position within a group becomes three such axes, one
     for each of its bits, and the lowest bit is split off first.
@@ -49,7 +52,7 @@ def _split_groups(tile: Tile, TILE: tl.constexpr) -> Tiles:
 
 
 @triton.jit
-def _join_groups(at: Tiles, TILE: tl.constexpr) -> Tile:
+def _join_groups(at: Slices, TILE: tl.constexpr) -> Tile:
     """The inverse of `_split_groups`."""
     even = tl.join(tl.join(at[0], at[4]), tl.join(at[2], at[6]))
     odd = tl.join(tl.join(at[1], at[5]), tl.join(at[3], at[7]))
@@ -65,10 +68,10 @@ def _load_with_halo(
     ACCESS: tl.constexpr,
     BEFORE: tl.constexpr,
     AFTER: tl.constexpr,
-) -> Tiles:
-    """Return `BEFORE + 8 + AFTER` tiles of `[groups, pixels]`: each group's channels, with their halo."""
+) -> Slices:
+    """Return `BEFORE + 8 + AFTER` slices of `[groups, pixels]`: each group's channels, with their halo."""
     # Where channels are adjacent, shifts are whole groups, which keeps the vectors aligned. Elsewhere any
-    # shift will do, and that saves a load: shifts of -2 and +6 give a halo of 2 on both sides.
+    # shift will do, and that saves a load: shifts of -2 and +6 give 2 extra channels on each side.
     ALIGNMENT: tl.constexpr = GROUP if ACCESS.contiguous_axis == tiles.CHANNELS else 1
     LOADED_BEFORE: tl.constexpr = (BEFORE + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
     loaded = ()
@@ -150,8 +153,8 @@ def backward_kernel(
 ) -> None:
     """A program owns a range of channels of some pixels. It reads x and grad once from DRAM, and writes once.
 
-    A group's gradients need a halo of ratios, which its thread computes for itself. Each of those ratios
-    needs its own window of x, so the halo of x is twice as long. With `before = after = 2`:
+    A group's gradients also need the ratios of its halo, which its thread computes for itself. Each of those
+    ratios needs its own window of x, so the halo of x is twice as long. With `before = after = 2`:
 
         xs                         12 13 14 15 | 16 .. 23 | 24 25 26 27
         grads, directs, ratios           14 15 | 16 .. 23 | 24 25
@@ -199,7 +202,7 @@ def backward_kernel(
                 ratio = tl.where(group_start + offset // V * V < channel_count, ratio, 0.0)
             directs += (direct,)
             ratios += (ratio,)
-            if WINDOW.keep_first and offset >= 0 and offset < GROUP:  # The halo is counted by its own groups.
+            if WINDOW.keep_first and offset >= 0 and offset < GROUP:  # Other groups count the halo's ratios.
                 updated_extra_ratios += tl.where(past_first, ratio, 0.0)
         extra_ratios = tl.where(group_start < channel_count, updated_extra_ratios, extra_ratios)
 
