@@ -37,16 +37,25 @@ _UNALIGNED = f"do not start at multiples of {VECTOR_BYTES} bytes"
 # The keys are stored in `Finding.rule`.
 RULES = {
     "bytes": f"Inputs from 8 MB: bytes are within {MAX_BYTES_OVER_FLOOR - 1:.0%} of the floor",
-    "width": f"Inputs from 8 MB: images are loaded and stored {VECTOR_BYTES} bytes at a time",
+    "width": f"Inputs from 8 MB: large tensors are loaded and stored {VECTOR_BYTES} bytes at a time",
     "programs": "Launches from 2 MB: at least half of the SMs have a program",
     "waves": f"Launches from 2 MB: a last, partly filled wave costs under {MAX_LAST_WAVE_COST:.0%}",
-    "sectors": f"Launches from 2 MB: a block uses {MIN_SECTOR_USE:.0%} of the image sectors that it touches",
+    "sectors": (
+        f"Launches from 2 MB: in each large tensor, a block uses {MIN_SECTOR_USE:.0%} of the bytes of the "
+        "sectors that it touches"
+    ),
     "lines": f"Launches from 2 MB: at most {MAX_LINES_OVER_IDEAL} times the fewest cache-line look-ups",
     "instructions": f"Launches from 2 MB: at most {MAX_INSTRUCTIONS_PER_BYTE} instructions per byte",
     "waits": "Launches from 2 MB: a tile's loads are issued together",
     "banks": f"Launches from 2 MB: at most {MAX_BANK_CONFLICTS} bank conflicts for every 128 bytes moved",
-    "round trips": "No long chain of round trips to memory",
-    "launches": "No more launches than the floor allows",
+    "round trips": (
+        f"A launch waits for memory at most {FREE_ROUND_TRIPS} times in a row, plus twice for every "
+        f"{H100_CARD.round_trip_bytes / 1e6} MB that it moves on an H100"
+    ),
+    "launches": (
+        "One launch for a pass, but up to 2 for pooling and for batch norm's backward in eval, and up to 3 "
+        "for batch norm in training"
+    ),
     "torch ops": "No hidden copy, cast or zero-fill",
     "spills": "No register spills",
     "atomics": "No float atomics",  # This is never a finding: the emulator refuses them, and the audit stops.

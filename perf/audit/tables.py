@@ -18,7 +18,8 @@ _LEGEND = f"""\
   the bytes of one access (*width*), the fraction of the touched sectors that is used, the cache lines looked
   up as a multiple of the fewest possible, bank conflicts for every 128 bytes moved, a program's round trips,
   and instructions per byte. Moves do not count as instructions, and what the assembler makes of the rest is
-  not seen. Width and sectors are those of the worst *image*: a tensor about as large as the input or output.
+  not seen. Width and sectors are those of the worst *large tensor*: one about the size of the input or
+  the output.
 - **Modelled**: bytes. Each tensor argument counts as read or written once, so a single launch that reads
   batch norm's input twice comes out below the floor. Eager's bytes are a lower bound, from its ops'
   arguments."""
@@ -123,7 +124,7 @@ def variants(audit: Audit, aligned: bool = False) -> str:
         (scenario, MAX_VARIANTS, *(cell(counts.get(backend)) for backend in audit.backends))
         for scenario, counts in audit.variants.items()
     ]
-    return table(("Kernel variants to compile", "At most", *audit.backends), lines, aligned)
+    return table(("Kernel variants to compile", "Target", *audit.backends), lines, aligned)
 
 
 def failed_byte_checks(audit: Audit) -> list[str]:

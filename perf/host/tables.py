@@ -15,8 +15,8 @@ LIMITS = {
 }
 
 LEGEND = """\
-**Measured on a CPU, and no GPU time.** Each figure is our host time divided by stock's in the same run, so
-lower is better. It covers forward and backward in bfloat16 and channels_last, through the real launch path;
+**Timed on a CPU, not on a GPU.** Each figure is our host time divided by stock's in the same run, so lower
+is better. It covers forward and backward in bfloat16 and channels_last, through the real launch path;
 inference is the forward pass alone. The driver is a stub whose calls are free, so both sides lack the
 few microseconds that a real driver takes for each launch. The models' convolutions only allocate."""
 
@@ -45,7 +45,7 @@ def summary(ratios: Sequence[Ratio], aligned: bool = False) -> str:
         (name, LIMITS.get(group), *(cell(line[column], group) for column in columns))
         for (name, group), line in lines.items()
     ]
-    return table(("Host time / stock's", "At most", *columns), rows, aligned)
+    return table(("Host time / stock's", "Target", *columns), rows, aligned)
 
 
 def every_case(ratios: Sequence[Ratio], aligned: bool = False) -> str:

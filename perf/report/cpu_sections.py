@@ -57,11 +57,15 @@ def traffic(audit: Audit, output: Output) -> list[str]:
         return []
     return [
         "## Memory traffic",
-        "**Modelled from shapes, and no time.** These layers are bound by memory, so what they can save is "
-        "bytes moved. The table has the change in bytes from eager to ours, over forward and backward, for "
-        "inputs of 8 MB and more: the geometric mean of the workloads, and their range. Eager's bytes are "
-        "a lower bound, because copies, zero-fills and further passes inside one of its ops are not seen.",
+        "**Modelled, not timed.** These layers are bound by memory, so what they can save is bytes moved. "
+        "The table has the change in bytes from eager to ours, over forward and backward, for inputs of 8 MB "
+        "and more: the geometric mean of the workloads, and their range.",
         table(("Bytes moved, against eager", *audit.backends), lines),
+        "Eager's bytes are a lower bound. They come from the arguments and results of its ops, so they leave "
+        "out what happens inside an op. Stock softmax sweeps over its inputs several times, and first copies "
+        "a channels_last tensor. Stock padding and pooling zero-fill the gradient in backward, and then add "
+        "to it with atomics. The speed targets of these layers count on avoiding that work, so they can be "
+        "well above 1x where this table shows 0%. Only a timing can tell whether they are met.",
         "The *floor* is what a pass has to read and write if nothing stays in cache. Each dot is one pass "
         "of one workload in one layout.",
         output.picture("audit-bytes", plots.traffic(audit.passes)),
@@ -83,7 +87,8 @@ def memory(models: Sequence[SavedMemory]) -> list[str]:
         "## Memory kept for backward",
         "**Counted from shapes.** These are the tensors that autograd holds after a forward pass, and not "
         "the peak on a GPU. Stock keeps a second tensor for each activation other than ReLU, which our "
-        "kernels recompute. So a model that has only ReLU saves nothing.",
+        "kernels recompute. So a model that has only ReLU saves next to nothing. It can even grow a little, "
+        "as ResNet-50 does, because each fused add with ReLU keeps a mask of one bit for every element.",
         table(("Model", "Input", "Stock (MB)", "Fused (MB)", "Change"), lines),
     ]
 
@@ -120,31 +125,45 @@ def first_use(first_uses: Sequence[FirstUse]) -> list[str]:
 def targets_without_gpu(results: StoredResults, output: Output) -> list[str]:
     blocks = ["## Targets that need no GPU"]
     if audit := results.audit:
-        counts = ", and ".join(
-            f"{len(audit.passes_on(backend)) + audit.model_passes.get(backend, 0)} on {backend}"
-            for backend in audit.backends
-        )
-        blocks.append(
-            "A kernel can move few bytes and still be slow, so the audit holds every launch against "
-            "limits. One pass over a limit misses the target. What a miss costs in time is not known. A "
-            "pass is the forward or backward direction of one workload in one layout, and the audit covers "
-            f"{counts}. [The audit's page]({_audit_page(audit, output)}) has the reason for each miss, and "
-            "the figures of each workload."
-        )
+        blocks += [
+            "A kernel can move few bytes and still be slow, so the audit checks every launch against limits. "
+            "A *pass* is the forward or backward direction of one workload in one layout. A target counts as "
+            "missed if even a single pass breaks its limit. What a miss costs in time is not known. "
+            f"[The audit's page]({_audit_page(audit, output)}) has the reason for each miss, and the figures "
+            "of each workload.",
+            _audit_scope(audit),
+            "A *large tensor* is one about the size of the input or the output. *Prevented by alignment* "
+            "means that its pixels, rows or planes do not start at multiples of 16 bytes, or are read "
+            "shifted. That does not count as a miss.",
+        ]
     return [*blocks, targets.table_without_gpu(targets.without_gpu(audit, results.host.ratios))]
+
+
+def listed(audit: Audit, field: str) -> str:
+    """Return the distinct values that this field has in the audit's passes, such as "nhwc, nchw"."""
+    return ", ".join(dict.fromkeys(getattr(audited, field) for audited in audit.passes))
+
+
+def _audit_scope(audit: Audit) -> str:
+    counts = []
+    for backend in audit.backends:
+        own, of_models = audit.passes_on(backend), audit.model_passes.get(backend, 0)
+        batch_norms = of_models + sum(audited.group.endswith("BN") for audited in own)
+        counts.append(f"On {backend} it has {len(own) + of_models} passes, {batch_norms} of them batch norm.")
+    return (
+        f"**The audit covers only an H100, in {listed(audit, 'dtype')}.** {' '.join(counts)} Its compilers "
+        f"are {listed(audit, 'compiler')}. The verdicts say nothing of other cards, dtypes or compilers. For "
+        "example, `CrossMapLRN2d`'s NCHW forward is known to spill 16 bytes on sm_100 under Triton 3.6."
+    )
 
 
 def _audit_page(audit: Audit, output: Output) -> str:
     """Write the page with all the audit's figures, and return its address."""
-
-    def listed(name: str) -> str:
-        return ", ".join(dict.fromkeys(getattr(audited, name) for audited in audit.passes))
-
     workloads = len({audited.workload for audited in audit.passes})
     blocks = [
         f"**No figure on this page is a time, and none comes from a GPU.** {workloads} workloads were "
-        f"planned and compiled at full size for an H100. Dtypes: {listed('dtype')}. Layouts: "
-        f"{listed('layout')}. Compilers: {listed('compiler')}.",
+        f"planned and compiled at full size for an H100. Dtypes: {listed(audit, 'dtype')}. Layouts: "
+        f"{listed(audit, 'layout')}. Compilers: {listed(audit, 'compiler')}.",
         audit_tables.legend(audit),
         audit_tables.byte_checks(audit),
         "## Rules",

@@ -130,6 +130,8 @@ def _targets(results: StoredResults) -> _Line:
     result = f"{targets.tally(known)}."
     if missed := [target.topic for target in known if target.status == targets.MISSED]:
         result += f" Missed by some cases: {', '.join(missed)}."
+    if results.audit:
+        result += f" Kernels were audited only for an H100, in {cpu_sections.listed(results.audit, 'dtype')}."
     return _Line(
         "[Targets that need no GPU](#targets-that-need-no-gpu)", "counted, modelled or timed on a CPU", result
     )

@@ -158,7 +158,11 @@ def without_gpu(audit: audit_records.Audit | None, ratios: Sequence[Ratio]) -> l
         Target(text, [_rule(audit, rule, backend) for backend in BACKENDS], _RULE_TOPICS.get(rule, rule))
         for rule, text in RULES.items()
     ]
-    text = f"At most {audit_tables.MAX_VARIANTS} kernel variants for a model, or added by new image sizes"
+    max_variants = audit_tables.MAX_VARIANTS
+    text = (
+        f"A model's step compiles at most {max_variants} kernel variants. Running it at other image sizes "
+        f"adds at most {max_variants} more"
+    )
     targets.append(Target(text, [_variants(audit, backend) for backend in BACKENDS], "kernel variants"))
     for group, limit in host_tables.LIMITS.items():
         subject = "a fused training step" if group == MODEL else group
@@ -171,6 +175,10 @@ def without_gpu(audit: audit_records.Audit | None, ratios: Sequence[Ratio]) -> l
     return targets
 
 
+def _passes(count: int) -> str:
+    return f"{count} {'pass' if count == 1 else 'passes'}"
+
+
 def _rule(audit: audit_records.Audit, rule: str, backend: str) -> Verdict:
     every_pass = [*audit.passes_on(backend), *audit.model_misses.get(backend, ())]
     counts = audit_tables.count_verdicts(rule, every_pass)
@@ -178,9 +186,9 @@ def _rule(audit: audit_records.Audit, rule: str, backend: str) -> Verdict:
         return Verdict(UNMEASURED)
     # The target on access widths applies only where alignment allows, so the other verdicts are no misses.
     missed = counts.pop(audit_records.MISSED, 0)
-    others = "".join(f"; {verdict} in {count}" for verdict, count in sorted(counts.items()))
+    others = "".join(f"; {verdict} in {_passes(count)}" for verdict, count in sorted(counts.items()))
     if missed:
-        return Verdict(MISSED, f" in {missed} {'pass' if missed == 1 else 'passes'}{others}")
+        return Verdict(MISSED, f" in {_passes(missed)}{others}")
     return Verdict(MET, others)
 
 

@@ -83,7 +83,7 @@ def test_without_gpu_rows_it_shows_the_audit_and_says_so(stored, tmp_path):
 def test_host_times_are_shown_as_cpu_times_and_a_groups_worst_case_decides(stored, tmp_path):
     page = report(stored, tmp_path).page
     for expected in (
-        "Measured on a CPU, and no GPU time",
+        "Timed on a CPU, not on a GPU",
         "| made_up_net | 1.3 | 1.25 | - |",
         "| fused BN | 1.2 | - | 1.00, highest 2.00 (missed) |",
         "| made_up_net | triton | torch 0 | 2 | 3.0 | 5.0 |",
