@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-# Loads that each SM must have outstanding to keep DRAM busy. An H100 moves 12.5 KB per SM during one load.
+# The bytes that each SM must have requested, and not yet received, to keep DRAM busy. During one load's wait
+# an H100 moves 12.5 KB per SM: 3.0 TB/s * 0.55 us / 132 SMs. The rest is margin.
 BYTES_IN_FLIGHT = 14_000
 RESERVED_SHARED_BYTES = 1024  # The driver takes this much shared memory for each resident block.
 

@@ -1,6 +1,10 @@
 """Batch norm on Triton, fused with an optional residual add and activation.
 
-Read the files in this order:
+Start with `../__init__.py`, which explains how every op is laid out, and `../matrix.py`, which describes
+tensors. A *plane* is one channel of one image: H x W elements. A *pass* is forward or backward, and a *sweep*
+is one trip over x, of which training makes two in each pass.
+
+Then read the files in this order:
 
     views.py       the four ways to see a tensor as a matrix in which each column belongs to one channel
     tiling.py      how that matrix is divided into tiles and among programs

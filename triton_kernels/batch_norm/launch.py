@@ -67,7 +67,7 @@ def batch_norm_forward(
         write_output(plan.normalize, running_mean=running.mean, running_var=running.var, momentum=0.0)
         return relu_mask
 
-    if plan.single_launch:  # a small layer
+    if plan.single_launch:
         write_output(
             plan.single_launch,
             running_mean=running.mean,
@@ -78,9 +78,9 @@ def batch_norm_forward(
         return relu_mask
 
     assert plan.moments is not None and stats is not None
-    first_pass = functools.partial(launch, x=x, counter=running.counter)
-    partials = _reduce(schedule, plan.moments, first_pass, fields=_FORWARD_FIELDS, stats=stats)
-    # The first pass has raised the counter. A cumulative average reads it, and has no other momentum.
+    first_sweep = functools.partial(launch, x=x, counter=running.counter)
+    partials = _reduce(schedule, plan.moments, first_sweep, fields=_FORWARD_FIELDS, stats=stats)
+    # The first sweep has incremented the counter. A cumulative average reads it, and has no other momentum.
     running_averages = dict(
         running_mean=running.mean,
         running_var=running.var,
@@ -110,8 +110,8 @@ def batch_norm_backward(
 ) -> None:
     like_x = saved.x or grads.input or grads.residual  # A frozen layer may not have kept x.
     assert like_x is not None
-    two_passes = training and grads.input is not None
-    needs_means = two_passes or all_reduce is not None
+    two_sweeps = training and grads.input is not None
+    needs_means = two_sweeps or all_reduce is not None
     tensors = grad_output, saved.x, saved.gate, epilogue.residual, grads.input, grads.residual
     plan = plan_backward(
         Layouts.of(like_x, grad_output=grad_output, residual=epilogue.residual),
@@ -119,52 +119,52 @@ def batch_norm_backward(
         tensor_count=sum(tensor is not None and tensor.shape == like_x.shape for tensor in tensors),
         training=training,
         needs_sums=needs_means or grads.weight is not None or grads.bias is not None,
-        two_passes=two_passes,
+        two_sweeps=two_sweeps,
         reads_residual=epilogue.residual is not None,
         writes_grad_residual=grads.residual is not None,
         across_processes=all_reduce is not None,
     )
 
     launch = functools.partial(_launch, schedule)
-    any_pass = functools.partial(
+    any_sweep = functools.partial(
         launch, x=saved.x, stats=saved.stats, weight=affine.weight, slope=epilogue.slope
     )
     from_grad_output = functools.partial(
-        any_pass,
+        any_sweep,
         grad_output=grad_output,
         gate=saved.gate,
         bias=affine.bias,
         residual=epilogue.residual,
         ACTIVATION=epilogue.activation,
     )
-    first_pass = functools.partial(from_grad_output, grad_residual=grads.residual)
+    first_sweep = functools.partial(from_grad_output, grad_residual=grads.residual)
     if grads.residual is None:
-        second_pass = from_grad_output
-    else:  # The residual's gradient has already been through the activation, so the second pass starts there.
-        second_pass = functools.partial(any_pass, grad_output=grads.residual)
+        second_sweep = from_grad_output
+    else:  # The residual's gradient is already through the activation, so the second sweep starts from it.
+        second_sweep = functools.partial(any_sweep, grad_output=grads.residual)
     parameter_grads = dict(grad_weight=grads.weight, grad_bias=grads.bias)
 
-    if plan.single_launch:  # a small layer
-        first_pass(plan.single_launch, grad_input=grads.input, TWO_PASSES=two_passes, **parameter_grads)
+    if plan.single_launch:
+        first_sweep(plan.single_launch, grad_input=grads.input, TWO_SWEEPS=two_sweeps, **parameter_grads)
 
     elif plan.sums is None:  # no sums needed
-        first_pass(plan.gradient, grad_input=grads.input)
+        first_sweep(plan.gradient, grad_input=grads.input)
 
     elif plan.finish_sums is None:  # training
-        partials = _reduce(schedule, plan.sums, first_pass, fields=_BACKWARD_FIELDS, stats=saved.stats)
-        second_pass(plan.gradient, earlier_partials=partials, grad_input=grads.input, **parameter_grads)
+        partials = _reduce(schedule, plan.sums, first_sweep, fields=_BACKWARD_FIELDS, stats=saved.stats)
+        second_sweep(plan.gradient, earlier_partials=partials, grad_input=grads.input, **parameter_grads)
 
-    else:  # training across processes, or evaluation
+    else:  # training across processes, training without grad_input, or evaluation
         channels = like_x.shape[1]
         partials_shape = _BACKWARD_FIELDS, plan.sums.partial_count * channels
         partials, means = schedule.scratch(saved.stats.dtype, partials_shape, (_BACKWARD_FIELDS, channels))
         wanted_means = means if needs_means else None
-        first_pass(plan.sums.launch, partials=partials, grad_input=None if two_passes else grads.input)
+        first_sweep(plan.sums.launch, partials=partials, grad_input=None if two_sweeps else grads.input)
         launch(plan.finish_sums, partials=partials, stats=saved.stats, means=wanted_means, **parameter_grads)
         if all_reduce is not None:
             all_reduce(means)
-        if two_passes:
-            second_pass(plan.gradient, means=means, grad_input=grads.input)
+        if two_sweeps:
+            second_sweep(plan.gradient, means=means, grad_input=grads.input)
 
 
 def _launch(schedule: Schedule, plan: Launch | None, **arguments: Any) -> None:
@@ -173,9 +173,9 @@ def _launch(schedule: Schedule, plan: Launch | None, **arguments: Any) -> None:
 
 
 def _reduce(
-    schedule: Schedule, plan: Reduction, first_pass: Callable[..., None], *, fields: int, stats: Buffer
+    schedule: Schedule, plan: Reduction, first_sweep: Callable[..., None], *, fields: int, stats: Buffer
 ) -> Buffer:
-    """Allocate partials, have `first_pass` fill them, and merge them if the plan says so.
+    """Allocate partials, have `first_sweep` fill them, and merge them if the plan says so.
 
     Return the partials that are left. They have the dtype and the channels of `stats`.
     """
@@ -183,9 +183,9 @@ def _reduce(
     shape = fields, plan.partial_count * channels
     if plan.merge is None:
         partials = schedule.empty(shape, stats.dtype)
-        first_pass(plan.launch, partials=partials)
+        first_sweep(plan.launch, partials=partials)
         return partials
     partials, merged = schedule.scratch(stats.dtype, shape, (fields, plan.merge.merged_count * channels))
-    first_pass(plan.launch, partials=partials)
+    first_sweep(plan.launch, partials=partials)
     _launch(schedule, plan.merge.launch, partials=partials, merged=merged)
     return merged

@@ -2,29 +2,30 @@
 
     forward
       evaluation                      normalize
-      training, small layer           single_launch_forward
-      training                        moments, [merge], normalize
-      training, across processes      moments, [merge], all-gather, join, normalize
+      training, single-launch layer   single_launch_forward
+      training                        moments, [merge_moments], normalize
+      training, across processes      moments, [merge_moments], all-gather, join, normalize
 
     backward
       no sums needed                  gradient
-      small layer                     single_launch_backward
-      training                        gradient (sums), [sum], gradient (grad_input)
-      training, across processes      gradient (sums), sum, all-reduce, gradient (grad_input)
-      evaluation                      gradient (sums and grad_input), sum
+      single-launch layer             single_launch_backward
+      training                        gradient (sums), [merge_sums], gradient (grad_input)
+      training, across processes      gradient (sums), merge_sums, all-reduce, gradient (grad_input)
+      training, without grad_input    gradient (sums), merge_sums, and across processes an all-reduce
+      evaluation                      gradient (sums and grad_input), merge_sums
 
-"Across processes" is SyncBatchNorm. Training reads its input twice: a first pass sums each channel, and a
+"Across processes" is SyncBatchNorm. Training reads its input twice: a first sweep sums each channel, and a
 second applies the result. The first leaves several partials of each channel (see `tiling.py`). If they are
-few, every program of the second pass merges those of its own channels. Otherwise the launch in brackets runs
-first, and reduces them to few. "Few" is the second pass's `StripTile.max_partials`, from 8 to 128. For
+few, every program of the second sweep merges those of its own channels. Otherwise the launch in brackets runs
+first, and reduces them to few. "Few" is the second sweep's `StripTile.max_partials`, from 8 to 128. For
 bfloat16 `[64, 64, 56, 56]` on an H100:
 
     NCHW            moments leaves 7 partials, and normalize can take 128: two launches
-    channels_last   moments leaves 523, and normalize can take 32: merge reduces them to 5, so three launches
+    channels_last   moments leaves 523, and normalize can take 32: merge_moments leaves 5, so three launches
 
-A layer is small if `single_launch_tiling` says so. Even then, it takes several launches across processes, and
-so does forward with a cumulative average (`momentum=None`). Backward needs sums for the parameters' gradients
-and, in training, for `grad_input`. Training without `grad_input` has no second pass, and ends with `sum`.
+`single_launch_tiling` decides which layers are single-launch. It is not asked across processes, nor in
+forward with a cumulative average (`momentum=None`). Backward needs sums for the parameters' gradients and, in
+training, for `grad_input`.
 """
 
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ from .tiling import (
     single_launch_tiling,
     split_tiling,
 )
-from .views import PADDED_COLUMN_MAJOR, Layouts
+from .views import PADDED_COLUMN_MAJOR, PADDED_ROW_MAJOR, Layouts
 
 # The tile that merges partials: a 32-byte sector of channels, and eight partials for each thread.
 _MERGE_CHANNELS, _MERGE_PARTIALS, _MERGE_WARPS = 8, 128, 4
@@ -58,7 +59,7 @@ class Merge(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """A pass that writes partials, and the launch that merges them if they are too many."""
+    """A sweep that writes partials, and the launch that merges them if they are too many."""
 
     launch: Launch
     partial_count: int  # of each channel
@@ -97,26 +98,28 @@ def plan_forward(
     across_processes: bool,
 ) -> ForwardPlan:
     """`tensor_count` is how many tensors of x's size forward reads or writes."""
-    # A cumulative average reads the batch counter in many programs, so an earlier launch has to raise it.
+    # A cumulative average reads the batch counter in many programs, so an earlier launch must increment it.
     if training and not cumulative_average and not across_processes:
         if tiling := single_launch_tiling(layouts, gpu, tensor_count=tensor_count):
             launch = _strip_launch(kernels.single_launch_forward_kernel, tiling)
-            return ForwardPlan(tiling.owns_mask_bytes, single_launch=launch)
+            return ForwardPlan(can_write_mask=tiling.vectorized, single_launch=launch)
 
     output = split_tiling(layouts, NORMALIZE_LOOP, gpu)
     if not training:
-        return ForwardPlan(output.owns_mask_bytes, normalize=_strip_launch(kernels.normalize_kernel, output))
+        return ForwardPlan(
+            can_write_mask=output.vectorized, normalize=_strip_launch(kernels.normalize_kernel, output)
+        )
 
     summing = split_tiling(layouts.only_x(), MOMENTS_LOOP, gpu)
     max_partials = 1 if across_processes else output.tile.max_partials  # Each process contributes one.
     moments = Reduction(
         _strip_launch(kernels.moments_kernel, summing, partial_count=summing.partial_count),
         summing.partial_count,
-        _merge_if_needed(kernels.merge_kernel, summing, max_partials),
+        _merge_if_needed(kernels.merge_moments_kernel, summing, max_partials),
     )
     left_to_merge = 0 if across_processes else moments.final_count
     normalize = _strip_launch(kernels.normalize_kernel, output, partial_count=left_to_merge)
-    return ForwardPlan(output.owns_mask_bytes, moments=moments, normalize=normalize)
+    return ForwardPlan(can_write_mask=output.vectorized, moments=moments, normalize=normalize)
 
 
 def plan_join(channels: int, processes: int) -> Launch:
@@ -131,12 +134,12 @@ def plan_backward(
     tensor_count: int,
     training: bool,
     needs_sums: bool,
-    two_passes: bool,
+    two_sweeps: bool,
     reads_residual: bool,
     writes_grad_residual: bool,
     across_processes: bool,
 ) -> BackwardPlan:
-    """`two_passes` says that `grad_input` is wanted and depends on the sums, as it does in training."""
+    """`two_sweeps` says that `grad_input` is wanted and depends on the sums, as it does in training."""
     # A third input takes registers, and so does writing grad_input while summing, as evaluation does.
     more_registers = layouts.itemsize > 2 and (reads_residual or not training)
     gradient_kernel = kernels.gradient_kernel
@@ -150,25 +153,27 @@ def plan_backward(
 
     summing = split_tiling(layouts, GRADIENT_SUMS_LOOP, gpu)
     count = summing.partial_count
-    first_pass = _strip_launch(gradient_kernel, summing, partial_count=count, more_registers=more_registers)
-    finish_sums = _merge(kernels.sum_kernel, layouts.x.channels, count).launch
-    if not two_passes:
-        return BackwardPlan(sums=Reduction(first_pass, count), finish_sums=finish_sums)
+    first_sweep = _strip_launch(gradient_kernel, summing, partial_count=count, more_registers=more_registers)
+    finish_sums = _merge(kernels.merge_sums_kernel, layouts.x.channels, count).launch
+    if not two_sweeps:
+        return BackwardPlan(sums=Reduction(first_sweep, count), finish_sums=finish_sums)
 
-    if writes_grad_residual:  # The second pass then reads only that and x, and both have x's strides.
+    if writes_grad_residual:  # The second sweep then reads only that and x, and both have x's strides.
         layouts, more_registers = layouts.only_x(), False
     output = split_tiling(layouts, GRADIENT_LOOP, gpu)
     if across_processes:
-        second_pass = _strip_launch(gradient_kernel, output, more_registers=more_registers)
-        return BackwardPlan(sums=Reduction(first_pass, count), finish_sums=finish_sums, gradient=second_pass)
+        second_sweep = _strip_launch(gradient_kernel, output, more_registers=more_registers)
+        return BackwardPlan(
+            sums=Reduction(first_sweep, count), finish_sums=finish_sums, gradient=second_sweep
+        )
 
     sums = Reduction(
-        first_pass, count, _merge_if_needed(kernels.sum_kernel, summing, output.tile.max_partials)
+        first_sweep, count, _merge_if_needed(kernels.merge_sums_kernel, summing, output.tile.max_partials)
     )
-    second_pass = _strip_launch(
+    second_sweep = _strip_launch(
         gradient_kernel, output, partial_count=sums.final_count, more_registers=more_registers
     )
-    return BackwardPlan(sums=sums, gradient=second_pass)
+    return BackwardPlan(sums=sums, gradient=second_sweep)
 
 
 def _merge_if_needed(kernel: Any, summing: Tiling, max_partials: int) -> Merge | None:
@@ -212,10 +217,11 @@ def _strip_launch(
         columns_per_channel=tiling.columns_per_channel,
         columns_per_strip=tiling.columns_per_strip,
     )
+    channel_width = view.vectors_per_plane if view.kind == PADDED_ROW_MAJOR else view.channel_width
     divisors = StripDivisors(
         strips_across=Divisor.of(tiling.strips_across),
         channel_count=Divisor.of(x.channels),
-        channel_width=Divisor.of(view.channel_width),
+        channel_width=Divisor.of(channel_width),
         rows_per_image=Divisor.of(
             view.rows // x.images if view.kind == PADDED_COLUMN_MAJOR else x.plane_size
         ),
@@ -232,7 +238,8 @@ def _strip_launch(
         RESIDUAL_ACCESS=residual and _coarse_access(residual),
     )
     # With no limit, ptxas may take a few more registers, and fewer programs than planned would fit on an SM.
-    fits_128 = tiling.owns_mask_bytes and not (tile.ragged or view.others.strided or more_registers)
+    # So the simplest vectorized variants, which are known to fit in 128, are held to that.
+    fits_128 = tiling.vectorized and not (tile.ragged or view.others.strided or more_registers)
     return Launch.of(
         kernel,
         programs=tiling.programs,

@@ -1,8 +1,8 @@
 """Divides a view's matrix among programs, and chooses their tile.
 
-A program owns a *strip*: one tile's width of columns, and a range of rows. It loops down its strip tile by
-tile. The strips that lie side by side, and so have the same rows, form a *split*. This is how an H100 sums
-bfloat16 channels_last `[64, 2048, 7, 7]`, with tiles of 64 columns and 32 rows:
+A program owns a *strip*: as many of the view's columns as fit in one tile, and a range of rows. It loops down
+its strip tile by tile. The strips that lie side by side, and so have the same rows, form a *split*. This is
+how an H100 sums bfloat16 channels_last `[64, 2048, 7, 7]`, with tiles of 64 columns and 32 rows:
 
                  columns 0..63   64..127            1984..2047
                 +-------------+------------+- ... -+-------------+
@@ -13,12 +13,15 @@ bfloat16 channels_last `[64, 2048, 7, 7]`, with tiles of 64 columns and 32 rows:
     split 12    | program 384 |            |       | program 415 |   rows 3072..3135: the last is shorter
                 +-------------+------------+- ... -+-------------+
 
-No program sees a whole channel. Each writes a *partial* for each of its columns, which is that column's sums
-over the strip's rows, and a later launch merges them. A channel has `splits * columns per channel` partials:
-13 here. `kernels/partials.py` has their layout.
+With several splits, no program sees a whole channel. Each writes a *partial* for each of its columns, which
+is that column's sums over the strip's rows, and a later launch merges them. A channel has
+`splits * columns per channel` partials: 13 here. `kernels/partials.py` has their layout.
+
+In PADDED_ROW_MAJOR, each of a strip's columns is a whole padded plane. `views.py` has a table of its units.
 
 `split_tiling` makes enough splits to fill the GPU. `single_launch_tiling` makes just one, so that a program
-owns whole channels and needs no partials.
+owns whole channels and needs no partials. A *single-launch layer* is one that gets such a tiling. Most are
+*latency-bound*: they move fewer bytes than `Gpu.saturation_bytes`, so their time goes into waiting for loads.
 """
 
 from typing import NamedTuple
@@ -41,13 +44,20 @@ from .views import (
     vectorized_view,
 )
 
-_WARPS = 4  # Every thread repeats the program's set-up, so small layers cannot afford more.
-# Each column of a strip costs 24 bytes of partials, written and read. With this many rows that is 5% of the
-# traffic.
+# The warps of a program in `split_tiling`. Every thread repeats the program's set-up, so more warps would
+# cost too much where strips are short.
+_WARPS = 4
+# A single launch cannot split the rows. It takes a larger tile instead, with this many warps or double that.
+_SINGLE_LAUNCH_WARPS = 8
+# The rows that a view needs for partials to be cheap. In forward, a column's partial is three float32
+# values, written and then read: 24 bytes. Each of its elements is read twice and written once: 6 bytes in a
+# half type. With 80 rows, the partial adds 24 / (80 * 6) = 5%. The limit applies only to the rows of the
+# whole view, and not to those of a strip, so with several splits the partials may add more.
 _MIN_ROWS = 80
 _MIN_UTILIZATION = 0.85  # the fraction of the tiles' elements that should lie inside the matrix
-# A single launch loops twice, and each iteration waits for memory. A second launch is faster than a loop of
-# more tiles than this, or than more rows than this if each row is a separate cache line to look up.
+# Use a single launch only for strips of at most 4 tiles and, in ROW_MAJOR, 2,048 rows. It loops over its
+# strip twice, and each iteration waits for memory. In ROW_MAJOR each row is also a separate cache line to
+# look up. Beyond these limits, two launches are faster.
 _SINGLE_LAUNCH_MAX_TILES, _SINGLE_LAUNCH_MAX_ROWS = 4, 2048
 # A launch that merges partials takes about as long as this many more iterations of the loop that sums.
 _MERGE_LAUNCH_ITERATIONS = 3
@@ -58,16 +68,16 @@ class Loop(NamedTuple):
 
     sums: bool  # whether it sums the columns, and so writes partials
     tiles_per_iteration: int
-    half_tile_scale: int  # Tiles of a half type have this many times the usual rows.
+    half_dtype_row_multiplier: int  # In float16 and bfloat16, a tile has this many times the usual rows.
     min_iterations: int  # for a program, so that its set-up stays under about half of its instructions
 
 
 # The forward kernels read one tensor where the backward ones read two. To keep as many bytes in flight, they
 # load two tiles at once, or a larger one.
-MOMENTS_LOOP = Loop(sums=True, tiles_per_iteration=2, half_tile_scale=1, min_iterations=2)
-NORMALIZE_LOOP = Loop(sums=False, tiles_per_iteration=1, half_tile_scale=2, min_iterations=2)
-GRADIENT_SUMS_LOOP = Loop(sums=True, tiles_per_iteration=1, half_tile_scale=1, min_iterations=4)
-GRADIENT_LOOP = Loop(sums=False, tiles_per_iteration=1, half_tile_scale=1, min_iterations=3)
+MOMENTS_LOOP = Loop(sums=True, tiles_per_iteration=2, half_dtype_row_multiplier=1, min_iterations=2)
+NORMALIZE_LOOP = Loop(sums=False, tiles_per_iteration=1, half_dtype_row_multiplier=2, min_iterations=2)
+GRADIENT_SUMS_LOOP = Loop(sums=True, tiles_per_iteration=1, half_dtype_row_multiplier=1, min_iterations=4)
+GRADIENT_LOOP = Loop(sums=False, tiles_per_iteration=1, half_dtype_row_multiplier=1, min_iterations=3)
 
 
 class Tiling(NamedTuple):
@@ -75,18 +85,21 @@ class Tiling(NamedTuple):
 
     layouts: Layouts
     view: View
-    tile_columns: int
+    tile_columns: int  # in elements, in every view
     tile_rows: int
     warps: int
     tiles_per_strip: int = 1
 
     @property
+    def planes_per_strip(self) -> int:
+        """Only for PADDED_ROW_MAJOR. A tile 1,024 elements across holds 18 padded 7x7 planes of 56."""
+        planes_in_tile = self.tile_columns // (VECTOR * self.view.vectors_per_plane)
+        return min(planes_in_tile, self._factor_count - 1)  # One entry is for the channel after the last.
+
+    @property
     def columns_per_strip(self) -> int:
-        if self.view.kind != PADDED_ROW_MAJOR:
-            return self.tile_columns
-        # This view counts in planes. 1,024 columns hold 18 padded 7x7 planes, and the other 16 stay empty.
-        planes_in_tile = self.tile_columns // (VECTOR * self.view.channel_width)
-        return min(planes_in_tile, self._factor_count - 1)
+        """In the unit of `View.columns`."""
+        return self.planes_per_strip if self.view.kind == PADDED_ROW_MAJOR else self.tile_columns
 
     @property
     def strips_across(self) -> int:
@@ -110,16 +123,16 @@ class Tiling(NamedTuple):
         return self.splits * self.columns_per_channel
 
     @property
-    def owns_mask_bytes(self) -> bool:
-        """Whether the eight elements of each byte of the ReLU mask fall in one tile."""
+    def vectorized(self) -> bool:
+        """Whether tiles are made of whole vectors of x. Only then can a launch write the ReLU mask."""
         tile = self.tile
-        return (tile.column_vector if tile.contiguous_rows else tile.row_vector) == VECTOR
+        return (tile.vector_along_row if tile.contiguous_rows else tile.vector_down_column) == VECTOR
 
     @property
     def tile(self) -> StripTile:
         """The kernel's compile-time argument."""
         x, view = self.layouts.x, self.view
-        # Claim a factor of an axis only if x, or another input, is contiguous along it and so can vectorize.
+        # Promise a multiple of 8 along an axis only if x, or another input, is contiguous along that axis.
         other_axes = {other.access.contiguous_axis for other in view.others.strided}
         vectors_along_rows = view.kind == PADDED_ROW_MAJOR or (
             view.columns % VECTOR == 0 and (view.kind == ROW_MAJOR or CHANNELS in other_axes)
@@ -139,8 +152,8 @@ class Tiling(NamedTuple):
             rows=self.tile_rows,
             factor_count=self._factor_count,
             max_plane_vectors=self._max_plane_vectors,
-            column_vector=VECTOR if vectors_along_rows else 1,
-            row_vector=VECTOR if vectors_down_columns else 1,
+            vector_along_row=VECTOR if vectors_along_rows else 1,
+            vector_down_column=VECTOR if vectors_down_columns else 1,
             channel_vector=VECTOR if vectors_of_channels else 1,
             max_partials=min(max(loaded_at_once // self._factor_count, 8), 128),
             ragged=may_overrun and self.layouts.numel % VECTOR != 0,
@@ -152,13 +165,13 @@ class Tiling(NamedTuple):
         """There are only two bounds, to keep the compiled variants few."""
         if self.view.kind != PADDED_ROW_MAJOR:
             return 0
-        return 8 if self.view.channel_width <= 8 else SMALL_PLANE // VECTOR
+        return 8 if self.view.vectors_per_plane <= 8 else SMALL_PLANE // VECTOR
 
     @property
     def _factor_count(self) -> int:
         """A power of two. A strip of a padded view also needs the factors of the channel after its last."""
         if self.view.kind == PADDED_ROW_MAJOR:
-            return 32 if self.view.channel_width <= 8 else 16
+            return 32 if self.view.vectors_per_plane <= 8 else 16
         return 2 * self.tile_columns if self.view.kind == PADDED_COLUMN_MAJOR else self.tile_columns
 
 
@@ -166,8 +179,8 @@ def single_launch_tiling(layouts: Layouts, gpu: Gpu, *, tensor_count: int) -> Ti
     """Give each program whole channels, or return None if splitting them over two launches is faster.
 
     `tensor_count` is how many tensors of x's size the launch would read or write. The strips must be short,
-    and one of these must hold: the layer is too small to saturate DRAM, it has too few rows to pay for
-    partials, or its strips happen to make one efficient wave.
+    and one of these must hold: the layer is latency-bound, it has too few rows to pay for partials, or its
+    strips happen to make one efficient wave.
     """
     x = layouts.x
     latency_bound = tensor_count * layouts.numel * layouts.itemsize < gpu.saturation_bytes
@@ -181,19 +194,20 @@ def single_launch_tiling(layouts: Layouts, gpu: Gpu, *, tensor_count: int) -> Ti
         return tiling
 
     if view.kind == ROW_MAJOR:
-        vectorized = x.channels % VECTOR == 0
+        efficient_accesses = x.channels % VECTOR == 0
     else:
-        vectorized = x.plane_size % VECTOR == 0 and x.plane_size >= LINE_ELEMENTS
+        # A column is contiguous in memory only within a plane, so a plane should fill at least a cache line.
+        efficient_accesses = x.plane_size % VECTOR == 0 and x.plane_size >= LINE_ELEMENTS
     full_tiles = view.rows >= _MIN_UTILIZATION * tiling.tiles_per_strip * tiling.tile_rows
     one_wave = gpu.sm_count / 2 <= tiling.programs <= gpu.sm_count * (RESIDENT_WARPS // tiling.warps)
-    return tiling if vectorized and full_tiles and one_wave else None
+    return tiling if efficient_accesses and full_tiles and one_wave else None
 
 
 def _whole_channel_tiling(layouts: Layouts, *, latency_bound: bool) -> Tiling:
-    view, elements, warps = simple_view(layouts), tile_elements(layouts.itemsize), 2 * _WARPS
+    view, elements, warps = simple_view(layouts), tile_elements(layouts.itemsize), _SINGLE_LAUNCH_WARPS
     if view.kind == COLUMN_MAJOR:
-        # A tile has 1, 8 or 64 columns. Fewer columns make more programs, so a small layer takes them
-        # even if its tiles are then mostly empty.
+        # A tile has 1, 8 or 64 columns. Fewer columns make more programs, so a latency-bound layer takes
+        # them even if its tiles are then mostly empty.
         rows = best_tile_length(
             view.rows,
             (elements, elements // 8, elements // 64),
@@ -219,10 +233,11 @@ def split_tiling(layouts: Layouts, loop: Loop, gpu: Gpu) -> Tiling:
     Two launches over one tensor may get different tilings, and even different views. They can, because
     partials are stored by channel, and the ReLU mask by offset in x.
     """
+    # A loop that writes no partials can do with fewer rows. That it is half as many is only a tuned choice.
     view = vectorized_view(layouts, min_rows=_MIN_ROWS if loop.sums else _MIN_ROWS // 2)
     elements = tile_elements(layouts.itemsize) // 2  # That function's tile is for 8 warps.
     columns = _tile_columns(layouts, view, elements)
-    rows = max(elements // columns, 1) * (loop.half_tile_scale if layouts.itemsize == 2 else 1)
+    rows = max(elements // columns, 1) * (loop.half_dtype_row_multiplier if layouts.itemsize == 2 else 1)
     tiling = Tiling(layouts, view, tile_columns=columns, tile_rows=rows, warps=_WARPS)
 
     # Sums cost more to set up if each column has to work out its channel, and more to take if they must mask
@@ -241,6 +256,9 @@ def split_tiling(layouts: Layouts, loop: Loop, gpu: Gpu) -> Tiling:
 
     # Slightly longer strips may leave so few partials that the next kernel can merge them itself. That saves
     # a launch. It must leave programs for half of the SMs, or at least as many programs as before.
+    # The limit here is an estimate: it is this tile's `max_partials`, while `plan.py` decides by the next
+    # kernel's. They can differ. For bfloat16 NCHW `[72, 1024, 3, 3]` they are 16 and 8, so its 9 partials
+    # look few enough here, and still take a merging launch.
     max_splits = tiling.tile.max_partials // tiling.columns_per_channel
     if loop.sums and max_splits > 0:
         more_iterations = cdiv(column_iterations, max_splits)

@@ -4,16 +4,20 @@ In such a *view*, batch norm is simple: sum down the columns, then scale and shi
 is to do so with vectors, which are aligned groups of 8 elements (16 bytes of a half type), whatever the
 layout and the sizes. That takes four kinds of view. Below, `c1` is an element of channel 1.
 
+Mind the orientation. `../matrix.py` describes a tensor as `[channels, pixels]`, with channels as rows, but a
+view has them as columns. A tile in registers is indexed `[column, row]`, so there channels come first again.
+
 ROW_MAJOR: memory runs along the rows. The matrix is the tensor's memory, cut into rows of equal length.
 
     channels_last [64, 64, 56, 56]       c0 c1 ... c63       a row is one pixel:
                                          c0 c1 ... c63       200,704 rows of 64 columns
 
     Rows of 27 channels would not start on a vector. So a row takes several pixels, and each channel has
-    several columns. The last row may then be short.
+    several columns. 8 pixels would make a row of whole vectors. 64 make it whole 128-byte cache lines, which
+    is preferred if it leaves plenty of rows. The last row may be short.
 
-    channels_last [64, 27, 56, 56]       c0 ... c26 c0 ... c26 ...       a row is 64 pixels:
-                                         c0 ... c26 c0 ... c26 ...       3,136 rows of 1,728 columns
+    channels_last [32, 27, 56, 56]       c0 ... c26 c0 ... c26 ...       a row is 64 pixels:
+                                         c0 ... c26 c0 ... c26 ...       1,568 rows of 1,728 columns
 
     NCHW with tiny planes is seen in the same way, with one or several images in a row.
 
@@ -52,26 +56,36 @@ PADDED_COLUMN_MAJOR: as COLUMN_MAJOR, with padded planes. The padding is in diff
                                          :  :      :     |  67,712 rows of 256 columns
 
 PADDED_ROW_MAJOR: a row is one image, made of its padded planes. It is for small planes. If an image is a
-    whole number of vectors, the padding is in the same columns of every row. So the kernel can sum it along
-    with the rest, and drop those columns once, after its loop.
+    whole number of vectors, the padding has the same positions in every row. So the kernel can sum it along
+    with the rest, and drop those elements once, after its loop.
 
     NCHW [64, 512, 7, 7]                 [56 of c0] [56 of c1] ... [56 of c511]      a row is one image:
                                          [56 of c0] [56 of c1] ... [56 of c511]      64 rows of 512 planes
 
-    This view counts its columns in whole planes, so the example has 512. A tile's columns are still elements.
+    In the other views, a column is one element wide. Here a column of the view is a whole padded plane, while
+    a column of a tile is still one element. So there are three units. For the example, in bfloat16:
 
-`vectorized_view` takes the first line that applies:
+    unit      what is counted in it                                  example
+    plane     `columns` of a `View` or a `Strip`                     512
+              `planes_per_strip`, and the partials of a strip        18
+    vector    `vectors_per_plane`                                    7
+              the sums that a program has after its loop             128, of which 18 * 7 = 126 are used
+    element   `columns` of a tile                                    1,024, of which 126 * 8 = 1,008 are used
 
-    channels_last, or 1x1 planes                                                      ROW_MAJOR
-    NCHW, H*W < 24, with enough images to make `min_rows` rows                        ROW_MAJOR
-    NCHW, H*W a multiple of 8, or below 8                                             COLUMN_MAJOR
+`simple_view` has one column for each channel and one row for each pixel: ROW_MAJOR for channels_last, and
+COLUMN_MAJOR for NCHW. It suits any sizes and strides, but does not always vectorize. A single launch always
+takes it. Other launches ask `vectorized_view`, which takes the first line that applies:
+
+    channels_last or 1x1 planes, with enough rows                                     ROW_MAJOR
+    channels_last or 1x1 planes, with too few                                         `simple_view`
+    NCHW, H*W < 24, with enough rows                                                  ROW_MAJOR
+    NCHW, H*W a multiple of 8, or below 8                                             `simple_view`
     NCHW, padded planes of at most 256 elements, C*H*W a multiple of 8, and N >= 4    PADDED_ROW_MAJOR
     any other NCHW                                                                    PADDED_COLUMN_MAJOR
 
-`simple_view` has one column for each channel and one row for each pixel: ROW_MAJOR for channels_last, and
-COLUMN_MAJOR for NCHW, even where that does not vectorize. It serves small layers that take a single launch.
-It is also the fallback when the residual or the output's gradient has strides that the choice above cannot
-follow, such as those of the other layout.
+"Enough rows" means that rows of whole vectors would number at least 80, or 40 for a sweep that does not sum.
+`_MIN_ROWS` in `tiling.py` explains that. A line is also skipped if its view cannot follow the strides of the
+residual or of the output's gradient, such as those of the other layout. The last resort is `simple_view`.
 """
 
 import math
@@ -88,7 +102,8 @@ ROW_MAJOR, PADDED_ROW_MAJOR, COLUMN_MAJOR, PADDED_COLUMN_MAJOR = range(4)
 
 LINE_ELEMENTS = 64  # of a half type, in a 128-byte cache line
 _SECTOR_ELEMENTS = 16  # of a half type, in a 32-byte sector
-# Below this many elements, over a quarter of a padded plane would be padding, and ROW_MAJOR is better.
+# Planes of fewer elements prefer ROW_MAJOR. Padding wastes most on the smallest planes (3x3 is padded to 16),
+# while ROW_MAJOR's partials grow with the plane. The exact boundary is only a tuned choice.
 _TINY_PLANE = 24
 # Below this many, a tile takes neighbouring channels together, so as to use the sectors between their planes.
 SMALL_PLANE = 256
@@ -147,12 +162,13 @@ class View(NamedTuple):
     """A tensor seen as a matrix."""
 
     kind: int
-    columns: int
+    columns: int  # in elements, but in PADDED_ROW_MAJOR in planes
     rows: int
     others: OtherInputs  # restated, where necessary, in terms of this view's columns and rows
-    # How much of a row a channel takes before the next channel starts. In ROW_MAJOR it is in elements: 1 for
-    # channels_last, and 9 for 3x3 planes. In PADDED_ROW_MAJOR it is in vectors: 7 for 7x7 planes.
+    # Only for ROW_MAJOR: the adjacent elements of a row that have one channel. It is 1 for channels_last, and
+    # 9 for 3x3 planes.
     channel_width: int = 1
+    vectors_per_plane: int = 0  # only for PADDED_ROW_MAJOR: 7 for 7x7 planes, which are padded to 56
 
 
 def simple_view(layouts: Layouts) -> View:
@@ -189,7 +205,8 @@ def _row_major_view(layouts: Layouts, channel_width: int, min_rows: int) -> View
         return _one_image_per_row(layouts, channel_width, min_rows)
 
     unit_size, unit_count = x.channels * channel_width, x.pixel_count // channel_width
-    # Rows of whole cache lines are best, as long as there are plenty of them. Next are rows of whole sectors.
+    # Rows of whole cache lines are best, as long as there are plenty of them (3 is a tuned choice). Next are
+    # rows of whole sectors.
     choices = (LINE_ELEMENTS, 3 * min_rows), (_SECTOR_ELEMENTS, min_rows), (VECTOR, min_rows)
     for alignment, required_rows in choices:
         units_per_row = alignment // math.gcd(unit_size, alignment)
@@ -240,7 +257,7 @@ def _padded_view(layouts: Layouts) -> View:
             columns=x.channels,
             rows=x.images,
             others=others,
-            channel_width=padded_size // VECTOR,
+            vectors_per_plane=padded_size // VECTOR,
         )
     return View(PADDED_COLUMN_MAJOR, columns=x.channels, rows=x.images * padded_size, others=others)
 

@@ -7,6 +7,17 @@
 | `traversal.py`, `tiling.py` | Choose the walk, and then the size of a tile |
 | `kernels/forward.cu`, `kernels/backward.cu` | The kernels |
 | `launch.py`, `structs.py` | Give each launch its tensors, in the order of the kernel's struct |
+
+The Triton backend's batch norm has a similar design, with different names:
+
+| Here | In `triton_kernels/batch_norm` |
+|---|---|
+| column walk | the ROW_MAJOR view. A thread walks down a column of a row-major matrix |
+| plane walk | the COLUMN_MAJOR and PADDED_COLUMN_MAJOR views |
+| tile: all that a block owns | strip. A tile there is only what one iteration loads |
+| `column_tiles` | `strips_across` |
+| `segment_width` | `channel_width` |
+| coefficients | factors |
 """
 
 from .launch import batch_norm_backward, batch_norm_forward

@@ -31,14 +31,14 @@ def batch_norm_forward(
     want_mask: bool = False,
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> Buffer | None:
-    image_dtype = _have_image_dtype(x, running.mean, affine.weight, affine.bias)
+    has_image_dtype = _have_image_dtype(x, running.mean, affine.weight, affine.bias)
     cumulative = training and running.momentum is None and running.mean is not None
     plan = plans.forward(
         x,
         epilogue.residual,
         training=training,
         activation=epilogue.activation,
-        image_dtype=image_dtype,
+        has_image_dtype=has_image_dtype,
         cumulative=cumulative,
         distributed=all_gather is not None,
         gpu=schedule.gpu,
@@ -55,11 +55,11 @@ def batch_norm_forward(
         counter=running.counter,
         momentum=0.0 if running.momentum is None else running.momentum,
     )
-    if plan.last is None:  # FROZEN or SINGLE_LAUNCH
+    if plan.last is None:  # NO_REDUCTION or SINGLE_LAUNCH
         schedule.launch(plan.first, *images, *layer_with_running)
         return mask
 
-    # REDUCE, which also raises the counter.
+    # REDUCE, which also increments the counter.
     assert stats is not None
     partials = schedule.empty(plan.partials_shape, stats.dtype)
     schedule.launch(plan.first, *ForwardImages(x), *ForwardLayer(partials=partials, counter=running.counter))
@@ -74,7 +74,7 @@ def batch_norm_forward(
         schedule.launch(merge, *StatisticsExchange(local=local), *ForwardLayer(partials=partials))
         gathered = all_gather(local)
         merge = plans.merge_processes(
-            x, processes=gathered.shape[0], image_dtype=image_dtype, cumulative=cumulative
+            x, processes=gathered.shape[0], has_image_dtype=has_image_dtype, cumulative=cumulative
         )
     schedule.launch(merge, *StatisticsExchange(gathered=gathered), *merging_layer)
     schedule.launch(plan.last, *images, *layer)  # APPLY
@@ -105,7 +105,7 @@ def batch_norm_backward(
         training=training,
         activation=epilogue.activation,
         extra_is_output=gate_is_output,
-        image_dtype=_have_image_dtype(grad_output, affine.weight, affine.bias, grads.bias),
+        has_image_dtype=_have_image_dtype(grad_output, affine.weight, affine.bias, grads.bias),
         needs_sums=bool(grad_input_needs_sums or grads.weight or grads.bias or all_reduce),
         grad_input_needs_sums=grad_input_needs_sums,
         stores_dz=grads.residual is not None,
@@ -122,7 +122,7 @@ def batch_norm_backward(
     )
     layer = BackwardLayer(stats=saved.stats, weight=affine.weight, bias=affine.bias, slope=epilogue.slope)
     layer_with_grads = layer._replace(grad_weight=grads.weight, grad_bias=grads.bias)
-    if not plan.partials_shape:  # FROZEN or SINGLE_LAUNCH
+    if not plan.partials_shape:  # NO_REDUCTION or SINGLE_LAUNCH
         schedule.launch(plan.first, *images, *layer_with_grads)
         return
 

@@ -5,8 +5,8 @@ and variance, and backward for two sums. No block waits for another, so that tak
 
 | Case | Launches |
 |---|---|
-| Nothing to reduce, as in evaluation | FROZEN |
-| A small layer, where one block can take entire channels | SINGLE_LAUNCH |
+| Nothing to reduce, as in evaluation | NO_REDUCTION |
+| A single-launch layer, in which one block takes entire channels | SINGLE_LAUNCH |
 | Few partials for each channel | REDUCE, MERGE_AND_APPLY |
 | Many partials, or statistics that span processes | REDUCE, a merge, APPLY |
 | Backward, where only the parameters' gradients need the sums | REDUCE, a merge |
@@ -48,7 +48,7 @@ class Stage(enum.IntEnum):
     APPLY = 1  # Writes the output, from per-channel results that a merge has left.
     MERGE_AND_APPLY = 2  # Each block merges the partials of its own channels, and then writes the output.
     SINGLE_LAUNCH = 3  # Each block reduces entire channels, and then writes their output.
-    FROZEN = 4  # Writes the output, which needs no reduction.
+    NO_REDUCTION = 4  # Writes the output, which needs no reduction.
 
     @property
     def reduces(self) -> bool:
@@ -86,7 +86,9 @@ class _Kernels(NamedTuple):
             traversal.thread_channels * self.partial_values if Stage(integers.stage).reduces else 0
         )
         return Launch.of(
-            instantiate(self.file, self.tile_kernel, dense.dtype, traversal.vector_size, traversal.columns),
+            instantiate(
+                self.file, self.tile_kernel, dense.dtype, traversal.vector_size, traversal.by_columns
+            ),
             grid=tiling.grid,
             block=tiling.block,
             shared_bytes=shared_bytes(dense, tiling.block, reduced_values),
@@ -133,20 +135,20 @@ def forward(
     *,
     training: bool,
     activation: str | None,
-    image_dtype: bool,
+    has_image_dtype: bool,
     cumulative: bool,
     distributed: bool,
     gpu: Gpu,
 ) -> BatchNormPlan:
     """Plan the forward pass.
 
-    `image_dtype`: the per-channel tensors have x's dtype, and not its accumulator's.
+    `has_image_dtype`: the per-channel tensors have x's dtype, and not its accumulator's.
     `cumulative`: the momentum is one over the count of batches.
     `distributed`: the statistics span processes, so an all-gather has to come between two launches.
     """
     dense = ImageBatch.of(x)
     tensors = dense, ImageBatch.of(residual or x)
-    layer = ForwardLayerIntegers(dense.channels, image_dtype, cumulative)
+    layer = ForwardLayerIntegers(dense.channels, has_image_dtype, cumulative)
 
     def launch(tiling: Tiling, stage: Stage, partial_count: int = 0) -> Launch:
         _, residual_strides = tiling.traversal.strides
@@ -161,9 +163,11 @@ def forward(
 
     applying = split(tensors, gpu)
     if not training:
-        return BatchNormPlan(launch(applying, Stage.FROZEN), can_write_mask=applying.traversal.vectorized)
+        return BatchNormPlan(
+            launch(applying, Stage.NO_REDUCTION), can_write_mask=applying.traversal.vectorized
+        )
 
-    # For a cumulative average all blocks read the counter, so an earlier launch must have raised it.
+    # For a cumulative average all blocks read the counter, so an earlier launch must have incremented it.
     if not cumulative and not distributed:
         single = single_launch(
             tensors, gpu, tensors_moved=2 + bool(residual), max_iterations=_MAX_SINGLE_FORWARD_ITERATIONS
@@ -192,10 +196,10 @@ def forward(
     )
 
 
-def merge_processes(x: Buffer, processes: int, *, image_dtype: bool, cumulative: bool) -> Launch:
+def merge_processes(x: Buffer, processes: int, *, has_image_dtype: bool, cumulative: bool) -> Launch:
     """Plan the launch that merges the gathered statistics of all processes."""
     dense = ImageBatch.of(x)
-    layer = ForwardLayerIntegers(dense.channels, image_dtype, cumulative)
+    layer = ForwardLayerIntegers(dense.channels, has_image_dtype, cumulative)
     return _FORWARD.merge_launch(dense, partial_count=processes, layer=layer)
 
 
@@ -207,7 +211,7 @@ def backward(
     training: bool,
     activation: str | None,
     extra_is_output: bool,
-    image_dtype: bool,
+    has_image_dtype: bool,
     needs_sums: bool,
     grad_input_needs_sums: bool,
     stores_dz: bool,
@@ -224,7 +228,7 @@ def backward(
     """
     dense = ImageBatch.of(like_x)
     tensors = dense, ImageBatch.of(grad_output), ImageBatch.of(extra or like_x)
-    layer = BackwardLayerIntegers(dense.channels, image_dtype)
+    layer = BackwardLayerIntegers(dense.channels, has_image_dtype)
 
     def launch(tiling: Tiling, stage: Stage, partial_count: int = 0) -> Launch:
         _, grad_strides, extra_strides = tiling.traversal.strides
@@ -242,7 +246,7 @@ def backward(
         return _BACKWARD.tile_launch(dense, tiling, integers)
 
     if not needs_sums:
-        return BatchNormPlan(launch(split(tensors, gpu), Stage.FROZEN))
+        return BatchNormPlan(launch(split(tensors, gpu), Stage.NO_REDUCTION))
 
     if not distributed:
         single = single_launch(

@@ -111,7 +111,7 @@ class ForwardLayerIntegers(NamedTuple):
     """Mirrors the end of `ForwardLayer` in batch_norm/kernels/forward.cu."""
 
     channels: int
-    image_dtype: bool
+    has_image_dtype: bool
     cumulative: bool
 
 
@@ -129,7 +129,7 @@ class BackwardLayerIntegers(NamedTuple):
     """Mirrors the end of `BackwardLayer` in batch_norm/kernels/backward.cu."""
 
     channels: int
-    image_dtype: bool
+    has_image_dtype: bool
 
 
 class BackwardIntegers(NamedTuple):

@@ -51,7 +51,7 @@ class Tiling(NamedTuple):
 
     traversal: Traversal
     segments: int
-    block_images: int
+    block_images: int  # or rows, in the vectorized column walk
     block_pixels: int
 
     @property
@@ -64,7 +64,7 @@ class Tiling(NamedTuple):
 
     @property
     def splits(self) -> int:
-        return self.plane_pieces * cdiv(self.traversal.images, self.block_images)
+        return self.plane_pieces * cdiv(self.traversal.images_or_rows, self.block_images)
 
     @property
     def grid(self) -> int:
@@ -89,7 +89,7 @@ class Tiling(NamedTuple):
         return WalkPlan(
             channels=Divisor.of(traversal.channels),
             row_segments=traversal.row_segments,
-            images=traversal.images,
+            images=traversal.images_or_rows,
             plane_size=traversal.plane_size,
             block_images=self.block_images,
             block_pixels=self.block_pixels,
@@ -128,21 +128,21 @@ def single_launch(
 ) -> Tiling | None:
     """Return a tiling in which each block owns entire channels, if that is faster than two launches.
 
-    It is so in a small layer, whose time goes into latency and not bandwidth, and in one with very few values
-    in each channel. `tensors_moved` counts the image tensors that the pass reads or writes.
+    It is so in a latency-bound layer, which moves too few bytes to saturate DRAM, and in one with very few
+    values in each channel. `tensors_moved` counts the image tensors that the pass reads or writes.
     """
     dense = tensors[0]
-    small = tensors_moved * dense.nbytes < gpu.saturation_bytes
-    if not small and dense.pixel_count >= _MIN_SPLIT_PIXEL_COUNT:
+    latency_bound = tensors_moved * dense.nbytes < gpu.saturation_bytes
+    if not latency_bound and dense.pixel_count >= _MIN_SPLIT_PIXEL_COUNT:
         return None
     for traversal in traversals(tensors):
         traversal = traversal._replace(target_threads=MAX_THREADS)
         fits_int32 = (
-            traversal.images <= traversal.max_block_images
+            traversal.images_or_rows <= traversal.max_block_images
             and traversal.plane_size <= traversal.max_block_pixels
         )
         one_segment_per_channel = traversal.row_segments == traversal.channels
-        if not (fits_int32 and one_segment_per_channel and (small or traversal.vectorized)):
+        if not (fits_int32 and one_segment_per_channel and (latency_bound or traversal.vectorized)):
             continue
         # Try the tiles that give every SM a block, from the most segments down. Last try the tile with the
         # fewest segments, which has the most rows of threads and so the fewest iterations.
@@ -151,7 +151,10 @@ def single_launch(
         for segments in (*reversed(filling), *choices[:1]):
             if traversal.unsplit_iterations(segments) <= max_iterations:
                 return Tiling(
-                    traversal, segments, block_images=traversal.images, block_pixels=traversal.plane_size
+                    traversal,
+                    segments,
+                    block_images=traversal.images_or_rows,
+                    block_pixels=traversal.plane_size,
                 )
     return None
 
@@ -195,7 +198,7 @@ def split(
     # Tiles are whole images, which can round the number of splits down. Ask for more if that has left over
     # half of the SMs without a block.
     if 2 * tiling.grid < gpu.sm_count <= 2 * column_tiles * splits:
-        more = round_up(splits, traversal.images) if splits > traversal.images else 2 * splits
+        more = round_up(splits, traversal.images_or_rows) if splits > traversal.images_or_rows else 2 * splits
         tiling = _with_splits(traversal, segments, more)
 
     # Take fewer splits if that saves the merging launch, and adds less time than that launch would take. They
@@ -223,12 +226,11 @@ def _score_width(
     traversal: Traversal, segments: int, *, itemsize: int, min_iterations: int, gpu: Gpu
 ) -> _WidthScore:
     row_bytes = segments * traversal.segment_width * itemsize
-    used_rows = min(traversal.thread_rows(segments), traversal.images * traversal.plane_size)
+    used_rows = min(traversal.thread_rows(segments), traversal.images_or_rows * traversal.plane_size)
     efficiency = traversal.row_threads(segments) * used_rows / traversal.block(segments)
     efficiency *= traversal.row_segments / round_up(traversal.row_segments, segments)  # the last tile's waste
-    if (
-        segments < traversal.row_segments
-    ):  # The tile's rows are apart, and may use only part of what they fetch.
+    if segments < traversal.row_segments:
+        # The tile's rows are apart, and may use only part of what they fetch.
         efficiency *= min(1, row_bytes / LINE_BYTES) * row_bytes / round_up(row_bytes, SECTOR_BYTES)
 
     affordable_splits = traversal.unsplit_iterations(segments) / min_iterations
@@ -242,10 +244,10 @@ def _score_width(
 
 def _with_splits(traversal: Traversal, segments: int, splits: int) -> Tiling:
     """Return a tiling with about this many splits. At two or more per image, they are pieces of planes."""
-    if splits < 2 * traversal.images and traversal.plane_size <= traversal.max_block_pixels:
-        images = min(cdiv(traversal.images, splits), traversal.max_block_images)
+    if splits < 2 * traversal.images_or_rows and traversal.plane_size <= traversal.max_block_pixels:
+        images = min(cdiv(traversal.images_or_rows, splits), traversal.max_block_images)
         return Tiling(traversal, segments, block_images=images, block_pixels=traversal.plane_size)
-    pieces = max(1, splits // traversal.images)
+    pieces = max(1, splits // traversal.images_or_rows)
     pixels = min(cdiv(traversal.plane_size, pieces), traversal.max_block_pixels)
     if traversal.vectorized:
         pixels = round_up(pixels, MASK_BYTE_ELEMENTS)

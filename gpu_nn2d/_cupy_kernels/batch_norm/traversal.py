@@ -2,6 +2,23 @@
 
 `kernels/walk.cuh` explains both walks, and the words row, segment and access, with diagrams. Each function
 here takes all the image tensors that a launch reads. The first is dense, and also stands for those written.
+
+The first line that applies gives the walk. The examples are in bfloat16.
+
+| Tensors | Walk | Examples |
+|---|---|---|
+| Unaligned, or with strides that suit no line below | scalar | NCHW x with a channels_last residual |
+| channels_last | column | |
+| NCHW, if the plane walk is wasteful and a tile fits | column | `[256, 512, 7, 7]`, `[2, 64, 32, 32]` |
+| Any other NCHW | plane | `[64, 64, 32, 32]`, `[64, 64, 17, 17]` |
+
+The plane walk is *wasteful* if H*W is no multiple of 8, or is below 64, or if a channel has fewer than 512
+vectors: N*H*W < 4,096 in a half type. A tile of the column walk *fits* if a block has a thread for each
+vector of its row, which is 2,048 elements of a half type at most. That row must be whole planes, and a
+multiple of 8 elements, so odd planes go 8 at a time. 15x15 fits, as 8 * 225 = 1,800. 17x17 does not, as
+8 * 289 = 2,312, and so it takes the plane walk, although that is wasteful.
+
+A single launch may take a later walk, if the first cannot give each block entire channels in a short loop.
 """
 
 import math
@@ -13,8 +30,9 @@ from ..planning import MAX_THREADS, WARP, ImageBatch, Strides
 
 # Vectorized tiles start at multiples of this many elements, so that they start on a byte of the ReLU mask.
 MASK_BYTE_ELEMENTS = 8
-# Every thread repeats the set-up, which small layers cannot afford in larger blocks. A block exceeds this
-# size only for a row that needs more threads, or in a single launch.
+# The threads of a block. Every thread repeats the block's set-up, so more threads would cost too much where
+# tiles are short. A block is larger only if one row needs more threads, or in a single launch, which cannot
+# split a channel over blocks.
 _TARGET_THREADS = MAX_THREADS // 2
 # The elements that a tile may span along each axis. Their sum stays below the cap of `Strides::remaining` in
 # common/numeric.cuh, so offsets within a tile fit in 32 bits.
@@ -30,20 +48,23 @@ class Traversal(NamedTuple):
 
     For a bfloat16 tensor with N = 10 and C = 12:
 
-    | Walk | Tensor | `images` | `plane_size` | `row_segments` | `segment_width` |
+    | Walk | Tensor | `images_or_rows` | `plane_size` | `row_segments` | `segment_width` |
     |---|---|---|---|---|---|
     | Column | channels_last, 7x7 | 245 rows of 2 pixels | 1 | 24 | 1 |
     | Column | NCHW, 7x7 | 5 rows of 2 images | 1 | 24 | 49 |
     | Plane | NCHW, 56x56 | 10 | 3136 | 12 | 1 |
     | Either, scalar | any, 7x7 | 10 | 49 | 12 | 1 |
 
+    The kernels see each row of a vectorized column walk as an image of one pixel. So in that walk, every name
+    with "image" in it, such as `block_images`, refers to rows.
+
     The methods that take `segments` describe a block whose tile is that many segments across.
     """
 
-    columns: bool  # the column walk, and not the plane walk
+    by_columns: bool  # the column walk, and not the plane walk
     vector_size: int
     channels: int
-    images: int
+    images_or_rows: int
     plane_size: int
     row_segments: int
     segment_width: int
@@ -55,9 +76,14 @@ class Traversal(NamedTuple):
         return self.vector_size > 1
 
     @property
+    def tile_fits_in_a_block(self) -> bool:
+        """Whether a block has enough threads for one row of the smallest tile."""
+        return len(self.segment_choices()) > 0
+
+    @property
     def thread_channels(self) -> int:
         """The columns that one thread covers. It keeps sums or coefficients for each."""
-        return self.vector_size if self.columns else 1
+        return self.vector_size if self.by_columns else 1
 
     @property
     def max_block_images(self) -> int:
@@ -69,7 +95,7 @@ class Traversal(NamedTuple):
 
     def accesses_per_image(self, pixels: int) -> int:
         """Return the accesses that cover this many pixels of a plane, wherever the plane starts."""
-        if self.columns or not self.vectorized:
+        if self.by_columns or not self.vectorized:
             return pixels
         # Planes start at multiples of the gcd, so one of 196 elements starts 0 or 4 past a multiple of 8.
         max_misalignment = MASK_BYTE_ELEMENTS - math.gcd(self.plane_size, MASK_BYTE_ELEMENTS)
@@ -87,11 +113,13 @@ class Traversal(NamedTuple):
 
     def unsplit_iterations(self, segments: int) -> int:
         """Return the accesses of each thread if one block took these segments of the whole batch."""
-        return cdiv(self.images * self.accesses_per_image(self.plane_size), self.thread_rows(segments))
+        return cdiv(
+            self.images_or_rows * self.accesses_per_image(self.plane_size), self.thread_rows(segments)
+        )
 
     def segment_choices(self) -> range:
         """Return the numbers of segments that a tile can have. It is empty if no tile fits in a block."""
-        if not self.columns:
+        if not self.by_columns:
             return range(1, 2)
         # A vectorized tile's width is a multiple of 8 elements, which takes 8 segments of width 49.
         multiple = 1
@@ -105,10 +133,10 @@ def traversals(tensors: Sequence[ImageBatch]) -> Iterator[Traversal]:
     """Yield the traversals that suit all the tensors, best first. The last is scalar, and suits any."""
     dense = tensors[0]
     scalar = Traversal(
-        columns=dense.channels_last,
+        by_columns=dense.channels_last,
         vector_size=1,
         channels=dense.channels,
-        images=dense.images,
+        images_or_rows=dense.images,
         plane_size=dense.plane_size,
         row_segments=dense.channels,
         segment_width=1,
@@ -116,9 +144,9 @@ def traversals(tensors: Sequence[ImageBatch]) -> Iterator[Traversal]:
     )
     if all(tensor.aligned for tensor in tensors):
         if dense.channels_last or _plane_walk_is_wasteful(dense):
-            by_columns = _vectorized_column_walk(tensors)
-            if by_columns is not None and by_columns.segment_choices():
-                yield by_columns
+            column_walk = _vectorized_column_walk(tensors)
+            if column_walk is not None and column_walk.tile_fits_in_a_block:
+                yield column_walk
         if not dense.channels_last and all(_planes_line_up(tensor, dense) for tensor in tensors):
             yield scalar._replace(vector_size=dense.vector_size)
     yield scalar
@@ -163,10 +191,10 @@ def _vectorized_column_walk(tensors: Sequence[ImageBatch]) -> Traversal | None:
             return None
         matrix_strides.append(Strides(image=record_stride * row_records, channel=1, pixel=0, span=span))
     return Traversal(
-        columns=True,
+        by_columns=True,
         vector_size=dense.vector_size,
         channels=dense.channels,
-        images=cdiv(dense.numel, record_length * row_records),
+        images_or_rows=cdiv(dense.numel, record_length * row_records),
         plane_size=1,
         row_segments=dense.channels * row_records,
         segment_width=segment_width,

@@ -2,11 +2,11 @@
 
 The kernels:
 
-    moments.py         moments_kernel: forward's first pass
-    merge_moments.py   merge_kernel and join_kernel, which merge its partials
-    forward.py         normalize_kernel, which is forward's second pass, and single_launch_forward_kernel
-    backward.py        gradient_kernel, which is either pass of backward, and single_launch_backward_kernel
-    merge_sums.py      sum_kernel, which merges backward's partials
+    moments.py         moments_kernel: forward's first sweep
+    merge_moments.py   merge_moments_kernel and join_kernel, which merge its partials
+    forward.py         normalize_kernel, which is forward's second sweep, and single_launch_forward_kernel
+    backward.py        gradient_kernel, which is either sweep of backward, and single_launch_backward_kernel
+    merge_sums.py      merge_sums_kernel, which merges backward's partials
 
 Their parts. The first six hide the four views, so that the kernels are written almost without regard to them.
 
@@ -20,23 +20,23 @@ Their parts. The first six hide the four views, so that the kernels are written 
     statistics.py      the final statistics, and the running averages
     activation.py      the activations and their derivatives
 
-A tile in registers is always indexed `[column, row]`, so sums run along axis 1. `n // V * V` tells the
-compiler that V divides `n`, as `../../tiles.py` explains.
+A tile in registers is always indexed `[column, row]`, which is the transpose of the pictures in `views.py`.
+So sums run along axis 1. `n // V * V` tells the compiler that V divides `n`, as `../../tiles.py` explains.
 """
 
 from .backward import gradient_kernel, single_launch_backward_kernel
 from .forward import normalize_kernel, single_launch_forward_kernel
-from .merge_moments import join_kernel, merge_kernel
-from .merge_sums import sum_kernel
+from .merge_moments import join_kernel, merge_moments_kernel
+from .merge_sums import merge_sums_kernel
 from .moments import moments_kernel
 
 __all__ = [
     "gradient_kernel",
     "join_kernel",
-    "merge_kernel",
+    "merge_moments_kernel",
+    "merge_sums_kernel",
     "moments_kernel",
     "normalize_kernel",
     "single_launch_backward_kernel",
     "single_launch_forward_kernel",
-    "sum_kernel",
 ]

@@ -29,7 +29,10 @@ class TileLocation(NamedTuple):
 
 
 class PaddedColumns(NamedTuple):
-    """Where the columns of a PADDED_ROW_MAJOR tile lie. Offsets count from the start of an image."""
+    """Where the columns of a PADDED_ROW_MAJOR tile lie. These are single elements, unlike a strip's columns.
+
+    Offsets count from the start of an image.
+    """
 
     offsets: Indices
     plane_start: Indices  # the offset of the first real element of the column's plane
@@ -42,7 +45,7 @@ class PaddedColumns(NamedTuple):
 def padded_columns(strip: Strip, TILE: tl.constexpr, SPACING: tl.constexpr) -> PaddedColumns:
     """Locate every column of a PADDED_ROW_MAJOR tile or, with `SPACING=VECTOR`, the first of each vector.
 
-    Each plane takes `strip.channel_width` vectors of the tile, starting with the one that holds its first
+    Each plane takes `strip.vectors_per_plane` vectors of the tile, starting with the one that holds its first
     element. For 7x7 planes, in the strip that starts at channel 0:
 
         columns     0..55    56..111    112..167
@@ -51,11 +54,12 @@ def padded_columns(strip: Strip, TILE: tl.constexpr, SPACING: tl.constexpr) -> P
     """
     column = tl.arange(0, TILE.columns // SPACING) * SPACING
     vector = column // VECTOR
-    plane = vector // strip.channel_width  # counted from the strip's first
-    plane_start = (strip.first_column + plane) * strip.plane_size
-    vector_start = (plane_start // VECTOR + vector - plane * strip.channel_width) * VECTOR
+    plane = vector // strip.vectors_per_plane  # counted from the strip's first
+    first_plane = strip.first_column
+    plane_start = (first_plane + plane) * strip.plane_size
+    vector_start = (plane_start // VECTOR + vector - plane * strip.vectors_per_plane) * VECTOR
     offsets = vector_start + column % VECTOR
-    readable = (plane < strip.plane_count) & (vector_start < plane_start + strip.plane_size)
+    readable = (plane < strip.planes_in_strip) & (vector_start < plane_start + strip.plane_size)
     in_next_plane = offsets >= plane_start + strip.plane_size
     return PaddedColumns(
         offsets=offsets,
@@ -74,7 +78,7 @@ def locate_tile(strip: Strip, first_row: Int, TILE: tl.constexpr, SPACING: tl.co
     """
     COLUMN_SPACING: tl.constexpr = SPACING if TILE.contiguous_rows else 1
     ROW_SPACING: tl.constexpr = SPACING // COLUMN_SPACING
-    V: tl.constexpr = TILE.row_vector
+    V: tl.constexpr = TILE.vector_down_column
     column = strip.first_column + tl.arange(0, TILE.columns // COLUMN_SPACING) * COLUMN_SPACING
     row_in_tile = tl.arange(0, TILE.rows // ROW_SPACING) * ROW_SPACING
     row = first_row // TILE.rows * TILE.rows + row_in_tile
@@ -120,10 +124,12 @@ def locate_tile(strip: Strip, first_row: Int, TILE: tl.constexpr, SPACING: tl.co
         image, in_plane = divide_vectors(row, strip.rows_per_image, V if SPACING == 1 else 1)
         if TILE.view == ROW_MAJOR:
             offsets = column[:, None] + (row * strip.columns)[None, :]
-            if V == 1:  # Otherwise each row is one pixel, so the last row cannot be short.
+            # Mask the end of a short last row. In this view, V > 1 only when another input is NCHW. The plan
+            # then takes `simple_view`, in which each row is one pixel, so that no row is short.
+            if V == 1:
                 last_length = strip.numel - (strip.rows - 1) * strip.columns
                 last_length = (
-                    (last_length + TILE.column_vector - 1) // TILE.column_vector * TILE.column_vector
+                    (last_length + TILE.vector_along_row - 1) // TILE.vector_along_row * TILE.vector_along_row
                 )
                 readable &= (column < last_length)[:, None] | (row < strip.rows - 1)[None, :]
         else:  # COLUMN_MAJOR

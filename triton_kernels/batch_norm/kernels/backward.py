@@ -9,7 +9,7 @@ taken over each channel:
     grad_input    = weight * invstd * (dz - mean(dz) - xhat * mean(dz * xhat))     in training
     grad_input    = weight * invstd * dz                                           in evaluation
 
-So in training, `grad_input` has to wait for the sums, and takes a second pass.
+So in training, `grad_input` has to wait for the sums, and takes a second sweep.
 """
 
 from typing import NamedTuple
@@ -78,8 +78,8 @@ def _backward_strip(
 ) -> Sums:
     """Read a strip once, and write the gradients that are given. The result means something only with SUM.
 
-    With SUBTRACT_MEANS the factors are `_TrainingFactors`, and otherwise `Factors`. A pass that does not sum
-    starts from the last tile, which the pass that sums has left in L2.
+    With SUBTRACT_MEANS the factors are `_TrainingFactors`, and otherwise `Factors`. A sweep that does not sum
+    starts from the last tile, which the sweep that sums has left in L2.
     """
     dz_total = tiles.zeros(inputs.grad_output, TILE.columns, TILE.rows)
     dz_centred_total = dz_total
@@ -157,10 +157,10 @@ def gradient_kernel(
 
     At most one of these three is given as well:
 
-    - `partials`, in a first pass. The program writes its columns' sums there.
-    - `earlier_partials`, in training's second pass. Every program adds up those of its own channels. The
+    - `partials`, in a first sweep. The program writes its columns' sums there.
+    - `earlier_partials`, in training's second sweep. Every program adds up those of its own channels. The
       programs of the last split also write the parameters' gradients.
-    - `means`, in the second pass across processes. They are `mean(dz)` and `mean(dz * xhat)`, as `[2, C]`.
+    - `means`, in the second sweep across processes. They are `mean(dz)` and `mean(dz * xhat)`, as `[2, C]`.
     """
     strip = locate_strip(sizes, divisors, TILE, REVERSE=partials is None)
     channel = strip.factor_channel
@@ -224,7 +224,7 @@ def single_launch_backward_kernel(
     grad_bias: Pointer,
     slope: tl.float64,
     ACTIVATION: tl.constexpr,
-    TWO_PASSES: tl.constexpr,
+    TWO_SWEEPS: tl.constexpr,
     sizes: StripSizes,
     divisors: StripDivisors,
     grad_strides: Strides,
@@ -233,7 +233,7 @@ def single_launch_backward_kernel(
     GRAD_ACCESS: tl.constexpr,
     RESIDUAL_ACCESS: tl.constexpr,
 ) -> None:
-    """A program owns whole channels of a small layer. If `grad_input` needs the sums, it reads them twice."""
+    """A program owns whole channels. If `grad_input` needs the sums, it reads them twice."""
     strip = locate_strip(sizes, divisors, TILE, REVERSE=False)
     factors = _load_forward_factors(stats, weight, bias, strip)
     inputs = _BackwardInputs(grad_output, grad_strides, x, residual, residual_strides, gate, slope)
@@ -241,7 +241,7 @@ def single_launch_backward_kernel(
         inputs,
         strip,
         per_column(strip, factors, TILE),
-        grad_input=None if TWO_PASSES else grad_input,
+        grad_input=None if TWO_SWEEPS else grad_input,
         grad_residual=grad_residual,
         SUM=True,
         SUBTRACT_MEANS=False,
@@ -254,7 +254,7 @@ def single_launch_backward_kernel(
     gradients = ParameterGradients(weight=sums.dz_centred * invstd, bias=sums.dz)
     store_parameter_gradients(grad_weight, grad_bias, gradients, channel=strip.channel, mask=strip.in_matrix)
 
-    if TWO_PASSES:
+    if TWO_SWEEPS:
         # Each channel is one column, so its count is the number of rows.
         mean_dz = gradients.bias / strip.rows
         projection = gradients.weight / strip.rows * invstd

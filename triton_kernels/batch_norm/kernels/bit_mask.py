@@ -1,7 +1,10 @@
 """The ReLU mask: one bit for each element, set where ReLU let its input through.
 
-Backward usually recomputes the activation from x. After an add it would need the residual as well, and a
-frozen layer has no other use for x. In those cases the mask spares keeping a whole tensor.
+Backward usually recomputes the activation from x. In two cases a mask spares keeping a whole tensor for that:
+
+- After an add, where recomputing would need the residual as well.
+- In a *frozen* layer, which uses its running statistics and needs no gradient for its weight or bias. Its
+  backward has no other use for x.
 
 The bits are in x's memory order, whatever the view: the element at offset `i` has bit `i % 8` of byte
 `i // 8`. So a byte is one vector, and the program that writes a vector of y writes its byte too.
@@ -10,8 +13,12 @@ The bits are in x's memory order, whatever the view: the element at offset `i` h
     bit            0 1 2 3 4 5 6 7 | 0 1 ...
     byte           0               | 1
 
-If a view's tiles are not made of whole vectors, two programs would have to write one byte. Forward then
-writes no mask (see `Tiling.owns_mask_bytes`), and backward reads y in its place.
+Forward writes a mask only in those two cases, and only if its tiles are made of whole vectors
+(`Tiling.vectorized`). Otherwise two programs might have to write one byte, and backward reads y instead. For
+example, in training on an H100, with an add and ReLU in bfloat16 NCHW:
+
+    [8, 512, 7, 7]     no mask   It takes a single launch, whose `simple_view` cannot vectorize planes of 49.
+    [128, 512, 7, 7]   a mask    It takes PADDED_ROW_MAJOR, which is made of whole vectors.
 """
 
 from typing import NamedTuple
@@ -60,7 +67,7 @@ def apply_relu_mask(
     relu_mask: Pointer, strip: Strip, at: TileLocation, grad: Tile, TILE: tl.constexpr
 ) -> Tile:
     """Return `grad` with zeros where the mask's bits are clear."""
-    if (TILE.column_vector if TILE.contiguous_rows else TILE.row_vector) == VECTOR:
+    if (TILE.vector_along_row if TILE.contiguous_rows else TILE.vector_down_column) == VECTOR:
         location = _locate_bytes(strip, at.first_row, TILE)
         bytes_ = tl.load(relu_mask + location.offsets, location.readable, other=0).to(tl.int32)
         bit = 1 << tl.arange(0, 8)

@@ -1,8 +1,8 @@
 """Sums a tile down its columns, and tells what each of those sums covers.
 
 In three views there is one *sum* for each column of the tile. In PADDED_ROW_MAJOR there is one for each
-vector of a row: its 8 columns are added up, except those that are padding. `group_by_channel` then brings the
-vectors of each plane together, so that the strip writes one partial for each channel.
+vector of a row: its 8 elements are added up, except those that are padding. `group_by_channel` then brings
+the vectors of each plane together, so that the strip writes one partial for each channel.
 """
 
 from typing import NamedTuple
@@ -99,6 +99,7 @@ def group_by_channel(strip: Strip, values: Tile, TILE: tl.constexpr) -> Tile:
     """
     index = tl.arange(0, TILE.factor_count * TILE.max_plane_vectors)
     plane, vector = index // TILE.max_plane_vectors, index % TILE.max_plane_vectors
-    exists = (plane < strip.plane_count) & (vector < strip.channel_width)
-    picked = tl.gather(values, tl.where(exists, plane * strip.channel_width + vector, 0).to(tl.int32), 0)
+    exists = (plane < strip.planes_in_strip) & (vector < strip.vectors_per_plane)
+    vector_in_tile = tl.where(exists, plane * strip.vectors_per_plane + vector, 0)
+    picked = tl.gather(values, vector_in_tile.to(tl.int32), 0)
     return tl.where(exists, picked, 0.0).reshape(TILE.factor_count, TILE.max_plane_vectors)

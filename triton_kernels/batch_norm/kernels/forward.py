@@ -19,8 +19,8 @@ from .moments import strip_moments
 from .statistics import (
     RunningAverages,
     Statistics,
+    increment_counter,
     inverse_std,
-    raise_counter,
     statistics_of,
     store_statistics,
 )
@@ -48,7 +48,7 @@ def _normalize_strip(
     TILE: tl.constexpr,
     RESIDUAL_ACCESS: tl.constexpr,
 ) -> None:
-    """Write a strip of y. The loop starts from the last tile, which the first pass has left in L2."""
+    """Write a strip of y. The loop starts from the last tile, which the first sweep has left in L2."""
     tile_count = (strip.stop_row - strip.start_row + TILE.rows - 1) // TILE.rows
     for iteration in range(tile_count):
         at = locate_tile(strip, strip.start_row + (tile_count - 1 - iteration) * TILE.rows, TILE)
@@ -163,7 +163,7 @@ def single_launch_forward_kernel(
     TILE: tl.constexpr,
     RESIDUAL_ACCESS: tl.constexpr,
 ) -> None:
-    """A program owns whole channels of a small layer. It reads them twice, the second time from cache."""
+    """A program owns whole channels. It reads them twice, the second time from cache."""
     strip = locate_strip(sizes, divisors, TILE, REVERSE=False)
     statistics = statistics_of(strip_moments(x, strip, TILE), eps)
     store_statistics(
@@ -188,4 +188,4 @@ def single_launch_forward_kernel(
         TILE=TILE,
         RESIDUAL_ACCESS=RESIDUAL_ACCESS,
     )
-    raise_counter(counter)
+    increment_counter(counter)

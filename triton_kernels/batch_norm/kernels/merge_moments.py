@@ -20,8 +20,9 @@ from .strip import Strip
 
 @triton.jit
 def _mean_around(centre: Tile, partials: Moments, count: Tile) -> Tile:
-    # The `where` keeps the product out of the sum's first addition. As a fused multiply-add, that would
-    # round differently in each of the lanes that hold a copy of the result.
+    # The `where` ensures that all the lanes that hold a copy of the result get the same value. Without it,
+    # the product and the sum's first addition would become one fused multiply-add, which would round
+    # differently in each of those lanes.
     excess = tl.where(partials.count > 0, partials.count * (partials.mean - centre[:, None]), 0.0)
     return centre + tl.sum(excess, 1) / tl.maximum(count, 1.0)
 
@@ -81,7 +82,7 @@ def _merge_region(
 
 
 @triton.jit
-def merge_kernel(partials: Pointer, merged: Pointer, sizes: MergeSizes, TILE: tl.constexpr) -> None:
+def merge_moments_kernel(partials: Pointer, merged: Pointer, sizes: MergeSizes, TILE: tl.constexpr) -> None:
     """Merge `partials[3, partial_count, C]` into `merged[3, merged_count, C]`.
 
     A program reads a range of the partials of a few channels once, and writes one partial for each channel.

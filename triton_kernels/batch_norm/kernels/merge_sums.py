@@ -34,7 +34,7 @@ def store_parameter_gradients(
 
 
 @triton.jit
-def sum_kernel(
+def merge_sums_kernel(
     partials: Pointer,
     merged: Pointer,
     stats: Pointer,

@@ -1,4 +1,4 @@
-"""Forward's first pass: the moments of each column of a strip."""
+"""Forward's first sweep: the moments of each column of a strip."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ from .column_sums import broadcast_to_columns, channel_starts, count_above, grou
 from .memory import load_tile
 from .merge_moments import combine
 from .partials import store_partials
-from .statistics import Moments, raise_counter
+from .statistics import Moments, increment_counter
 from .strip import PADDED_COLUMN_MAJOR, PADDED_ROW_MAJOR, ROW_MAJOR, Strip, locate_strip
 
 
@@ -90,7 +90,7 @@ def moments_kernel(
     if TILE.view == PADDED_ROW_MAJOR:
         # These are the moments of each vector. Merge those of each plane, around the mean of its first.
         plane = tl.arange(0, TILE.factor_count)
-        first_vector = tl.where(strip.in_matrix, plane * strip.channel_width, 0).to(tl.int32)
+        first_vector = tl.where(strip.in_matrix, plane * strip.vectors_per_plane, 0).to(tl.int32)
         centre = tl.gather(moments.mean, first_vector, 0)
         count = ((strip.stop_row - strip.start_row) * strip.plane_size).to(centre.dtype) + tl.zeros_like(
             centre
@@ -98,4 +98,4 @@ def moments_kernel(
         by_channel = Moments(*[group_by_channel(strip, field, TILE) for field in moments])
         moments = combine(by_channel, count, centre)
     store_partials(partials, partial_count, strip, moments, TILE)
-    raise_counter(counter)
+    increment_counter(counter)

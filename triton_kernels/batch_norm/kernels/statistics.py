@@ -34,7 +34,7 @@ class RunningAverages(NamedTuple):
     mean: Pointer  # None if there is nothing to update
     var: Pointer
     # If given, the averages are cumulative, and the momentum is one over this counter. An earlier launch must
-    # have raised it.
+    # have incremented it.
     counter: Pointer
     momentum: Float
 
@@ -50,7 +50,7 @@ def statistics_of(moments: Moments, eps: Float) -> Statistics:
 
 
 @triton.jit
-def raise_counter(counter: Pointer) -> None:
+def increment_counter(counter: Pointer) -> None:
     """Add one to `num_batches_tracked`. No other program of the same launch may read it."""
     if counter is not None:
         if tl.program_id(0) == 0:

@@ -28,11 +28,12 @@ class Strip(NamedTuple):
     columns: Int
     rows: Int
     rows_per_image: Divisor
-    channel_width: Int
+    channel_width: Int  # only for ROW_MAJOR; in elements
+    vectors_per_plane: Int  # only for PADDED_ROW_MAJOR
 
     # This strip.
     first_column: Int
-    plane_count: Int  # how many columns it has; only for PADDED_ROW_MAJOR
+    planes_in_strip: Int  # only for PADDED_ROW_MAJOR: `planes_per_strip`, or fewer at the matrix's edge
     start_row: Int
     stop_row: Int
 
@@ -55,8 +56,8 @@ def locate_strip(
 ) -> Strip:
     """Decode the kernel's arguments, and return this program's strip.
 
-    With REVERSE, the first programs take the last strips. A second pass uses that to start with the end of
-    the tensor, which the first pass has left in L2.
+    With REVERSE, the first programs take the last strips. A second sweep uses that to start with the end of
+    the tensor, which the first sweep has left in L2.
     """
     sizes = StripSizes(*unspecialized.decode_ints(sizes, TILE.int64_offsets))
     divisors = StripDivisors(*unspecialized.decode_divisors(divisors, TILE.int64_offsets))
@@ -69,15 +70,16 @@ def locate_strip(
     stop_row = start_row + tl.minimum(sizes.tiles_per_strip * TILE.rows, sizes.rows - start_row)
 
     if TILE.view == PADDED_ROW_MAJOR:
-        columns = sizes.columns
-        first_column = index_in_split * sizes.columns_per_strip
-        plane_count = tl.minimum(sizes.columns_per_strip, columns - first_column)
+        columns = sizes.columns  # In this branch, every column is a plane.
+        planes_per_strip = sizes.columns_per_strip
+        first_column = index_in_split * planes_per_strip
+        planes_in_strip = tl.minimum(planes_per_strip, columns - first_column)
         column = first_column + tl.arange(0, TILE.factor_count)
-        in_matrix = column < first_column + plane_count
+        in_matrix = column < first_column + planes_in_strip
     else:
-        columns = sizes.columns // TILE.column_vector * TILE.column_vector
+        columns = sizes.columns // TILE.vector_along_row * TILE.vector_along_row
         first_column = index_in_split * TILE.columns
-        plane_count = sizes.columns_per_strip
+        planes_in_strip = sizes.columns_per_strip  # unused
         column = first_column + tl.arange(0, TILE.columns)
         in_matrix = column < columns
 
@@ -114,8 +116,9 @@ def locate_strip(
         rows=sizes.rows,
         rows_per_image=divisors.rows_per_image,
         channel_width=divisors.channel_width.size,
+        vectors_per_plane=divisors.channel_width.size,  # No view needs both, so one argument carries either.
         first_column=first_column,
-        plane_count=plane_count,
+        planes_in_strip=planes_in_strip,
         start_row=start_row,
         stop_row=stop_row,
         channel=channel,
@@ -128,5 +131,8 @@ def locate_strip(
 
 @triton.jit
 def in_last_split(strip: Strip) -> Mask:
-    """The last split has the shortest strips, so it is the one that writes each channel's results."""
+    """Whether this program is one of those that write each channel's results, such as its statistics.
+
+    Any one split could write them. The last has the shortest strips, so its programs have time to spare.
+    """
     return strip.stop_row == strip.rows

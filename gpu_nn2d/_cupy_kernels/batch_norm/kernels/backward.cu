@@ -51,18 +51,19 @@ struct BackwardLayer {
     PerChannel<T> weight, bias, grad_weight, grad_bias;
     double slope;
     Long channels;
-    INT image_dtype;  // see `PerChannel`
+    INT has_image_dtype;  // see `PerChannel`
 
     INLINE BackwardCoefficients<A> coefficients(Long c, const Sums<A>& channel_means) const {
         const A inverse_std = stats[channels + c];
-        return {stats[c], inverse_std * weight.read(c, image_dtype, /*if_absent=*/1),
-                bias.read(c, image_dtype), channel_means.dz, channel_means.product * inverse_std};
+        return {stats[c], inverse_std * weight.read(c, has_image_dtype, /*if_absent=*/1),
+                bias.read(c, has_image_dtype), channel_means.dz, channel_means.product * inverse_std};
     }
 
     // Returns a channel's two means. If `stores` is set, it also writes the parameters' gradients.
     INLINE Sums<A> finish(Long c, const Sums<A>& total, bool stores = true) const {
         const A dz_xhat = total.product * stats[channels + c], count = stats[2 * channels + c];
-        if (stores) grad_weight.write(c, image_dtype, dz_xhat), grad_bias.write(c, image_dtype, total.dz);
+        if (stores)
+            grad_weight.write(c, has_image_dtype, dz_xhat), grad_bias.write(c, has_image_dtype, total.dz);
         return {total.dz / count, dz_xhat / count};
     }
 };
@@ -86,8 +87,8 @@ struct BackwardArgs {
 
 // Reads the block's tile of each input once, and calls `use(access, dz, x - mean)` for each vector that has a
 // valid element.
-template <class T, int V, bool COLUMNS, int CHANNELS, class Use>
-INLINE void for_each_dz(const BackwardArgs<T>& args, const Walk<T, V, COLUMNS>& walk,
+template <class T, int V, bool BY_COLUMNS, int CHANNELS, class Use>
+INLINE void for_each_dz(const BackwardArgs<T>& args, const Walk<T, V, BY_COLUMNS>& walk,
                         const BackwardCoefficients<Acc<T>> (&coefficients)[CHANNELS], Use use) {
     using A = Acc<T>;
     struct Inputs {
@@ -142,14 +143,14 @@ INLINE void for_each_dz(const BackwardArgs<T>& args, const Walk<T, V, COLUMNS>& 
 //     APPLY            The second loop, with the means that `batch_norm_sums` wrote.
 //     MERGE_AND_APPLY  The second loop, after merging the partials of its own channels.
 //     SINGLE_LAUNCH    Both loops, over channels that it owns entirely. The second hits the cache.
-//     FROZEN           The first loop, whose sums nobody needs.
+//     NO_REDUCTION     The first loop, whose sums nobody needs.
 //
 // The vectorized column walk keeps V sets of coefficients in each thread, so it is given more registers.
-template <class T, int V, bool COLUMNS>
-KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_backward(const BackwardArgs<T> args) {
+template <class T, int V, bool BY_COLUMNS>
+KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_backward(const BackwardArgs<T> args) {
     using A = Acc<T>;
-    constexpr int CHANNELS = Walk<T, V, COLUMNS>::THREAD_CHANNELS;
-    const Walk<T, V, COLUMNS> walk(args.walk);
+    constexpr int CHANNELS = Walk<T, V, BY_COLUMNS>::THREAD_CHANNELS;
+    const Walk<T, V, BY_COLUMNS> walk(args.walk);
     const BackwardLayer<T>& layer = args.layer;
     const BlockReduction& teams = args.walk.reduction;
     BackwardCoefficients<A>* table = segment_table<BackwardCoefficients<A>>();
@@ -179,7 +180,7 @@ KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_backward(const BackwardArgs<T> args)
                 store_rounded(walk.cursor(args.grad_input).address(access), dz, access.valid);
             }
         });
-        if (args.stage == FROZEN) return;
+        if (args.stage == NO_REDUCTION) return;
         const Sums<A> total = teams.reduce(sums, reduction_scratch<Sums<A>, A>());
         if (args.stage == REDUCE) {
             if (walk.is_leader()) layer.partials[walk.partial_index()] = total;

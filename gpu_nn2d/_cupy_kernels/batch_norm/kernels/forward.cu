@@ -20,7 +20,7 @@ struct alignas(16) Moments {
     A count, centre, sum, squares;
     static constexpr int MERGE_UNROLL = 4;  // Sets that are merged in one call find their common mean once.
 
-    // The caller raises `count`, which it can often do for a whole vector at once.
+    // The caller adds to `count`, which it can often do for a whole vector at once.
     INLINE void add(A x) {
         const A deviation = x - centre;
         sum += deviation, squares += deviation * deviation;
@@ -79,11 +79,12 @@ struct ForwardLayer {
     Long* counter;  // num_batches_tracked
     double momentum, eps, slope;
     Long channels;
-    INT image_dtype;  // see `PerChannel`
+    INT has_image_dtype;  // see `PerChannel`
     INT cumulative;   // whether the momentum is 1 / counter, as with torch's momentum=None
 
     INLINE ForwardCoefficients<A> coefficients(Long c, A mean, A inverse_std) const {
-        return {mean, inverse_std * weight.read(c, image_dtype, /*if_absent=*/1), bias.read(c, image_dtype)};
+        return {mean, inverse_std * weight.read(c, has_image_dtype, /*if_absent=*/1),
+                bias.read(c, has_image_dtype)};
     }
 
     // The next two compute in N, the type of their arguments, and round only what they store.
@@ -105,9 +106,10 @@ struct ForwardLayer {
         if (stores && running_mean.data && count > 1) {
             const N rate = cumulative ? 1 / N(*counter) : N(momentum);
             const N unbiased = squared_deviations / (count - 1);
-            const A old_mean = running_mean.read(c, image_dtype), old_var = running_var.read(c, image_dtype);
-            running_mean.write(c, image_dtype, (1 - rate) * old_mean + rate * mean);
-            running_var.write(c, image_dtype, (1 - rate) * old_var + rate * unbiased);
+            const A old_mean = running_mean.read(c, has_image_dtype);
+            const A old_var = running_var.read(c, has_image_dtype);
+            running_mean.write(c, has_image_dtype, (1 - rate) * old_mean + rate * mean);
+            running_var.write(c, has_image_dtype, (1 - rate) * old_var + rate * unbiased);
         }
         return from_variance(c, mean, squared_deviations / count, count, stores);
     }
@@ -151,10 +153,10 @@ struct ForwardArgs {
 };
 
 // Reads the block's tile of x once. Each leader gets the moments of its segment.
-template <class T, int V, bool COLUMNS>
-INLINE Moments<Acc<T>> tile_moments(const Walk<T, V, COLUMNS>& walk, const T* x) {
+template <class T, int V, bool BY_COLUMNS>
+INLINE Moments<Acc<T>> tile_moments(const Walk<T, V, BY_COLUMNS>& walk, const T* x) {
     using A = Acc<T>;
-    constexpr int CHANNELS = Walk<T, V, COLUMNS>::THREAD_CHANNELS;
+    constexpr int CHANNELS = Walk<T, V, BY_COLUMNS>::THREAD_CHANNELS;
     Moments<A> moments[CHANNELS] = {};
     const auto input = walk.cursor(x);
     walk.template for_each_access<4>(
@@ -220,20 +222,20 @@ INLINE void write_mask(unsigned char* byte, const A (&z)[V], unsigned valid) {
 //     APPLY            Takes the statistics that `batch_norm_statistics` wrote.
 //     MERGE_AND_APPLY  Merges the partials of its own channels.
 //     SINGLE_LAUNCH    Owns entire channels, and reads x twice, the second time from cache.
-//     FROZEN           Takes the running statistics.
+//     NO_REDUCTION     Takes the running statistics.
 //
 // The vectorized column walk keeps V sets of coefficients in each thread, so it is given more registers.
-template <class T, int V, bool COLUMNS>
-KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T> args) {
+template <class T, int V, bool BY_COLUMNS>
+KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T> args) {
     using A = Acc<T>;
-    constexpr int CHANNELS = Walk<T, V, COLUMNS>::THREAD_CHANNELS;
-    const Walk<T, V, COLUMNS> walk(args.walk);
+    constexpr int CHANNELS = Walk<T, V, BY_COLUMNS>::THREAD_CHANNELS;
+    const Walk<T, V, BY_COLUMNS> walk(args.walk);
     const ForwardLayer<T>& layer = args.layer;
     const BlockReduction& teams = args.walk.reduction;
     ForwardCoefficients<A>* table = segment_table<ForwardCoefficients<A>>();
     const int c = walk.team_channel();
 
-    if (args.stage != APPLY && args.stage != FROZEN) {
+    if (args.stage != APPLY && args.stage != NO_REDUCTION) {
         Moments<A> total;
         if (args.stage == MERGE_AND_APPLY) {
             total = walk.merge_partials(layer.partials + c);
@@ -251,8 +253,9 @@ KERNEL(COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T> args) {
         table[teams.team_segment()] =
             args.stage == APPLY
                 ? layer.coefficients(c, layer.stats[c], layer.stats[layer.channels + c])
-                : layer.from_variance(c, layer.running_mean.read(c, layer.image_dtype),
-                                      layer.running_var.read(c, layer.image_dtype), /*count=*/A(0), stores);
+                : layer.from_variance(c, layer.running_mean.read(c, layer.has_image_dtype),
+                                      layer.running_var.read(c, layer.has_image_dtype), /*count=*/A(0),
+                                      stores);
     }
 
     ForwardCoefficients<A> coefficients[CHANNELS];

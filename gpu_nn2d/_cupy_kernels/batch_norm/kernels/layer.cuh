@@ -4,20 +4,20 @@
 
 // The job of one launch. It is a run-time value, so that one compiled kernel serves all five. `Stage` in
 // plan.py has the same order, and describes them.
-enum Stage { REDUCE, APPLY, MERGE_AND_APPLY, SINGLE_LAUNCH, FROZEN };
+enum Stage { REDUCE, APPLY, MERGE_AND_APPLY, SINGLE_LAUNCH, NO_REDUCTION };
 
 // An optional tensor of one value per channel, such as the weight. Its elements have the images' type T if
-// `image_dtype` is set, and otherwise the accumulator type.
+// `has_image_dtype` is set, and otherwise the accumulator type.
 template <class T>
 struct PerChannel {
     void* data;
 
-    INLINE Acc<T> read(Long c, bool image_dtype, Acc<T> if_absent = 0) const {
+    INLINE Acc<T> read(Long c, bool has_image_dtype, Acc<T> if_absent = 0) const {
         if (!data) return if_absent;
-        return image_dtype ? widen(static_cast<T*>(data)[c]) : static_cast<Acc<T>*>(data)[c];
+        return has_image_dtype ? widen(static_cast<T*>(data)[c]) : static_cast<Acc<T>*>(data)[c];
     }
-    INLINE void write(Long c, bool image_dtype, Acc<T> value) const {
-        if (data && image_dtype) assign(static_cast<T*>(data)[c], value);
-        if (data && !image_dtype) static_cast<Acc<T>*>(data)[c] = value;
+    INLINE void write(Long c, bool has_image_dtype, Acc<T> value) const {
+        if (data && has_image_dtype) assign(static_cast<T*>(data)[c], value);
+        if (data && !has_image_dtype) static_cast<Acc<T>*>(data)[c] = value;
     }
 };

@@ -2,9 +2,11 @@
 //
 // Batch norm needs to know each element's channel. To make that free, a thread meets the same channels in
 // every iteration, and keeps their sums or coefficients in registers. There are two ways to arrange that, and
-// the template argument COLUMNS chooses between them. tiling.py decides, and sizes the tiles.
+// the template argument BY_COLUMNS chooses between them. traversal.py decides, by the table at its top, and
+// tiling.py then sizes the tiles.
 //
-// THE COLUMN WALK (COLUMNS is true) serves channels_last, and NCHW with small planes. It treats the tensor as
+// THE COLUMN WALK (BY_COLUMNS is true) serves channels_last. It also serves NCHW where the plane walk would
+// be wasteful, as with 7x7 planes or a very small batch, unless the planes are too large. It sees a tensor as
 // a row-major matrix in which each column belongs to one channel. A row is one pixel in channels_last, or one
 // image in NCHW. Several of those share a row where that is needed to make its length a multiple of 8, so
 // that rows start on a vector and on a byte of the ReLU mask. A "segment" is the consecutive columns of one
@@ -27,13 +29,13 @@
 // The plan presents this matrix as a tensor whose "images" are the rows, each with one pixel, and whose
 // channel stride is 1. That lets both walks use the same address arithmetic.
 //
-// THE PLANE WALK (COLUMNS is false) serves the other NCHW tensors. A block owns one channel of several
+// THE PLANE WALK (BY_COLUMNS is false) serves the other NCHW tensors. A block owns one channel of several
 // images, or a piece of one plane, and consecutive threads take consecutive vectors. In the terms above, the
 // block has one segment, and each thread is a row. A plane may start anywhere, so its range is rounded
-// outward to multiples of 8 elements, and the neighbours' elements are marked as not valid. A 7x7 plane of
-// channel 1 is the elements 49 to 97, which in a half type takes 7 vectors:
+// outward to multiples of 8 elements, and the neighbours' elements are marked as not valid. The first 17x17
+// plane of channel 1 is the elements 289 to 577, which in a half type takes 37 vectors:
 //
-//         48                56                      96
+//           288               296                     576
 //         | . x x x x x x x | x x x x x x x x | ... | x x . . . . . . |
 //
 // With V = 1 both walks move single elements, and accept any strides and alignment. A row of the scalar
@@ -44,7 +46,8 @@
 
 #include "batch_norm/kernels/reduction.cuh"
 
-// The same for all blocks. `Tiling.walk_plan` in tiling.py fills it in.
+// The same for all blocks. `Tiling.walk_plan` in tiling.py fills it in. Here and below, an "image" of the
+// vectorized column walk is a row of the matrix.
 struct WalkPlan {
     Divisor channels;
     INT row_segments;  // in a row of the whole matrix: a multiple of `channels`
@@ -87,11 +90,11 @@ struct Cursor {
 };
 
 // One thread's view of its block's tile.
-template <class T, int V, bool COLUMNS>
+template <class T, int V, bool BY_COLUMNS>
 struct Walk {
     // How many sets of sums or coefficients a thread keeps. Element i of a vector uses set
     // `i % THREAD_CHANNELS`: in the column walk each has its own, and in the plane walk all use one.
-    static constexpr int THREAD_CHANNELS = COLUMNS ? V : 1;
+    static constexpr int THREAD_CHANNELS = BY_COLUMNS ? V : 1;
 
     const WalkPlan& plan;
     Long first_image, first_pixel;  // of the tile
@@ -119,10 +122,10 @@ struct Walk {
         accesses = images * int(p.accesses_per_image.value);
 
         row = threadIdx.x;
-        tile_column = COLUMNS ? p.row_threads.divmod(row) * V : 0;
+        tile_column = BY_COLUMNS ? p.row_threads.divmod(row) * V : 0;
         column = Long(first_segment) * int(p.reduction.width.value) + tile_column;
         active =
-            !COLUMNS || (row < p.reduction.rows && tile_column < segments * int(p.reduction.width.value));
+            !BY_COLUMNS || (row < p.reduction.rows && tile_column < segments * int(p.reduction.width.value));
         origin = p.dense_strides.offset(first_image, column, first_pixel);
         remaining = p.dense_strides.remaining(origin);
         planes_aligned = ((int(origin) | int(p.dense_strides.image) | pixels) & 7) == 0;
@@ -215,7 +218,7 @@ struct Walk {
         if constexpr (V == 1) {
             access.pixel = plan.accesses_per_image.divmod(access.image);
             access.valid = access.pixel < pixels;
-        } else if constexpr (COLUMNS) {
+        } else if constexpr (BY_COLUMNS) {
             // There is one access for each row. The tensor may end partway through the last row.
             access.valid = (1u << clamp(remaining - dense_offset(access), 0, V)) - 1;
         } else if (planes_aligned) {
