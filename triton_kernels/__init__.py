@@ -8,12 +8,13 @@ arguments. Each op has a folder with the same three parts: `launch` adds its lau
 chooses the kernel, tile and grid, and `kernels` is the code that runs on the GPU. Arguments in capitals are
 fixed at compile time.
 
-The other files are shared. Read them in this order:
+The other files are shared. Read them in this order, with the glossary in docs/architecture.md at hand:
 
     matrix.py           how a plan describes a tensor: as a matrix of `[channels, pixels]`
-    tiles.py            how a kernel loads and stores a tile of that matrix
     planning.py         the `Launch` that a plan returns, and rules for tiles and registers
+    annotations.py      the types of a kernel's arguments
     unspecialized.py    how sizes reach a kernel without recompiling it; division.py divides by them
+    tiles.py            how a kernel loads and stores a tile of the matrix
     channel_loop.py     the grid of LRN, padding and pooling; resampling.py plans it for the last two
     runtime.py          compiling and launching
 """

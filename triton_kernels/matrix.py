@@ -80,7 +80,7 @@ class PixelMatrix(NamedTuple):
         return self.image_stride - self.plane_size * self.pixel_stride
 
     @property
-    def strides(self) -> Strides:
+    def encoded_strides(self) -> Strides:
         """The kernel argument, which `tiles.decode_strides` reads."""
         return unspecialized.encode(Strides(self.channel_stride, self.pixel_stride, self.image_gap))
 

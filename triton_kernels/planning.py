@@ -85,9 +85,9 @@ class TileSpec(NamedTuple):
 
     channels: int
     pixels: int
-    channel_vector: int = 1  # a known factor of the channel count
-    pixel_vector: int = 1  # of the pixel count
-    plane_vector: int = 1  # of the plane's size
+    channel_vector: int = 1  # The channel count is known to be a multiple of this,
+    pixel_vector: int = 1  # the pixel count of this,
+    plane_vector: int = 1  # and the plane's size of this.
     int64_offsets: bool = False
 
 

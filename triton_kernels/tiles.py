@@ -43,7 +43,7 @@ class Pixels(NamedTuple):
 
 @triton.jit
 def decode_strides(strides: Strides, INT64: tl.constexpr) -> Strides:
-    """Decode `PixelMatrix.strides`. The functions below take decoded strides."""
+    """Decode `PixelMatrix.encoded_strides`. The functions below take decoded strides."""
     return Strides(*unspecialized.decode_ints(strides, INT64))
 
 

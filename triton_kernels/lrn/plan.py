@@ -131,7 +131,9 @@ class _LrnTiling(NamedTuple):
 
 def plan_forward(x: PixelMatrix, y: PixelMatrix, window: LrnWindow, itemsize: int, gpu: Gpu) -> Launch:
     problem = _LrnProblem((x, y), window, itemsize, backward=False)
-    return _plan(problem, gpu, dict(x_strides=x.strides, y_strides=y.strides, X=x.access, Y=y.access))
+    return _plan(
+        problem, gpu, dict(x_strides=x.encoded_strides, y_strides=y.encoded_strides, X=x.access, Y=y.access)
+    )
 
 
 def plan_backward(
@@ -139,9 +141,9 @@ def plan_backward(
 ) -> Launch:
     problem = _LrnProblem((grad, x, grad_input), window, itemsize, backward=True)
     layouts = dict(
-        grad_strides=grad.strides,
-        x_strides=x.strides,
-        grad_input_strides=grad_input.strides,
+        grad_strides=grad.encoded_strides,
+        x_strides=x.encoded_strides,
+        grad_input_strides=grad_input.encoded_strides,
         GRAD=grad.access,
         X=x.access,
         GRAD_INPUT=grad_input.access,

@@ -129,7 +129,9 @@ class _SoftmaxTiling(NamedTuple):
 
 def plan_forward(x: PixelMatrix, y: PixelMatrix, itemsize: int, gpu: Gpu) -> Launch:
     problem = _SoftmaxProblem((x, y), itemsize, backward=False)
-    layouts = dict(x_strides=x.strides, y_strides=None if y == x else y.strides, X=x.access, Y=y.access)
+    layouts = dict(
+        x_strides=x.encoded_strides, y_strides=None if y == x else y.encoded_strides, X=x.access, Y=y.access
+    )
     return _plan(problem, gpu, layouts)
 
 
@@ -138,9 +140,9 @@ def plan_backward(
 ) -> Launch:
     problem = _SoftmaxProblem((grad, y, grad_input), itemsize, backward=True)
     layouts = dict(
-        grad_strides=grad.strides,
-        y_strides=None if y == grad else y.strides,
-        grad_input_strides=None if grad_input == grad else grad_input.strides,
+        grad_strides=grad.encoded_strides,
+        y_strides=None if y == grad else y.encoded_strides,
+        grad_input_strides=None if grad_input == grad else grad_input.encoded_strides,
         GRAD=grad.access,
         Y=y.access,
         GRAD_INPUT=grad_input.access,

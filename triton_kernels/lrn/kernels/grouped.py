@@ -198,7 +198,7 @@ def backward_kernel(
             # so is the whole group, and its results are dropped.
             if offset < 0:
                 ratio = tl.where(_is_at_least(group_start, OFFSET=offset, MIN_CHANNEL=0), ratio, 0.0)
-            elif offset >= V:
+            elif offset >= V:  # The offset is rounded down, so that the channels of a vector have one test.
                 ratio = tl.where(group_start + offset // V * V < channel_count, ratio, 0.0)
             directs += (direct,)
             ratios += (ratio,)
