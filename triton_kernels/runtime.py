@@ -171,12 +171,23 @@ def _direct_launch(step: KernelStep, kernel: Any) -> BoundStep:
     rehearsal.launch = lambda *arguments: recorded.append(arguments)
     grid, no_hooks = (plan.programs, 1, 1), (None, None, None)
     rehearsal(
-        *grid, STREAM, kernel.function, kernel.packed_metadata, *no_hooks, *step.arguments, *plan.arguments
+        *grid,
+        STREAM,
+        kernel.function,
+        kernel.packed_metadata,
+        *no_hooks,
+        *step.arguments,
+        *_unnamed(plan.arguments),
     )
     (arguments,) = recorded
     return ConditionalStep(
         _is_hooked, then=_ordinary_launch(step), otherwise=PointerStep(launcher.launch, arguments, kernel)
     )
+
+
+def _unnamed(value: Any) -> Any:
+    """Turn named tuples into plain ones. The C launcher would copy each named one at every launch."""
+    return tuple(map(_unnamed, value)) if isinstance(value, tuple) else value
 
 
 def _is_hooked() -> object:

@@ -9,7 +9,8 @@ import enum
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,8 @@ class Role(enum.Enum):
     PASS_THROUGH = enum.auto()  # returns it unchanged
 
 
-class KnownModule(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class KnownModule:
     """A module class, known by where its `forward` is defined.
 
     So no library has to be imported to recognise it, and a subclass counts unless it overrides `forward`.
@@ -41,7 +43,8 @@ class KnownModule(NamedTuple):
     calls_children: bool = False  # If so, all of them must be pass-throughs too.
 
 
-class Pattern(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Pattern:
     role: Role
     functions: tuple[Any, ...] = ()
     methods: tuple[str, ...] = ()  # of a tensor, as in `out.relu()`

@@ -15,7 +15,7 @@ def remembered(monkeypatch):
         decided = decision.decide(module, frame)
         assert not decided.reason.startswith(decision.FAILED)
         assert decided == decision.look_ahead(frame, Facts(frame))
-        found.append(any(decided is entry.decision for entry in earlier))
+        found.append(any(decided is old for _, old in earlier))
         return decided
 
     monkeypatch.setattr(forward, "decide", decide)

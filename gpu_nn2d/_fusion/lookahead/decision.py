@@ -27,13 +27,8 @@ class Decision(NamedTuple):
     reason: str = ""  # why `activates` is False
 
 
-class _Remembered(NamedTuple):
-    facts: Facts
-    decision: Decision
-
-
 # By the layer's id. The id only narrows the search: the facts alone say whether a decision applies.
-_remembered: Cache[list[_Remembered]] = Cache()
+_remembered: Cache[list[tuple[Facts, Decision]]] = Cache()
 
 
 def decide(layer: nn.Module, frame: FrameType) -> Decision:
@@ -41,10 +36,10 @@ def decide(layer: nn.Module, frame: FrameType) -> Decision:
     if not bytecode.IS_SUPPORTED:
         return Decision(reason="fusion does not know the bytecode of this Python")
     earlier = _remembered.get(id(layer), ())
-    for remembered in earlier:
+    for facts, decision in earlier:
         try:
-            if remembered.facts.still_hold(frame):
-                return remembered.decision
+            if facts.still_hold(frame):
+                return decision
         except Exception:  # Something that was read has changed so much that it cannot be read again.
             continue
 
@@ -54,7 +49,7 @@ def decide(layer: nn.Module, frame: FrameType) -> Decision:
     except Exception as error:  # Nothing has run yet, so the model can always go on unfused.
         return Decision(reason=f"{FAILED} with {type(error).__name__}")
     if facts.can_be_rechecked:
-        _remembered.add(id(layer), [_Remembered(facts, decision), *earlier][:_MAX_DECISIONS])
+        _remembered.add(id(layer), [(facts, decision), *earlier][:_MAX_DECISIONS])
     return decision
 
 

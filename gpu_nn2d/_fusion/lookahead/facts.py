@@ -91,7 +91,7 @@ class Facts:
         read, the caller must set `can_be_rechecked` to False, as `Scope.attribute` does.
         """
         value = function(owner, *arguments)
-        if not is_tracked_by_id(owner):
+        if not (self.can_be_rechecked and is_tracked_by_id(owner)):
             return value
         if not all(type(argument) in SCALARS or type(argument) is CodeType for argument in arguments):
             self.can_be_rechecked = False

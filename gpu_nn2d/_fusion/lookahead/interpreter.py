@@ -94,7 +94,9 @@ class Interpreter:
 
     def _pop_many(self, count: int) -> list[Any]:
         """Return the top `count` values, in the order in which they were pushed."""
-        return [self._pop() for _ in range(count)][::-1]
+        values = self._stack[-count:]
+        del self._stack[-count:]
+        return [UNKNOWN] * (count - len(values)) + values
 
     # Instructions that only move or read values.
 
