@@ -29,8 +29,8 @@ BREAKS = {
     ),
     "no barrier before storing": (
         PAD,
-        "__syncthreads();\n    output_tile.store",
-        "output_tile.store",
+        "__syncthreads();\n    result_tile.store",
+        "result_tile.store",
         "^(hazard|undefined)",
     ),
     "no barrier in a block's reduction": (
@@ -41,8 +41,8 @@ BREAKS = {
     ),
     "barrier under a condition": (
         PAD,
-        "__syncthreads();\n    output_tile.store",
-        "if (threadIdx.x) __syncthreads();\n    output_tile.store",
+        "__syncthreads();\n    result_tile.store",
+        "if (threadIdx.x) __syncthreads();\n    result_tile.store",
         "^(divergence|hazard)",
     ),
     "shuffle under a condition": (
