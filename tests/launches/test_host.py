@@ -179,7 +179,7 @@ def test_the_measure_stores_a_ratio_for_each_case_and_backend(tmp_path, capsys):
     assert [(row.launches, row.stock_launches) for row in rows[:2]] == [(2, 3)] * 2
     assert 53 * 2 < rows[2].launches < rows[2].stock_launches
     assert all(0 < row.ratio < float("inf") for row in rows)
-    assert "no GPU time" in capsys.readouterr().out
+    assert "not on a GPU" in capsys.readouterr().out
 
 
 def test_an_inference_step_launches_one_kernel_for_each_batch_norm(backend, received):
