@@ -16,6 +16,7 @@ The CuPy backend's `ImageBatch` describes the same tensors, but keeps the images
 import math
 from typing import NamedTuple
 
+from .._plan_tools import round_up
 from .._schedule import Shape
 from . import unspecialized
 from .annotations import Int
@@ -73,6 +74,13 @@ class PixelMatrix(NamedTuple):
     @property
     def pixel_count(self) -> int:
         return self.images * self.plane_size
+
+    @property
+    def padded_plane_size(self) -> int:
+        """The most elements that a dense NCHW plane spans, once both its ends are rounded out to vectors."""
+        # Planes start at multiples of their size, so at most this far into a vector: 7 for 7x7, 4 for 14x14.
+        max_leading_padding = VECTOR - math.gcd(self.plane_size, VECTOR)
+        return round_up(max_leading_padding + self.plane_size, VECTOR)
 
     @property
     def image_gap(self) -> int:

@@ -53,10 +53,6 @@ class Launch(NamedTuple):
         names = kernel.arg_names[len(kernel.arg_names) - len(arguments) :]
         return cls(kernel, programs, warps, tuple(arguments[name] for name in names), registers)
 
-    def argument(self, name: str) -> Any:
-        """Return one of the plan's `arguments`."""
-        return dict(zip(reversed(self.kernel.arg_names), reversed(self.arguments), strict=False))[name]
-
     def leading_arguments(self, **named: Any) -> list[Any]:
         """Put the kernel's first arguments in order, with None for each one that is not named."""
         names = self.kernel.arg_names[: len(self.kernel.arg_names) - len(self.arguments)]

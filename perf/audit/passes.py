@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpu_nn2d._plan_tools import LINE_BYTES
+
 from ..emulator.cards import H100_CARD, Card
 from ..emulator.launches import CaughtLaunch, collecting
 from ..emulator.ptx.counts import SECTOR
@@ -14,8 +16,6 @@ from ..workloads import Workload, layers
 from . import records
 from .sampling import BlockSample
 from .traffic import TorchOps, launch_bytes
-
-_LINE_BYTES = 128  # of a cache line
 
 
 class Trace(NamedTuple):
@@ -95,8 +95,8 @@ def summarize(workload: Workload, launch: CaughtLaunch, sample: BlockSample) -> 
         image_bytes = sum(distinct_bytes(tensor) for tensor, _ in images)
         sampled_bytes = moved * touched_bytes / image_bytes
         figures.per_element = round(counts.thread_instructions * records.ELEMENT_BYTES / sampled_bytes, 1)
-        figures.lines = round(_LINE_BYTES * (counts.loads.lines + counts.stores.lines) / sampled_bytes, 1)
-        figures.bank_passes = round(_LINE_BYTES * counts.bank_conflicts / sampled_bytes, 1)
+        figures.lines = round(LINE_BYTES * (counts.loads.lines + counts.stores.lines) / sampled_bytes, 1)
+        figures.bank_passes = round(LINE_BYTES * counts.bank_conflicts / sampled_bytes, 1)
         uses = (traffic.block_bytes / (SECTOR * traffic.block_sectors) for _, traffic in images)
         figures.sector_use = round(min(uses), 2)
     return SampledLaunch(

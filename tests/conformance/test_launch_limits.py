@@ -33,4 +33,4 @@ def test_offsets_into_partial_moments_count_towards_64_bits():
     )
     _, partials, _ = moments.arguments
     assert partials.numel() > 2**31
-    assert moments.plan.argument("TILE").int64_offsets
+    assert moments.plan.arguments[-1].int64_offsets

@@ -92,7 +92,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..._plan_tools import cdiv, round_up
+from ..._plan_tools import cdiv
 from ..._schedule import Buffer
 from ..matrix import CHANNELS, VECTOR, PixelMatrix
 from ..planning import needs_int64
@@ -246,9 +246,7 @@ def _one_image_per_row(layouts: Layouts, channel_width: int, min_rows: int) -> V
 
 def _padded_view(layouts: Layouts) -> View:
     x = layouts.x
-    # Planes start at multiples of their size, so at most this far into a vector: 7 for 7x7, and 4 for 14x14.
-    max_leading_padding = VECTOR - math.gcd(x.plane_size, VECTOR)
-    padded_size = round_up(max_leading_padding + x.plane_size, VECTOR)
+    padded_size = x.padded_plane_size
     others = layouts.others.map(_with_gap_between_images)
     images_are_whole_vectors = x.channels * x.plane_size % VECTOR == 0
     if padded_size <= SMALL_PLANE and images_are_whole_vectors and x.images >= _MIN_IMAGES:

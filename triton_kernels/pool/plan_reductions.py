@@ -35,9 +35,7 @@ _MIN_SPLIT_ITERATIONS = 4  # This keeps the partials under 7% of the bytes moved
 def plan_planes(problem: PoolProblem) -> PoolPlan:
     source, gpu = problem.source, problem.gpu
     plane_count, plane_size = source.images * source.channels, source.plane_size
-    # The kernel rounds each plane's range outward to whole vectors. This is the longest that it can get.
-    max_lead = VECTOR - math.gcd(plane_size, VECTOR)
-    rounded_size = round_up(max_lead + plane_size, VECTOR)
+    rounded_size = source.padded_plane_size  # The kernel rounds each plane's range outward to whole vectors.
 
     # A longer tile holds fewer planes, and so makes more programs. Consider each of the two longest lengths
     # only where the GPU needs those programs: where tiles a quarter as long would make less than one wave.
