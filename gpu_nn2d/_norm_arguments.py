@@ -1,7 +1,7 @@
 """Batch norm's arguments in named groups. They hold tensors in a call, and `Buffer`s in a schedule."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -30,20 +30,35 @@ class Running(Generic[T]):
 
 @dataclass(slots=True)
 class Epilogue(Generic[T]):
-    """All that follows the normalisation `z`: the output is `activation(z + residual)`."""
+    """What follows the normalisation `z`, element by element. It has two orders, and any part may be absent:
+
+    activation(z * image_scale + residual)      as in ResNet
+    activation(z) * image_scale + residual      with `activation_first`, as in YOLO
+    """
 
     residual: T | None = None
     activation: str | None = None  # one of `_activation.NAMES`
     slope: float = 0.0  # of "leaky_relu"
+    slopes: T | None = None  # PReLU's weight: a slope for each channel, or one for all
+    image_scale: T | None = None  # a factor for each image, such as drop path's noise
+    activation_first: bool = False
+
+
+class PoolWindow(NamedTuple):
+    """A square max-pool that kernels can fuse. Its stride is 2, and it has no dilation."""
+
+    size: int  # 2 or 3
+    padding: int  # 0 or 1
+    ceil_mode: bool
 
 
 @dataclass(slots=True)
 class Saved(Generic[T]):
-    """What backward has from forward, besides the parameters and the residual."""
+    """What backward has from forward, besides the parameters and the epilogue's tensors."""
 
     stats: T  # `[3, C]`: the mean, the inverse standard deviation and the values per channel
     x: T | None = None
-    gate: T | None = None  # where ReLU let its input through: its bit mask, or else its output
+    passed: T | None = None  # where ReLU let its input through: its bit mask, or else its output
 
 
 @dataclass(slots=True)
@@ -54,3 +69,4 @@ class Gradients(Generic[T]):
     residual: T | None = None
     weight: T | None = None
     bias: T | None = None
+    slopes: T | None = None

@@ -42,15 +42,20 @@ class Kernels(Protocol):
         want_mask: bool = False,
         all_gather: Callable[[Buffer], Buffer] | None = None,
     ) -> Buffer | None:
-        """Write `y = activation(batch_norm(x) + residual)`. `x` is dense, and `y` has its layout.
+        """Write the batch norm of `x`, with the epilogue applied. `x` is dense, and `y` has its layout.
+
+        `y` has x's dtype or, outside training, float32 for half x. The residual and the image scale have
+        y's dtype. The image scale has shape `[N]`, and the slopes `[C]` and the dtype of the other
+        per-channel tensors. Each has a stride of 1, or of 0 where one value serves all. `activation_first`
+        is set only if there is an activation, and a residual or an image scale as well.
 
         `stats` is `[3, C]` in the accumulator dtype, and receives the mean, the inverse standard
         deviation and the number of values per channel. Outside training it may be None, and its last
         row means nothing. Training updates whichever of `running`'s tensors are given.
 
-        With `want_mask` (ReLU only) the result is a uint8 buffer whose bit `i % 8` of byte `i // 8` is
-        clear where element `i` of `y`, in memory order, is at most zero. It may have spare bytes at its
-        end. A backend that cannot write the mask for this shape returns None.
+        With `want_mask` (only if ReLU comes last) the result is a uint8 buffer whose bit `i % 8` of byte
+        `i // 8` is clear where element `i` of `y`, in memory order, is at most zero. It may have spare bytes
+        at its end. A backend that cannot write the mask for this shape returns None.
 
         `all_gather` (training only) takes this process's `[3, C]` count, mean and sum of squared
         deviations, and schedules the collective that gives those of all processes, as a contiguous
@@ -73,16 +78,20 @@ class Kernels(Protocol):
     ) -> None:
         """Write the gradients that are not None; there is at least one, or else an `all_reduce`.
 
-        `saved.x`, `grads.input`, `grads.residual` and a floating-point gate are dense in one layout.
+        `saved.x`, `grads.input`, `grads.residual` and a floating-point `saved.passed` are dense in one
+        layout. The first two have x's dtype, and the other images y's. Where those differ, no per-channel
+        gradient is asked for.
 
-        The activation's derivative comes from the gate where there is one. Otherwise it is recomputed
+        The activation's derivative comes from `saved.passed` where that is given. Otherwise it is recomputed
         from x, the statistics, `affine` and the residual, which is given only for that purpose. The
-        residual's gradient is asked for only with an activation. x is None when no result depends on it:
-        outside training, with no parameter gradient and nothing to recompute.
+        residual's gradient is asked for only with an activation that comes last. x is None when no result
+        depends on it: outside training, with no per-channel gradient and nothing to recompute.
+        `grads.slopes` is contiguous `[C]`, even if one slope serves all channels.
 
         `all_reduce` (training only) is called exactly once. It schedules the sum of a `[2, C]` accumulator
         buffer over all processes, in place: `sum(dz) / count` and `sum(dz * xhat) / count`, where `dz` is
-        the gradient before the activation and `count` is in the statistics. Parameter gradients stay local.
+        the gradient of the norm's own result and `count` is in the statistics. The gradients of the
+        parameters and of the slopes stay local.
         """
 
     def lrn_forward(

@@ -112,7 +112,7 @@ def batch_norm_backward(
     assert like_x is not None
     two_sweeps = training and grads.input is not None
     needs_means = two_sweeps or all_reduce is not None
-    tensors = grad_output, saved.x, saved.gate, epilogue.residual, grads.input, grads.residual
+    tensors = grad_output, saved.x, saved.passed, epilogue.residual, grads.input, grads.residual
     plan = plan_backward(
         Layouts.of(like_x, grad_output=grad_output, residual=epilogue.residual),
         schedule.gpu,
@@ -132,7 +132,7 @@ def batch_norm_backward(
     from_grad_output = functools.partial(
         any_sweep,
         grad_output=grad_output,
-        gate=saved.gate,
+        gate=saved.passed,
         bias=affine.bias,
         residual=epilogue.residual,
         ACTIVATION=epilogue.activation,

@@ -152,7 +152,7 @@ def backward(
             centred = centred - averages(centred.sum(axes))
             invstd = torch.rsqrt(averages(centred.square().sum(axes)) + eps)
         xhat = centred * invstd
-    grad = _before_activation(grad_output, xhat, saved.gate, affine, epilogue)
+    grad = _before_activation(grad_output, xhat, saved.passed, affine, epilogue)
     scale = invstd if affine.weight is None else invstd * affine.weight[:, None, None]
     grad_bias = grad.sum(axes)
     if xhat is None:

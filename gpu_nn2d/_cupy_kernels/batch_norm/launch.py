@@ -93,8 +93,8 @@ def batch_norm_backward(
     all_reduce: Callable[[Buffer], None] | None = None,
 ) -> None:
     # The gate is ReLU's bit mask, or else ReLU's output.
-    gate_is_output = saved.gate is not None and saved.gate.dtype is not torch.uint8
-    mask, extra = (None, saved.gate) if gate_is_output else (saved.gate, epilogue.residual)
+    gate_is_output = saved.passed is not None and saved.passed.dtype is not torch.uint8
+    mask, extra = (None, saved.passed) if gate_is_output else (saved.passed, epilogue.residual)
     like_x = saved.x or grads.input or grads.residual
     assert like_x is not None
     grad_input_needs_sums = training and grads.input is not None
