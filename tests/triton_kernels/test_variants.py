@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from gpu_nn2d import triton_kernels
-from gpu_nn2d.triton_kernels.batch_norm.kernels import join_kernel
+from gpu_nn2d.triton_kernels.batch_norm.kernels import finish_moments_kernel
 from perf import workloads
 from perf.emulator import compilers, cubin, launches
 from perf.workloads import layers
@@ -90,9 +90,9 @@ def test_the_cases_reach_every_kernel():
     kernels = {
         value for module in modules for name, value in vars(module).items() if name.endswith("_kernel")
     }
-    kernels.remove(join_kernel)  # It needs other processes. tests/distributed executes it.
-    assert {launch.plan.kernel for launch in _launches(CASES)} == kernels
-    assert {launch.plan.kernel for launch in _launches(SAMPLE)} == kernels
+    kernels.discard(finish_moments_kernel)  # test_statistics.py and tests/distributed execute it.
+    assert {launch.plan.kernel for launch in _launches(CASES)} >= kernels
+    assert {launch.plan.kernel for launch in _launches(SAMPLE)} >= kernels
 
 
 def test_the_cases_reach_every_option_that_the_workloads_do():

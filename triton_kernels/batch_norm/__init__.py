@@ -14,6 +14,6 @@ Then read the files in this order:
     kernels/       the kernels; its `__init__.py` lists them
 """
 
-from .launch import batch_norm_backward, batch_norm_forward
+from .launch import add_statistics, batch_norm_backward, batch_norm_forward
 
-__all__ = ["batch_norm_backward", "batch_norm_forward"]
+__all__ = ["add_statistics", "batch_norm_backward", "batch_norm_forward"]

@@ -1,6 +1,6 @@
 """Adds batch norm's launches to a schedule. `plan.py` has the table of them, which the branches here follow.
 
-The `Kernels` protocol documents the two functions' arguments. A kernel does whichever of its jobs it is given
+The `Kernels` protocol documents both passes' arguments. A kernel does whichever of its jobs it is given
 the tensors for: those that a launch does not name are None, and their code is compiled away.
 """
 
@@ -14,7 +14,7 @@ from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv
 from ..._schedule import Buffer, Schedule
 from ..planning import Launch
-from .plan import Reduction, plan_backward, plan_forward, plan_join
+from .plan import Reduction, plan_backward, plan_finish_moments, plan_forward, plan_moments
 from .views import Layouts
 
 # The values in a partial. Forward has a count, a mean and a sum of squares, and backward has two sums.
@@ -35,13 +35,12 @@ def batch_norm_forward(
     want_mask: bool = False,
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> Buffer | None:
-    cumulative_average = running.momentum is None
     plan = plan_forward(
         Layouts.of(x, residual=epilogue.residual),
         schedule.gpu,
         tensor_count=2 if epilogue.residual is None else 3,
         training=training,
-        cumulative_average=cumulative_average,
+        cumulative_average=running.momentum is None,
         across_processes=all_gather is not None,
     )
     relu_mask = None
@@ -77,24 +76,63 @@ def batch_norm_forward(
         )
         return relu_mask
 
-    assert plan.moments is not None and stats is not None
-    first_sweep = functools.partial(launch, x=x, counter=running.counter)
-    partials = _reduce(schedule, plan.moments, first_sweep, fields=_FORWARD_FIELDS, stats=stats)
-    # The first sweep has incremented the counter. A cumulative average reads it, and has no other momentum.
-    running_averages = dict(
+    assert stats is not None
+    if plan.moments is None:  # training across processes
+        add_statistics(schedule, x, running, stats=stats, eps=eps, all_gather=all_gather)
+        write_output(plan.normalize, momentum=0.0)
+    else:  # training
+        partials = _add_moments(schedule, plan.moments, x, running, stats)
+        write_output(plan.normalize, partials=partials, **_running_averages(running))
+    return relu_mask
+
+
+def add_statistics(
+    schedule: Schedule,
+    x: Buffer,
+    running: Running[Buffer],
+    *,
+    stats: Buffer,
+    eps: float,
+    all_gather: Callable[[Buffer], Buffer] | None = None,
+) -> None:
+    """Write the `stats` of a training batch and update `running`, for kernels that then read `stats`.
+
+    That takes two launches: the first sweep, and one that merges its partials. Across processes, each one
+    sends a single partial, which may take a third. The arguments are those of `batch_norm_forward`.
+    """
+    moments = plan_moments(Layouts.of(x), schedule.gpu, max_partials=None if all_gather is None else 1)
+    partials, partial_count = _add_moments(schedule, moments, x, running, stats), moments.final_count
+    if all_gather is not None:
+        partials = all_gather(partials)
+        partial_count = partials.shape[0]
+    _launch(
+        schedule,
+        plan_finish_moments(channels=x.shape[1], partial_count=partial_count),
+        partials=partials,
+        stats=stats,
+        eps=eps,
+        GATHERED=all_gather is not None,
+        **_running_averages(running),
+    )
+
+
+def _add_moments(
+    schedule: Schedule, plan: Reduction, x: Buffer, running: Running[Buffer], stats: Buffer
+) -> Buffer:
+    """Add forward's first sweep, which also increments the batch counter. Return the partials."""
+    first_sweep = functools.partial(_launch, schedule, x=x, counter=running.counter)
+    return _reduce(schedule, plan, first_sweep, fields=_FORWARD_FIELDS, stats=stats)
+
+
+def _running_averages(running: Running[Buffer]) -> dict[str, Any]:
+    """The arguments of a launch after `_add_moments`. A cumulative average reads the incremented counter."""
+    cumulative_average = running.momentum is None
+    return dict(
         running_mean=running.mean,
         running_var=running.var,
         counter=running.counter if cumulative_average else None,
         momentum=0.0 if cumulative_average else running.momentum,
     )
-    if all_gather is None:  # training
-        write_output(plan.normalize, partials=partials, **running_averages)
-    else:  # training across processes
-        gathered = all_gather(partials)
-        join = plan_join(channels=x.shape[1], processes=gathered.shape[0])
-        launch(join, gathered=gathered, stats=stats, eps=eps, **running_averages)
-        write_output(plan.normalize, momentum=0.0)
-    return relu_mask
 
 
 def batch_norm_backward(

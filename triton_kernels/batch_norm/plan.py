@@ -4,7 +4,7 @@
       evaluation                      normalize
       training, single-launch layer   single_launch_forward
       training                        moments, [merge_moments], normalize
-      training, across processes      moments, [merge_moments], all-gather, join, normalize
+      training, across processes      moments, [merge_moments], all-gather, finish_moments, normalize
 
     backward
       no sums needed                  gradient
@@ -105,26 +105,29 @@ def plan_forward(
             return ForwardPlan(can_write_mask=tiling.vectorized, single_launch=launch)
 
     output = split_tiling(layouts, NORMALIZE_LOOP, gpu)
-    if not training:
+    if not training or across_processes:  # The statistics are ready by then.
         return ForwardPlan(
             can_write_mask=output.vectorized, normalize=_strip_launch(kernels.normalize_kernel, output)
         )
 
-    summing = split_tiling(layouts.only_x(), MOMENTS_LOOP, gpu)
-    max_partials = 1 if across_processes else output.tile.max_partials  # Each process contributes one.
-    moments = Reduction(
-        _strip_launch(kernels.moments_kernel, summing, partial_count=summing.partial_count),
-        summing.partial_count,
-        _merge_if_needed(kernels.merge_moments_kernel, summing, max_partials),
-    )
-    left_to_merge = 0 if across_processes else moments.final_count
-    normalize = _strip_launch(kernels.normalize_kernel, output, partial_count=left_to_merge)
+    moments = plan_moments(layouts, gpu, max_partials=output.tile.max_partials)
+    normalize = _strip_launch(kernels.normalize_kernel, output, partial_count=moments.final_count)
     return ForwardPlan(can_write_mask=output.vectorized, moments=moments, normalize=normalize)
 
 
-def plan_join(channels: int, processes: int) -> Launch:
-    """Plan the launch that merges the moments gathered from all processes."""
-    return _merge(kernels.join_kernel, channels, processes).launch
+def plan_moments(layouts: Layouts, gpu: Gpu, *, max_partials: int | None) -> Reduction:
+    """Plan forward's first sweep, so that it leaves at most `max_partials` of each channel, or any number."""
+    summing = split_tiling(layouts.only_x(), MOMENTS_LOOP, gpu)
+    return Reduction(
+        _strip_launch(kernels.moments_kernel, summing, partial_count=summing.partial_count),
+        summing.partial_count,
+        _merge_if_needed(kernels.merge_moments_kernel, summing, max_partials) if max_partials else None,
+    )
+
+
+def plan_finish_moments(channels: int, partial_count: int) -> Launch:
+    """Plan the launch that merges all of a channel's partials into its statistics."""
+    return _merge(kernels.finish_moments_kernel, channels, partial_count).launch
 
 
 def plan_backward(

@@ -3,7 +3,7 @@
 The kernels:
 
     moments.py         moments_kernel: forward's first sweep
-    merge_moments.py   merge_moments_kernel and join_kernel, which merge its partials
+    merge_moments.py   merge_moments_kernel and finish_moments_kernel, which merge its partials
     forward.py         normalize_kernel, which is forward's second sweep, and single_launch_forward_kernel
     backward.py        gradient_kernel, which is either sweep of backward, and single_launch_backward_kernel
     merge_sums.py      merge_sums_kernel, which merges backward's partials
@@ -26,13 +26,13 @@ So sums run along axis 1. `n // V * V` tells the compiler that V divides `n`, as
 
 from .backward import gradient_kernel, single_launch_backward_kernel
 from .forward import normalize_kernel, single_launch_forward_kernel
-from .merge_moments import join_kernel, merge_moments_kernel
+from .merge_moments import finish_moments_kernel, merge_moments_kernel
 from .merge_sums import merge_sums_kernel
 from .moments import moments_kernel
 
 __all__ = [
+    "finish_moments_kernel",
     "gradient_kernel",
-    "join_kernel",
     "merge_moments_kernel",
     "merge_sums_kernel",
     "moments_kernel",

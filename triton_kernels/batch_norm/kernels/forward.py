@@ -104,7 +104,7 @@ def normalize_kernel(
     - `partials`, in training. Every program merges those of its own channels. The programs of the last split
       also write `stats` and update the running averages.
     - The running averages, in evaluation. The last split copies them to `stats`, if backward will need them.
-    - `stats`, across processes. `join_kernel` has written them, and has updated the running averages.
+    - `stats`, across processes. `finish_moments_kernel` has written them, and updated the running averages.
     """
     strip = locate_strip(sizes, divisors, TILE, REVERSE=True)
     running = RunningAverages(running_mean, running_var, counter, momentum)

@@ -102,29 +102,30 @@ def merge_moments_kernel(partials: Pointer, merged: Pointer, sizes: MergeSizes, 
 
 
 @triton.jit(do_not_specialize_on_alignment=["running_mean", "running_var", "counter"])
-def join_kernel(
-    gathered: Pointer,
+def finish_moments_kernel(
+    partials: Pointer,
     stats: Pointer,
     running_mean: Pointer,
     running_var: Pointer,
     counter: Pointer,
     momentum: tl.float64,
     eps: tl.float64,
+    GATHERED: tl.constexpr,
     sizes: MergeSizes,
     TILE: tl.constexpr,
 ) -> None:
-    """Merge the moments of all processes, `gathered[process, 3, C]`, for SyncBatchNorm.
+    """A program reads all the partials of a few channels once, and writes their `stats` and running averages.
 
-    A program reads a few channels once, and writes their `stats` and running averages. It works in float64,
-    so that every backend rounds to the same statistics.
+    With GATHERED, the partials are SyncBatchNorm's, one from each process, as `[process, 3, C]`. They are
+    merged in float64, so that every backend rounds to the same statistics.
     """
     region = locate_merge_region(sizes, TILE)
     moments = _merge_region(
-        gathered,
+        partials,
         region,
-        field_stride=region.channel_count,
-        partial_stride=3 * region.channel_count,
-        DTYPE=tl.float64,
+        field_stride=region.channel_count if GATHERED else region.partial_count * region.channel_count,
+        partial_stride=3 * region.channel_count if GATHERED else region.channel_count,
+        DTYPE=tl.float64 if GATHERED else partials.dtype.element_ty,
         TILE=TILE,
     )
     store_statistics(
