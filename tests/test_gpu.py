@@ -122,7 +122,11 @@ _FUNCTIONS = {
     "AdaptiveAvgPool2d": "adaptive_avg_pool2d",
 }
 # Large enough for split plans, and small enough for the NumPy references.
-_LARGE = [w for w in workloads.load() if 4e6 <= math.prod(w.shape) <= 9e6]
+_LARGE = [
+    workload
+    for workload in workloads.load()
+    if 4e6 <= math.prod(workload.shape) <= 9e6 and len(workload.shape) == 4 and not workload.activation_first
+]
 
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])

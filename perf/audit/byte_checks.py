@@ -1,6 +1,6 @@
 """Tests the model of bytes against the emulator's count, on shapes small enough to execute in full."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -19,9 +19,14 @@ def count(
     workloads: Sequence[Workload], layouts: Sequence[str], dtype: str, backend: str
 ) -> dict[str, ByteCheck]:
     """Check the first workload of each kind, in each layout."""
+
+    def kind(workload: Workload) -> Hashable:
+        """Batch norms of all ranks have the same kernels."""
+        layer = None if workload.is_batch_norm else workload.layer
+        return layer, workload.group, workload.training, workload.residual
+
     kinds = {
-        (workload.layer, workload.group, workload.training, workload.residual): workload
-        for workload in reversed(workloads)
+        kind(workload): workload for workload in reversed(workloads) if backend in workload.kernel_backends
     }
     return {
         f"{workload.id} {layout} {backend}": _count(workload.shrunk(), layout, dtype, backend)

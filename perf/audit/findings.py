@@ -32,6 +32,7 @@ MAX_WAITS = 2  # The ideal is 1, but the assembler may issue a load or two late,
 FREE_ROUND_TRIPS = 8  # Any launch may wait for memory this often in a row; see `_round_trips`.
 # A thread that moves less than these eight vectors spends much of its time on set-up.
 _FEW_BYTES_PER_THREAD = 128
+_COSTLY_ACTIVATIONS = ("silu", "gelu", "hardswish", "mish")
 _UNALIGNED = f"do not start at multiples of {VECTOR_BYTES} bytes"
 
 # The keys are stored in `Finding.rule`.
@@ -54,7 +55,7 @@ RULES = {
     ),
     "launches": (
         "One launch for a pass, but up to 2 for pooling and for batch norm's backward in eval, and up to 3 "
-        "for batch norm in training"
+        "for batch norm in training. Squeeze-excite may add 2"
     ),
     "torch ops": "No hidden copy, cast or zero-fill",
     "spills": "No register spills",
@@ -171,7 +172,7 @@ def _instructions(workload: Workload, sampled: SampledLaunch) -> Iterator[Findin
     causes = []
     if min(filter(None, (launch.load_width, launch.store_width))) < VECTOR_BYTES:
         causes.append("its accesses are not whole vectors")
-    if workload.activation in ("silu", "gelu", "hardswish") and len(sampled.read) + len(sampled.written) > 1:
+    if workload.activation in _COSTLY_ACTIVATIONS and len(sampled.read) + len(sampled.written) > 1:
         causes.append(f"{workload.activation} is computed for each element")
     if launch.bytes / (launch.programs * sampled.threads) < _FEW_BYTES_PER_THREAD:
         causes.append(f"a thread spreads its set-up over under {_FEW_BYTES_PER_THREAD} bytes")
@@ -190,7 +191,7 @@ def _obstacle(workload: Workload, images: Sequence[Tensor], loads: bool) -> str 
     arrange that. A kernel that addresses it by pixel, plane or row can do so only if each of those starts at
     such a multiple. A 7x7 plane of bfloat16 has 98 bytes, so most such planes do not.
     """
-    if workload.is_batch_norm:  # Its kernels can walk any dense tensor as flat memory.
+    if workload.is_batch_norm and not workload.pool:  # Its kernels can walk any dense tensor as flat memory.
         return None
     changes_shape = workload.output_shape != workload.shape
     # In NCHW, global pooling is flat too. So is padding, except that it loads row by row if it pads at all.

@@ -30,7 +30,7 @@ class SampledLaunch(NamedTuple):
 
     figures: records.LaunchFigures
     threads: int  # of a block
-    # The images that the launch reads and writes. Per-channel values, partials and masks are left out.
+    # The images that the launch reads and writes, without per-channel values, partials, masks and indices.
     read: list[Tensor]
     written: list[Tensor]
 
@@ -45,8 +45,9 @@ def trace(workload: Workload, layout: str, dtype: str, backend: str, card: Card 
     grad = torch.empty_like(output)
     with collecting(backend, gpu) as backward, TorchOps() as backward_ops:
         torch.autograd.grad(output, (*inputs, *parameters), grad)
+    callers_ops = layers.GATE_OPS if workload.excite else ()
     return [
-        Trace(launches, [op.name for op in mode.ops])
+        Trace(launches, [op.name for op in mode.ops if op.name not in callers_ops])
         for launches, mode in ((forward, forward_ops), (backward, backward_ops))
     ]
 
@@ -64,14 +65,17 @@ def _access_width(bytes_by_width: Iterable[dict[int, int]]) -> int | None:
 def summarize(workload: Workload, launch: CaughtLaunch, sample: BlockSample) -> SampledLaunch:
     """Return the figures of a whole launch, from the counts of the few blocks that were executed."""
     counts, moved = sample.counts, launch_bytes(launch.tensors)
-    # A tensor counts as an image if it has at least a quarter of the elements of the layer's larger side.
+    # An image is a floating-point tensor with at least a quarter of the elements of the layer's larger side.
     min_image_elements = (
         max(torch.Size(shape).numel() for shape in (workload.shape, workload.output_shape)) / 4
     )
     images = [
         (tensor, traffic)
         for tensor, traffic in zip(launch.tensors, counts.tensors, strict=True)
-        if tensor.dim() == 4 and tensor.numel() >= min_image_elements and traffic.block_bytes
+        if tensor.dim() == 4
+        and tensor.is_floating_point()
+        and tensor.numel() >= min_image_elements
+        and traffic.block_bytes
     ]
     figures = records.LaunchFigures(
         kernel=launch.kernel,

@@ -89,7 +89,15 @@ def _audit_passes(
     card: Card,
 ) -> list[AuditedPass]:
     """Audit both passes of every combination. All launches are caught first, to be sampled in parallel."""
-    cases = list(itertools.product(chosen, layouts, dtypes, backends))
+    cases = [
+        (workload, layout, dtype, backend)
+        for workload, layout, dtype, backend in itertools.product(chosen, layouts, dtypes, backends)
+        if backend in workload.kernel_backends
+    ]
+    if not cases:
+        raise UsageError(
+            "CuPy has no kernels of its own for squeeze-excite or max-pool, so nothing is left to audit"
+        )
     traces_by_case = [passes.trace(*case, card) for case in cases]
     launches = [launch for traces in traces_by_case for trace in traces for launch in trace.launches]
     samples = sampling.sample_all(launches, card)

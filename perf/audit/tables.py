@@ -22,7 +22,9 @@ _LEGEND = f"""\
   the output.
 - **Modelled**: bytes. Each tensor argument counts as read or written once, so a single launch that reads
   batch norm's input twice comes out below the floor. Eager's bytes are a lower bound, from its ops'
-  arguments."""
+  arguments.
+- Squeeze-excite and max-pool are audited on Triton only. CuPy composes them from its other kernels and torch
+  ops."""
 
 
 def legend(audit: Audit) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import gpu_nn2d
 
-from ..workloads import BACKENDS, DIRECTIONS, DTYPES, LRN_LAYERS, Workload, layers
+from ..workloads import BACKENDS, DIRECTIONS, LRN_LAYERS, Workload, layers
 from . import verify
 from .clock import Clock
 from .measure import Contender, InputPool
@@ -111,7 +111,7 @@ class LayerBenchCase:
             inputs = layers.empty_inputs(workload, self.layout, self.dtype, device)
             for tensor in inputs:
                 tensor.detach().normal_(0.3, deviation, generator=generator)
-            grad = torch.empty(workload.output_shape, dtype=DTYPES[self.dtype], device=device)
+            grad = torch.empty(workload.output_shape, dtype=workload.output_dtype(self.dtype), device=device)
             pool.inputs.append(inputs)
             pool.grad_outputs.append(grad.normal_(generator=generator))
         verify.silence_kinks(workload, pool.inputs[0], pool.grad_outputs[0])

@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_nn2d._backends.torch_ops.lrn import cross_map
@@ -17,19 +19,32 @@ from .measure import WrongResult
 _TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.005, torch.float32: 0.001}
 
 # A kink is an input at which an activation's derivative jumps.
-_KINKS = {"relu": (0,), "leaky_relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
+_KINKS = {"relu": (0,), "leaky_relu": (0,), "prelu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
 _KINK_MARGIN = 0.125  # a few bfloat16 roundings of values near 6
 
 
+@torch.no_grad()
 def silence_kinks(workload: Workload, inputs: Sequence[Tensor], grad_output: Tensor) -> None:
-    """Zero the output's gradient wherever the activation's input is close to a kink.
+    """Zero the output's gradient wherever it depends on a value that is close to a kink.
 
     There, a rounding could put a correct contender on the other side of the kink, with another derivative.
     """
-    if workload.activation in _KINKS:
-        function, _ = layers.stock(replace(workload, activation=None), grad_output.device)
-        with torch.no_grad():
-            z = function(*(tensor.float() for tensor in inputs))
+
+    def result_without(**parts: Any) -> Tensor:
+        shorter = replace(workload, **parts)
+        function, _ = layers.stock(shorter, grad_output.device)
+        return function(*(tensor.float() for tensor in inputs[: 1 + shorter.residual]))
+
+    if workload.pool:
+        # A max-pool has a kink where a window's two largest values are equal. That includes ReLU's kink: if
+        # the largest value is close to 0, so is the next.
+        windows = F.unfold(result_without(pool=None), **workload.pool)
+        largest = windows.unflatten(1, (workload.shape[1], -1)).topk(2, dim=2).values
+        lead = (largest[:, :, 0] - largest[:, :, 1]).view(grad_output.shape)
+        grad_output.masked_fill_(lead < _KINK_MARGIN, 0)
+    elif workload.activation in _KINKS:
+        later = {"excite": False, "drop_path": 0.0, "residual": False} if workload.activation_first else {}
+        z = result_without(activation=None, **later)
         for kink in _KINKS[workload.activation]:
             grad_output.masked_fill_((z - kink).abs() < _KINK_MARGIN, 0)
 
@@ -49,11 +64,12 @@ def reference(workload: Workload, inputs: Sequence[Tensor], grad_output: Tensor)
 
 def compare(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float | None = None) -> None:
     """Raise WrongResult unless every element of every result is close."""
-    tolerance = tolerance or _TOLERANCES[results[0].dtype]
     for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
         name = f"gradient {index}" if index else "the output"
         if actual.shape != wanted.shape:
             raise WrongResult(f"{name} has shape {tuple(actual.shape)}, not {tuple(wanted.shape)}")
         error, scale = (actual.detach() - wanted).abs_().max().item(), wanted.abs().max().item()
-        if not error <= tolerance * scale:
+        # The coarser dtype decides. A frozen batch norm has a float32 output and a half gradient.
+        allowed = tolerance or max(_TOLERANCES[results[0].dtype], _TOLERANCES[actual.dtype])
+        if not error <= allowed * scale:
             raise WrongResult(f"{name} is off by {error:.3g}, where the largest value is {scale:.3g}")

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from ..common.text import table
+from ..workloads import FUSED_GROUPS
 from .records import MODEL, FirstUse, Ratio
 
 # The most host time that each group may take, in multiples of stock's.
 LIMITS = {
     MODEL: 1.3,
-    "fused BN": 1.2,
+    **dict.fromkeys(FUSED_GROUPS, 1.2),
     **dict.fromkeys(("softmax", "padding", "global pooling", "non-global pooling"), 1.8),
 }
 

@@ -16,7 +16,13 @@ from .output import Output
 from .stored import StoredResults
 
 # What the stored names of these groups stand for.
-GROUP_NAMES = {"fused BN": "batch norm with its add or activation", "plain BN": "batch norm alone"}
+GROUP_NAMES = {
+    "fused BN": "batch norm with its add or activation",
+    "plain BN": "batch norm alone",
+    "frozen BN": "frozen batch norm from half to float32",
+    "squeeze-excite BN": "batch norm with squeeze-excite",
+    "max-pool BN": "batch norm with ReLU and max-pool",
+}
 
 
 def traffic_ratios(audit: Audit) -> dict[str, dict[str, list[float]]]:
@@ -151,7 +157,9 @@ def _audit_scope(audit: Audit) -> str:
         batch_norms = of_models + sum(audited.group.endswith("BN") for audited in own)
         counts.append(f"On {backend} it has {len(own) + of_models} passes, {batch_norms} of them batch norm.")
     return (
-        f"**The audit covers only an H100, in {listed(audit, 'dtype')}.** {' '.join(counts)} Its compilers "
+        f"**The audit covers only an H100, in {listed(audit, 'dtype')}.** {' '.join(counts)} CuPy composes "
+        "squeeze-excite and max-pool from its other kernels and torch ops, so those are audited on Triton "
+        "only. The compilers "
         f"are {listed(audit, 'compiler')}. The verdicts say nothing of other cards, dtypes or compilers. For "
         "example, `CrossMapLRN2d`'s NCHW forward is known to spill 16 bytes on sm_100 under Triton 3.6."
     )

@@ -13,7 +13,7 @@ from ..bench.models import SMALL_BATCHES
 from ..common.text import table
 from ..host import tables as host_tables
 from ..host.records import MODEL, Ratio
-from ..workloads import BACKENDS, DIRECTIONS
+from ..workloads import BACKENDS, DIRECTIONS, FUSED_GROUPS
 
 MET, MISSED, UNMEASURED = "met", "missed", "unmeasured"
 
@@ -118,7 +118,7 @@ def excess_memory(case: Comparison, backend: str) -> float | None:
     if ours is None or stock is None:
         return None
     group = case.first_row.group
-    has_mask, has_partials = group == "fused BN", group.endswith(("BN", "pooling"))
+    has_mask, has_partials = group in FUSED_GROUPS, group.endswith(("BN", "pooling"))
     allowed_fraction = _MASK_FRACTION * has_mask + _PARTIALS_FRACTION * has_partials
     return ours - stock - allowed_fraction * (case.first_row.input_bytes or 0)
 

@@ -21,6 +21,8 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 DIRECTIONS = ("forward", "backward")
 BACKENDS = ("triton", "cupy")
 LRN_LAYERS = ("LocalResponseNorm", "CrossMapLRN2d")
+# The groups of the batch norms that do the work of several stock ops.
+FUSED_GROUPS = ("fused BN", "frozen BN", "squeeze-excite BN", "max-pool BN")
 
 # The audit's rules on bytes and access widths apply from this input size up.
 LARGE_BYTES = 8_000_000
@@ -29,34 +31,66 @@ LARGE_BYTES = 8_000_000
 @dataclass(frozen=True)
 class Workload:
     id: str
-    layer: str  # the name of the class, in both `torch.nn` and gpu_nn2d
-    shape: tuple[int, ...]  # of the input: N, C, H, W
+    layer: str  # the name of the class, in both `torch.nn` and gpu_nn2d; or torchvision's "FrozenBatchNorm2d"
+    shape: tuple[int, ...]  # of the input: N, C, and then H, W or whatever other axes the layer has
     args: dict[str, Any]  # for the class's constructor
-    # The rest are for batch norm: its mode, and the activation and add that are fused with it.
+    # The rest are for batch norm: its mode, and what is fused with it. See `layers.stock` for the order.
     training: bool = False
     activation: str | None = None
     residual: bool = False
+    activation_first: bool = False
+    excite: bool = False  # whether a squeeze-excite gate multiplies the result
+    drop_path: float = 0.0  # the probability of dropping an image
+    pool: dict[str, int] | None = None  # the `kernel_size`, `stride` and `padding` of a max-pool
 
     @property
     def is_batch_norm(self) -> bool:
-        return self.layer == "BatchNorm2d"
+        return "BatchNorm" in self.layer
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether this is a batch norm with no parameters, which gives float32 for half input."""
+        return self.layer == "FrozenBatchNorm2d"
+
+    @property
+    def kernel_backends(self) -> tuple[str, ...]:
+        """The backends that have kernels for all of this workload.
+
+        For squeeze-excite and max-pool, CuPy composes its other kernels and torch ops.
+        """
+        return ("triton",) if self.excite or self.pool else BACKENDS
 
     @property
     def group(self) -> str:
         """The kind of work, by which results are averaged and targets are set. Result files store it."""
+        if self.excite:
+            return "squeeze-excite BN"
+        if self.pool:
+            return "max-pool BN"
+        if self.is_frozen:
+            return "frozen BN"
         if self.is_batch_norm:
-            return "fused BN" if self.activation or self.residual else "plain BN"
+            return "fused BN" if self.activation or self.residual or self.drop_path else "plain BN"
         if self.layer == "AdaptiveAvgPool2d":
             return "global pooling" if self.output_shape[2:] == (1, 1) else "non-global pooling"
         return "LRN" if self.layer in LRN_LAYERS else "softmax" if self.layer == "Softmax2d" else "padding"
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        images, channels, height, width = self.shape
-        if "output_size" in self.args:
-            return images, channels, *self.args["output_size"]
-        left, right, top, bottom = self.args.get("padding", (0, 0, 0, 0))
-        return images, channels, height + top + bottom, width + left + right
+        images, channels, *plane = self.shape
+        if self.pool:
+            margin = 2 * self.pool["padding"] - self.pool["kernel_size"]
+            plane = [(size + margin) // self.pool["stride"] + 1 for size in plane]
+        elif "output_size" in self.args:
+            plane = self.args["output_size"]
+        elif "padding" in self.args:
+            left, right, top, bottom = self.args["padding"]
+            plane = [plane[0] + top + bottom, plane[1] + left + right]
+        return images, channels, *plane
+
+    def output_dtype(self, dtype: str) -> torch.dtype:
+        """Return the dtype of the output and of the residual, given the name of the input's."""
+        return torch.float32 if self.is_frozen else DTYPES[dtype]
 
     def input_bytes(self, dtype: str) -> int:
         return math.prod(self.shape) * DTYPES[dtype].itemsize
@@ -64,41 +98,48 @@ class Workload:
     def floor_bytes(self, dtype: str, direction: str) -> int:
         """Return the bytes that a pass must read and write, if nothing stays in cache."""
         input_bytes = self.input_bytes(dtype)
-        output_bytes = math.prod(self.output_shape) * DTYPES[dtype].itemsize
+        output_bytes = math.prod(self.output_shape) * self.output_dtype(dtype).itemsize
         is_backward = direction == "backward"
         if not self.is_batch_norm:
             # The backward passes of LRN and softmax also read the tensor that forward saved.
             reads_saved = is_backward and self.group in ("LRN", "softmax")
             return input_bytes + output_bytes + reads_saved * output_bytes
 
-        # With an add and ReLU, forward writes a mask of one bit per element, and backward reads it.
-        has_mask = self.residual and self.activation == "relu"
+        # With ReLU, forward writes a mask of one bit per element wherever backward cannot work it out from
+        # the input alone. A max-pool has a byte for each output instead, to say where its maximum was.
+        adds_before_activation = self.residual and bool(self.activation) and not self.activation_first
+        has_mask = self.activation == "relu" and (adds_before_activation or self.is_frozen) and not self.pool
         mask_bytes = has_mask * math.ceil(math.prod(self.shape) / 8)
-        if is_backward:
-            # It reads the input and the output's gradient, and writes the input's gradient. In training it
-            # reads both a second time, because their sums have to be complete first.
-            tensors = 5 if self.training else 3
-            if self.residual and self.activation:
-                # It writes the residual's gradient. With no mask, it also reads the residual.
-                tensors += 1 if has_mask else 2
-        else:
-            # It reads the input and any residual, and writes the output. Batch statistics take another read.
-            tensors = 2 + self.residual + self.training
-        return tensors * input_bytes + mask_bytes
+        index_bytes = math.prod(self.output_shape) if self.pool else 0
+        if not is_backward:
+            # Batch statistics take another read of the input, and so do the means that a gate is made from.
+            input_reads = 1 + self.training + self.excite
+            return input_reads * input_bytes + (1 + self.residual) * output_bytes + mask_bytes + index_bytes
+
+        # A sweep reads the output's gradient, and the input unless the layer is frozen. Where sums have to be
+        # complete before the input's gradient can be written, there are two sweeps.
+        sweep_bytes = output_bytes + index_bytes + (0 if self.is_frozen else input_bytes)
+        sweeps = 2 if self.training or self.excite else 1
+        # The residual's gradient is the output's, unless the activation comes between them. Then backward
+        # writes it and, with no mask, also reads the residual.
+        residual_bytes = adds_before_activation * (1 if has_mask else 2) * output_bytes
+        return sweeps * sweep_bytes + input_bytes + residual_bytes + mask_bytes
 
     def max_launches(self, direction: str) -> int:
         if not self.is_batch_norm:
             return 2 if "output_size" in self.args else 1  # Pooling may split a reduction.
-        return 3 if self.training else 2 if direction == "backward" else 1
+        sums_gradients = direction == "backward" and not self.is_frozen
+        # A gate needs a sum over each plane, which may be split as a channel's is.
+        return (3 if self.training else 2 if sums_gradients else 1) + 2 * self.excite
 
     def shrunk(self) -> "Workload":
         """Return a workload like this one, but small enough for the emulator.
 
         C and W keep their remainders modulo 8, so pixels and rows keep their alignment to vectors.
         """
-        images, channels, height, width = self.shape
+        images, channels, *outer_axes, width = self.shape
         channels, width = (min(size, 8 + size % 8) for size in (channels, width))
-        plane = min(height, 3), width
+        plane = *(min(size, 3) for size in outer_axes), width
         args = dict(self.args)
         if self.is_batch_norm:
             args["num_features"] = channels

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 import gpu_nn2d
 
-from .catalog import DTYPES, LAYOUTS, Workload
+from .catalog import DTYPES, Workload
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 # ReLU and leaky ReLU work in place, which is stock's cheapest form. The others would gain nothing by that,
 # because they would have to copy their input for backward.
@@ -21,7 +23,13 @@ _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "hardswish": F.hardswish,
     "gelu": F.gelu,
+    "mish": F.mish,
 }
+
+# What makes a squeeze-excite gate from the planes' means. A real one has two 1x1 convolutions before its
+# sigmoid. They are the same for every contender, and like all convolutions they are left out.
+_excite = torch.sigmoid
+GATE_OPS = ("sigmoid", "sigmoid_backward")  # the names of its torch ops
 
 
 class BuiltLayer(NamedTuple):
@@ -30,32 +38,103 @@ class BuiltLayer(NamedTuple):
 
 
 def ours(workload: Workload, device: torch.device | str) -> BuiltLayer:
-    """Build our layer, with the workload's add and activation fused into it."""
-    module = _module(getattr(gpu_nn2d, workload.layer), workload, device)
-    function = functools.partial(module, activation=workload.activation) if workload.activation else module
-    return BuiltLayer(function, tuple(module.parameters()))
+    """Build our layer, with all that follows a batch norm fused into it."""
+    module = _norm_or_layer(gpu_nn2d, workload, device)
+    prelu = _prelu(workload, device)
+    fused: dict[str, Any] = {
+        "activation": prelu or workload.activation,
+        "activation_first": workload.activation_first,
+        "excite": workload.excite and _excite,
+        "pool": workload.pool and nn.MaxPool2d(**workload.pool),  # type: ignore[arg-type]
+    }
+    fused = {name: value for name, value in fused.items() if value}
+    layer = _frozen_function(module) if workload.is_frozen else module
+    function = functools.partial(layer, **fused) if fused else layer
+    if not workload.drop_path:
+        return BuiltLayer(function, _parameters(module, prelu))
+    noise = _noise(workload, device)
+
+    def with_noise(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return function(x, residual, scale=noise[x.dtype])
+
+    return BuiltLayer(with_noise, _parameters(module, prelu))
 
 
 def stock(workload: Workload, device: torch.device | str) -> BuiltLayer:
-    """Build torch's layer, followed by the workload's add and activation as separate ops."""
-    module = _module(getattr(nn, workload.layer), workload, device)
-    activate = _STOCK_ACTIVATIONS[workload.activation] if workload.activation else None
+    """Build the stock layer, followed by separate ops in the form that timm and torchvision give them."""
+    module = _norm_or_layer(nn, workload, device)
+    prelu = _prelu(workload, device)
+    activate = _STOCK_ACTIVATIONS[workload.activation] if workload.activation and not prelu else None
+    if prelu:
+        activate = functools.partial(_prelu_as_under_autocast, prelu.weight)
+    first, last = (activate, None) if workload.activation_first else (None, activate)
+    noise = _noise(workload, device) if workload.drop_path else None
+    excite, pool = workload.excite, workload.pool and nn.MaxPool2d(**workload.pool)  # type: ignore[arg-type]
 
     def function(x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = module(x)
+        if first:
+            y = first(y)
+        if excite:
+            y = y * _excite(y.mean((2, 3), keepdim=True))
+        if noise:
+            y = y * noise[x.dtype]
         if residual is not None:
-            y += residual
-        return activate(y) if activate else y
+            if first:  # The activation may have kept its output for backward.
+                y = residual + y
+            else:
+                y += residual
+        if last:
+            y = last(y)
+        return pool(y) if pool else y
 
-    return BuiltLayer(function, tuple(module.parameters()))
+    return BuiltLayer(function, _parameters(module, prelu))
 
 
-def _module(kind: type[nn.Module], workload: Workload, device: torch.device | str) -> nn.Module:
-    """Build a module whose parameters and buffers are the same every time, and lie between 0.5 and 1.5.
+def _norm_or_layer(library: Any, workload: Workload, device: torch.device | str) -> nn.Module:
+    """Build the workload's class from `library`. A frozen batch norm is always torchvision's."""
+    if workload.is_frozen:
+        from torchvision import ops as library  # type: ignore[no-redef]
+    return _prepared(getattr(library, workload.layer)(**workload.args).train(workload.training), device)
+
+
+def _frozen_function(module: Any) -> Callable[..., Tensor]:
+    """Return our function for a frozen batch norm, on the buffers of torchvision's."""
+
+    def function(x: Tensor, residual: Tensor | None = None, **fused: Any) -> Tensor:
+        buffers = module.running_mean, module.running_var, module.weight, module.bias
+        return gpu_nn2d.functional.frozen_batch_norm(x, *buffers, module.eps, residual=residual, **fused)
+
+    return function
+
+
+def _prelu(workload: Workload, device: torch.device | str) -> nn.PReLU | None:
+    return _prepared(nn.PReLU(workload.shape[1]), device) if workload.activation == "prelu" else None
+
+
+def _prelu_as_under_autocast(slopes: Tensor, x: Tensor) -> Tensor:
+    return F.prelu(x, slopes.to(x.dtype))
+
+
+def _noise(workload: Workload, device: torch.device | str) -> dict[torch.dtype, Tensor]:
+    """Return drop path's factor for each image, in each dtype: 0 if it is dropped, else 1 / (1 - p).
+
+    A model draws it anew in every call, fused or not. Here it is fixed, so that results can be compared.
+    """
+    noise = torch.full((workload.shape[0], 1, 1, 1), 1 / (1 - workload.drop_path))
+    noise[1 :: round(1 / workload.drop_path)] = 0
+    return {dtype: noise.to(device, dtype) for dtype in DTYPES.values()}
+
+
+def _parameters(*modules: nn.Module | None) -> tuple[Tensor, ...]:
+    return tuple(parameter for module in modules if module is not None for parameter in module.parameters())
+
+
+def _prepared(module: _Module, device: torch.device | str) -> _Module:
+    """Give a module parameters and buffers that are the same every time, and lie between 0.5 and 1.5.
 
     The defaults of 0 and 1 could hide a mistake. The parameters stay float32, as they do under autocast.
     """
-    module = kind(**workload.args).train(workload.training)
     for index, tensor in enumerate(module.state_dict().values()):
         if tensor.is_floating_point():
             tensor.copy_(torch.linspace(0.5, 1.5, len(tensor)).roll(index))
@@ -65,14 +144,14 @@ def _module(kind: type[nn.Module], workload: Workload, device: torch.device | st
 def empty_inputs(
     workload: Workload, layout: str, dtype: str, device: torch.device | str
 ) -> tuple[Tensor, ...]:
-    """Return the input, and the residual if there is one. Their values are not initialised."""
+    """Return the input, and the residual if there is one. Their values are not initialised.
+
+    Whatever the rank, "nhwc" makes the channels the innermost axis.
+    """
+    images, channels, *others = range(len(workload.shape))
+    order = {"nchw": (images, channels, *others), "nhwc": (images, *others, channels)}[layout]
+    dtypes = DTYPES[dtype], workload.output_dtype(dtype)
     return tuple(
-        torch.empty(
-            workload.shape,
-            dtype=DTYPES[dtype],
-            device=device,
-            memory_format=LAYOUTS[layout],
-            requires_grad=True,
-        )
-        for _ in range(1 + workload.residual)
+        torch.empty_permuted(workload.shape, order, dtype=own, device=device, requires_grad=True)
+        for own in dtypes[: 1 + workload.residual]
     )

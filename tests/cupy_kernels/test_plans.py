@@ -26,21 +26,11 @@ LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.chan
 T4 = Gpu.of(40, 64 * 1024)
 LARGE_BYTES = 8 * 2**20
 MERGES = ("batch_norm_statistics", "batch_norm_sums", "pool_merge")
-
-
-def floors(workload, output_ratio):
-    """Return (minimum bytes, maximum launches) for forward and for backward. The input's bytes count as 1."""
-    if workload.is_batch_norm:
-        training, residual, activation = workload.training, workload.residual, workload.activation
-        forward, backward = 2 + training + residual, 3 + 2 * training + (residual and activation is not None)
-        return (forward, 3 if training else 1), (backward, 3 if training else 2)
-    if workload.layer == "AdaptiveAvgPool2d":
-        return (1 + output_ratio, 2), (1 + output_ratio, 2)
-    return (1 + output_ratio, 1), (1 + output_ratio if "Pad" in workload.layer else 3, 1)
+WORKLOADS = [workload for workload in workloads.load() if "cupy" in workload.kernel_backends]
 
 
 @pytest.mark.parametrize("layout", workloads.LAYOUTS)
-@pytest.mark.parametrize("workload", workloads.load(), ids=lambda workload: workload.id)
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.id)
 def test_workloads_meet_their_floors(workload, layout):
     function, _ = layers.ours(workload, "meta")
     for dtype in ("bfloat16", "float32"):
@@ -48,12 +38,11 @@ def test_workloads_meet_their_floors(workload, layout):
         passes = plans.passes(
             "cupy", partial(function, *layers.empty_inputs(workload, layout, dtype, "meta"))
         )
-        output_ratio = passes[1][0].tensors[0].nbytes / input_bytes
-        for launches, (floor, max_launches) in zip(passes, floors(workload, output_ratio), strict=True):
-            assert 1 <= len(launches) <= max_launches
+        for launches, direction in zip(passes, workloads.DIRECTIONS, strict=True):
+            assert 1 <= len(launches) <= workload.max_launches(direction)
             if input_bytes >= LARGE_BYTES:
                 moved = sum(tensor.nbytes for launch in launches for tensor in launch.tensors)
-                assert moved <= 1.1 * floor * input_bytes
+                assert moved <= 1.1 * workload.floor_bytes(dtype, direction)
                 for plan in (launch.plan for launch in launches):
                     assert 2 * plan.grid >= H100.sm_count or plan.kernel.name.startswith(MERGES)
                     assert ", 1, " not in plan.kernel.name

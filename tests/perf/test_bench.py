@@ -46,6 +46,16 @@ def test_a_rehearsal_checks_every_contender_and_writes_no_time(tmp_path, capsys)
 
 
 @offline
+def test_stock_passes_the_check_of_the_wider_fusions_in_half_precision(tmp_path):
+    """Stock rounds after each op. That moves it across kinks and ties, unless those are left out."""
+    names = {"bn_pool_r50_stem", "bn_pool_vgg", "bn_se_r50_tail", "bn_prelu", "bn_frozen_tail"}
+    selection = run.BenchSelection(sorted(names), ["nhwc"], ["bfloat16"], ["eager"])
+    rows = run.run(selection, clock.RehearsalClock(), tmp_path)
+    assert {row.workload for row in rows} == names
+    assert tables.failure_lines(rows) == []
+
+
+@offline
 def test_a_run_resumes_until_the_code_changes(tmp_path, monkeypatch):
     first = rehearse(tmp_path, "softmax_c2")
     both = rehearse(tmp_path, "softmax_c2", "pad_3")

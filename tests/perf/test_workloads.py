@@ -31,13 +31,23 @@ def test_batch_norm_floors(known, training, activation, residual, forward, backw
         ("softmax_c2", [2, 3]),
         ("pad_siam_zero", [2, 2]),
         ("pool_gan_256", [17 / 16] * 2),
+        ("bn_drop_r50_tail", [4 + 1 / 16, 6 + 1 / 16]),
+        ("bn_drop_effb0", [4, 5]),
+        ("bn_prelu", [3, 5]),
+        ("bn_1d_pointnet", [3, 5]),
+        ("bn_yolo_silu_add", [4, 5]),
+        ("bn_se_effb0", [4, 5]),
+        ("bn_se_r50_tail", [5 + 1 / 16, 6 + 1 / 16]),
+        # A pooled output is a quarter of the input, and its indices are an eighth.
+        ("bn_pool_r50_stem", [2 + 1 / 4 + 1 / 8, 3 + 2 / 4 + 2 / 8]),
+        # A frozen layer's output and residual are float32, which doubles them.
+        ("bn_frozen_tail", [1 + 2 + 2 + 1 / 16] * 2),
+        ("bn_pool_frozen_stem", [1 + 2 / 4 + 1 / 8] * 2),
     ],
 )
 def test_other_floors(known, name, multiples):
-    size = known[name].input_bytes("float32")
-    assert [
-        known[name].floor_bytes("float32", direction) / size for direction in workloads.DIRECTIONS
-    ] == multiples
+    floors = [known[name].floor_bytes("float16", direction) for direction in workloads.DIRECTIONS]
+    assert floors == [multiple * known[name].input_bytes("float16") for multiple in multiples]
 
 
 def test_every_workload_shrinks_to_a_layer_of_the_stated_output_shape(known):
@@ -45,7 +55,9 @@ def test_every_workload_shrinks_to_a_layer_of_the_stated_output_shape(known):
     for workload in known.values():
         small = workload.shrunk()
         function, _ = layers.stock(small, "cpu")
-        assert function(*layers.empty_inputs(small, "nhwc", "float32", "cpu")).shape == small.output_shape
+        dtype = "bfloat16" if workload.is_batch_norm else "float32"
+        output = function(*layers.empty_inputs(small, "nhwc", dtype, "cpu"))
+        assert (output.shape, output.dtype) == (small.output_shape, small.output_dtype(dtype))
         assert small.group == workload.group
 
 
