@@ -21,6 +21,7 @@ The other files are shared. Read them in this order, with the glossary in docs/a
 
 from .batch_norm import batch_norm_backward, batch_norm_forward
 from .lrn import lrn_backward, lrn_forward
+from .max_pool import relu_max_pool_backward, relu_max_pool_forward
 from .pad import pad_backward, pad_forward
 from .pool import pool_backward, pool_forward
 from .runtime import bind, settle_cache_keys
@@ -36,6 +37,8 @@ __all__ = [
     "pad_forward",
     "pool_backward",
     "pool_forward",
+    "relu_max_pool_backward",
+    "relu_max_pool_forward",
     "softmax_backward",
     "softmax_forward",
 ]

@@ -10,6 +10,7 @@ from ._lrn import (
     local_response_norm,
     local_response_norm_backward,
 )
+from ._max_pool import max_pool2d, max_pool2d_backward
 from ._pad import replication_pad2d, replication_pad2d_backward
 from ._pool import adaptive_avg_pool2d, adaptive_avg_pool2d_backward
 from ._softmax import softmax2d, softmax2d_backward
@@ -25,6 +26,8 @@ __all__ = [
     "cross_map_lrn2d_backward",
     "local_response_norm",
     "local_response_norm_backward",
+    "max_pool2d",
+    "max_pool2d_backward",
     "replication_pad2d",
     "replication_pad2d_backward",
     "softmax2d",

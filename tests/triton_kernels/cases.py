@@ -8,6 +8,7 @@ import torch
 
 from tests.support.checks import BatchNormCase as BN
 from tests.support.checks import LayerCase
+from tests.support.max_pool import GOOGLENET, RESNET, VGG, MaxPoolCase
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -141,6 +142,12 @@ _POOL = [
     _pool((4, 16, 8, 8), 1, BF16),  # planes of whole vectors
 ]
 
+_MAX_POOL = [
+    MaxPoolCase((3, 16, 9, 30), RESNET, BF16, "nhwc"),
+    MaxPoolCase((3, 5, 12, 16), GOOGLENET, F16),
+    MaxPoolCase((2, 5, 7, 7), VGG, F64, training=False, grad_layout="nhwc"),
+]
+
 CASES = {
     "batch_norm": [(case, True) for case in _BATCH_NORM_SPLIT]
     + [(case, False) for case in _BATCH_NORM_SINGLE_LAUNCH],
@@ -148,6 +155,7 @@ CASES = {
     "softmax": [(case, True) for case in _SOFTMAX],
     "pad": [(case, True) for case in _PAD],
     "pool": [(case, True) for case in _POOL],
+    "max_pool": [(case, True) for case in _MAX_POOL],
 }
 # Between them these reach every kernel. They also run with 64-bit offsets, and as code for other GPUs.
 SAMPLE = {
@@ -156,4 +164,5 @@ SAMPLE = {
     "softmax": [CASES["softmax"][i] for i in (3, 6)],
     "pad": [CASES["pad"][0]],
     "pool": [CASES["pool"][i] for i in (1, 6, 10)],
+    "max_pool": [CASES["max_pool"][2]],
 }

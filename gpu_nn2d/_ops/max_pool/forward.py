@@ -1,0 +1,35 @@
+"""Runs a checked batch norm together with the ReLU and the max-pool that follow it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._backends.log import record
+from ..._norm_arguments import PoolWindow
+from ..batch_norm.autograd import running_fields
+from ..batch_norm.forward import CheckedNorm
+from .autograd import apply_relu_max_pool
+from .schedules import prepare_pool
+from .window import pooled_shape
+
+
+def relu_max_pool(norm: CheckedNorm, window: PoolWindow) -> Tensor | None:
+    """Return `max_pool2d(relu(batch_norm(x)))`, computed without the two intermediate tensors.
+
+    Return None, with nothing run, if the backend lacks the kernels or if x is too small for the window.
+    """
+    prepared, x, affine = norm.prepared, norm.x, norm.affine
+    calls: dict[Any, Any] = prepared.calls
+    key = "relu_max_pool", window, getattr(norm, "dtype", None), torch.is_grad_enabled()
+    call = calls.get(key)
+    if call is None:
+        if not hasattr(prepared.backend.kernels, "relu_max_pool_forward"):
+            return None
+        if min(pooled_shape(x.shape, window)) < 1:
+            return None
+        call = calls[key] = prepare_pool(norm, window)
+    record("relu_max_pool", prepared.backend)
+    if call.differentiable:
+        return apply_relu_max_pool(x, affine.weight, affine.bias, norm.running, norm.peers, call)
+    return call.forward(x, affine.weight, affine.bias, *running_fields(norm.running), norm.peers)
