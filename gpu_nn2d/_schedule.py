@@ -176,6 +176,10 @@ class Schedule:
     def empty_like(self, dense: Buffer, dtype: torch.dtype | None = None) -> Buffer:
         return self._allocate(Allocation(dense.shape, dense.strides, dtype or dense.dtype))
 
+    def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
+        """Return a tensor that has a shape but no values. Its strides are zero, so it takes one element."""
+        return self._allocate(Allocation(tuple(shape), (0,) * len(shape), dtype))
+
     def copy(self, source: Buffer, dtype: torch.dtype, layout: torch.memory_format) -> Buffer:
         """Return a dense copy, made before the first step."""
         self.allocations.append(Copy(source, dtype, layout))

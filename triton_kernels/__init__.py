@@ -26,11 +26,14 @@ from .pad import pad_backward, pad_forward
 from .pool import pool_backward, pool_forward
 from .runtime import bind, settle_cache_keys
 from .softmax import softmax_backward, softmax_forward
+from .squeeze_excite import excite_backward, excite_forward, squeeze_backward, squeeze_forward
 
 __all__ = [
     "batch_norm_backward",
     "batch_norm_forward",
     "bind",
+    "excite_backward",
+    "excite_forward",
     "lrn_backward",
     "lrn_forward",
     "pad_backward",
@@ -41,6 +44,8 @@ __all__ = [
     "relu_max_pool_forward",
     "softmax_backward",
     "softmax_forward",
+    "squeeze_backward",
+    "squeeze_forward",
 ]
 
 settle_cache_keys()

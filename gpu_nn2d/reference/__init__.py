@@ -14,10 +14,18 @@ from ._max_pool import max_pool2d, max_pool2d_backward
 from ._pad import replication_pad2d, replication_pad2d_backward
 from ._pool import adaptive_avg_pool2d, adaptive_avg_pool2d_backward
 from ._softmax import softmax2d, softmax2d_backward
+from ._squeeze_excite import (
+    SqueezeExciteGradients,
+    SqueezeExciteResult,
+    squeeze_excite,
+    squeeze_excite_backward,
+)
 
 __all__ = [
     "BatchNormGradients",
     "BatchNormResult",
+    "SqueezeExciteGradients",
+    "SqueezeExciteResult",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool2d_backward",
     "batch_norm",
@@ -32,4 +40,6 @@ __all__ = [
     "replication_pad2d_backward",
     "softmax2d",
     "softmax2d_backward",
+    "squeeze_excite",
+    "squeeze_excite_backward",
 ]

@@ -1,0 +1,15 @@
+"""Batch norm fused with squeeze-excite. It has two halves, since the caller computes the gate between them:
+
+    squeezed = squeeze(norm, activation, slope)      a = activation(batch_norm(x)), which is never stored
+    gate = network(squeezed.means)                   the means are a's, as `[N, C, 1, 1]`
+    y = excite(squeezed, gate, epilogue)             y = last_activation(a * gate * image_scale + residual)
+
+forward.py      the two functions, and their caches of prepared calls
+schedules.py    what each half allocates, saves and returns, in each pass
+autograd.py     the two `autograd.Function`s, and how one's backward hands its sums to the other's
+protocol.py     what a backend has to offer
+"""
+
+from .forward import Squeezed, excite, squeeze
+
+__all__ = ["Squeezed", "excite", "squeeze"]

@@ -1,0 +1,91 @@
+"""Runs the two halves. Each looks up its prepared call under a key, and works it out only if that is new."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._backends.log import record
+from ..._norm_arguments import Affine, Epilogue
+from ..batch_norm.autograd import running_fields
+from ..batch_norm.forward import _MAX_EPILOGUES, CheckedNorm, _tensor_key
+from .autograd import apply_excite, apply_squeeze
+from .protocol import SqueezeExciteKernels
+from .schedules import SqueezeCall, prepare_excite, prepare_squeeze
+
+_NO_TOKENS = None, None, None
+
+
+@dataclass(slots=True)
+class Squeezed:
+    """A batch norm between its two halves. Only `means` is for the caller."""
+
+    means: Tensor  # of each plane of `a`: contiguous `[N, C, 1, 1]` in x's dtype, and differentiable
+    x: Tensor
+    stats: Tensor
+    affine: Affine[Tensor]
+    tokens: Sequence[Tensor | None]
+    call: SqueezeCall
+
+
+def squeeze(norm: CheckedNorm, activation: str | None, slope: float) -> Squeezed | None:
+    """Take the means of `a = activation(batch_norm(x))`, and update the running statistics.
+
+    Return None, with nothing run, if the backend has no kernels for this call.
+    """
+    backend, x, affine = norm.prepared.backend, norm.x, norm.affine
+    if norm.dtype is not x.dtype:
+        return None
+    calls: dict[Hashable, Any] = norm.prepared.calls
+    key = "squeeze", activation, slope, torch.is_grad_enabled()
+    call = calls.get(key)
+    if call is None:
+        if not isinstance(backend.kernels, SqueezeExciteKernels):
+            return None
+        call = _remember(calls, key, prepare_squeeze(backend.kernels, norm, activation, slope))
+    record("squeeze", backend)
+    if call.copies_input:
+        x = x.contiguous(memory_format=call.context.layout)
+    if call.differentiable:
+        stats, means, *tokens = apply_squeeze(x, affine.weight, affine.bias, norm.running, norm.peers, call)
+        return Squeezed(means, x, stats, affine, tokens, call)
+    stats, means = call.forward(x, affine.weight, affine.bias, *running_fields(norm.running), norm.peers)
+    return Squeezed(means, x, stats, affine, _NO_TOKENS, call)
+
+
+def excite(squeezed: Squeezed, gate: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
+    """Return `epilogue.activation(a * gate * epilogue.image_scale + epilogue.residual)`.
+
+    Call it once for each `Squeezed`, and with an activation only if `squeeze` had none. The tensors must be
+    ordinary ones of x's dtype and device: the gate `[N, C, 1, 1]`, the residual of x's shape, and the image
+    scale `[N, 1, 1, 1]` or `[1, 1, 1, 1]`, with no need of a gradient. Any strides will do.
+    """
+    x, stats, affine, squeeze_call = squeezed.x, squeezed.stats, squeezed.affine, squeezed.call
+    residual, image_scale, norm = epilogue.residual, epilogue.image_scale, squeeze_call.context
+    key = (
+        _tensor_key(gate),
+        _tensor_key(residual),
+        _tensor_key(image_scale),
+        epilogue.activation,
+        epilogue.slope,
+        torch.is_grad_enabled(),
+    )
+    call = squeeze_call.excite_calls.get(key)
+    if call is None:
+        kernels: Any = norm.backend.kernels
+        call = prepare_excite(kernels, norm, x, stats, affine, gate, epilogue)
+        _remember(squeeze_call.excite_calls, key, call)
+    record("excite", norm.backend)
+    if call.differentiable:
+        others = x, stats, affine.weight, affine.bias, image_scale
+        return apply_excite(*squeezed.tokens, gate, residual, others, call)
+    return call.forward(x, stats, affine.weight, affine.bias, gate, image_scale, residual)
+
+
+def _remember(calls: dict[Hashable, Any], key: Hashable, call: Any) -> Any:
+    if len(calls) >= _MAX_EPILOGUES:
+        calls.clear()
+    calls[key] = call
+    return call

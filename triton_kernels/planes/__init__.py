@@ -1,0 +1,13 @@
+"""Sweeps in which every plane has sums or factors of its own. A *plane* is one channel of one image.
+
+Batch norm sums and scales whole channels, so its tiles may mix images freely. Squeeze-excite has to keep the
+images apart. This folder divides the planes among programs, addresses them and sums them, in NCHW and in
+channels_last. It has no kernel and no op's formulas: `../squeeze_excite/` shows how to build on it.
+
+    tiling.py      how planes are divided into tiles and among programs. Start here.
+    arguments.py   the named tuples that carry a tiling to its kernel
+    strip.py       which planes and pixels a program owns, and where they lie in memory
+    memory.py      loading and storing a tile, and spreading each plane's factors over it
+    bit_mask.py    one bit for each element of a tile
+    sums.py        summing each plane, and adding up the partials of planes that were split
+"""

@@ -1,0 +1,53 @@
+"""The named tuples that `tiling.py` fills in and kernels read. That file defines their words."""
+
+from typing import NamedTuple
+
+from ..annotations import Int
+from ..division import Divisor
+
+
+class PlaneTile(NamedTuple):
+    """The `TILE` of a sweep: its shape, `[steps, planes, pixels]`, and what the compiler may assume."""
+
+    steps: int
+    planes: int
+    pixels: int
+    channels_last: bool
+    padded: bool  # whether NCHW planes are rounded outward to whole vectors
+    channel_vector: int  # channels_last only: the channel count is a multiple of this
+    pixel_vector: int  # NCHW only: the length of a plane, with any padding, is a multiple of this
+    int64_offsets: bool
+
+
+class PlaneSizes(NamedTuple):
+    plane_count: Int
+    plane_size: Int
+    length: Int  # of a plane, with any padding
+    strip_length: Int  # the pixels of each plane that one program takes: a whole number of tiles
+    split_count: Int
+
+
+class PlaneDivisors(NamedTuple):
+    strips_across: Divisor  # how many strips a split has
+    channel_count: Divisor
+
+
+class ImageStrides(NamedTuple):
+    """The strides of an input that has x's shape, but not its layout."""
+
+    image: Int
+    channel: Int
+    pixel: Int
+
+
+class TableTile(NamedTuple):
+    """The `TILE` of a kernel that adds up the rows of a small table, such as `[splits, planes]`."""
+
+    columns: int
+    rows: int
+    int64_offsets: bool
+
+
+class TableSizes(NamedTuple):
+    columns: Int
+    rows: Int

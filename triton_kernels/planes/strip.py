@@ -1,0 +1,152 @@
+"""Finds the strip that a program owns, and where each of its tiles lies in x."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .. import matrix, unspecialized
+from ..annotations import Indices, Int, Mask
+from ..division import Divisor, divide, divide_vectors
+from .arguments import PlaneDivisors, PlaneSizes
+
+VECTOR = tl.constexpr(matrix.VECTOR)
+
+
+class Planes(NamedTuple):
+    """Consecutive planes. Each field has one entry for each."""
+
+    number: Indices  # `image * C + channel`
+    image: Indices
+    channel: Indices  # a valid channel even beyond the tensor, so that loads by channel need no mask
+    exists: Mask
+    start: Indices  # the offset in x of the first pixel
+
+
+class PlaneStrip(NamedTuple):
+    """A program's part of the tensor."""
+
+    plane_count: Int
+    plane_size: Int
+    channel_count: Int
+    split_count: Int
+    split: Int
+    start_pixel: Int  # Pixels count from the start of the padding, if the planes have any.
+    tile_count: Int
+    planes: Planes
+    next_planes: Planes  # only where padded: the plane after each, which its last vector may run into
+    vector_planes: Planes  # only for a bit mask: in channels_last the first of each vector, or else all
+
+
+class PlaneLocation(NamedTuple):
+    """Where a tile lies. The arrays broadcast to `[steps, planes, pixels]`."""
+
+    first_pixel: Int
+    pixel: Indices
+    offsets: Indices  # in x
+    # The three masks differ only where planes are padded.
+    readable: Mask  # the same for all elements of a vector, so that loads vectorize
+    writable: Mask  # the readable vectors, except one that starts in the previous plane
+    summed: Mask  # the plane's own elements
+    before_next_plane: Mask  # only where padded: false for the padding after a plane
+
+
+@triton.jit
+def _planes_at(
+    number: Indices, sizes: PlaneSizes, channels: Divisor, TILE: tl.constexpr, V: tl.constexpr
+) -> Planes:
+    """Aligned groups of V of these planes are consecutive channels of one image."""
+    image, channel = divide_vectors(number, channels, V)
+    if TILE.channels_last:
+        start = image * (sizes.plane_size * (channels.size // V * V)) + channel
+    elif TILE.padded:
+        start = number * sizes.plane_size
+    else:
+        start = number * (sizes.plane_size // TILE.pixel_vector * TILE.pixel_vector)
+    return Planes(number, image, channel, exists=number < sizes.plane_count // V * V, start=start)
+
+
+@triton.jit
+def locate_strip(
+    sizes: PlaneSizes, divisors: PlaneDivisors, TILE: tl.constexpr, REVERSE: tl.constexpr
+) -> PlaneStrip:
+    """Decode the kernel's arguments, and return this program's strip.
+
+    With REVERSE, the first programs take the last strips, which the sweep before has left in L2.
+    """
+    sizes = PlaneSizes(*unspecialized.decode_ints(sizes, TILE.int64_offsets))
+    divisors = PlaneDivisors(*unspecialized.decode_divisors(divisors, TILE.int64_offsets))
+    V: tl.constexpr = TILE.channel_vector
+    TILE_LENGTH: tl.constexpr = TILE.steps * TILE.pixels
+    strip_index = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
+    split, index_in_split = divide(strip_index, divisors.strips_across)
+    start_pixel = split * sizes.strip_length
+    length = tl.minimum(sizes.strip_length, sizes.length - start_pixel)
+
+    first = index_in_split * TILE.planes
+    number, vector_number = first + tl.arange(0, TILE.planes), first + tl.arange(0, TILE.planes // V) * V
+    channels = divisors.channel_count
+    return PlaneStrip(
+        plane_count=sizes.plane_count // V * V,
+        plane_size=sizes.plane_size,
+        channel_count=channels.size // V * V,
+        split_count=sizes.split_count,
+        split=split,
+        start_pixel=start_pixel,
+        tile_count=(length + TILE_LENGTH - 1) // TILE_LENGTH,
+        planes=_planes_at(number, sizes, channels, TILE, V),
+        next_planes=_planes_at(number + 1, sizes, channels, TILE, 1),
+        vector_planes=_planes_at(vector_number, sizes, channels, TILE, 1),
+    )
+
+
+@triton.jit
+def over_tile(values: Indices) -> Indices:
+    """Give an array with one entry for each plane the shape that broadcasts over a tile."""
+    return values[None, :, None]
+
+
+@triton.jit
+def locate_tile(strip: PlaneStrip, index: Int, TILE: tl.constexpr) -> PlaneLocation:
+    """Locate the strip's tile number `index`."""
+    TILE_LENGTH: tl.constexpr = TILE.steps * TILE.pixels
+    first_pixel = (strip.start_pixel // TILE_LENGTH + index) * TILE_LENGTH
+    return _locate(strip, strip.planes, first_pixel, TILE, PIXEL_SPACING=1)
+
+
+@triton.jit
+def locate_vectors(strip: PlaneStrip, at: PlaneLocation, TILE: tl.constexpr) -> PlaneLocation:
+    """Locate only the first element of each vector of a tile."""
+    return _locate(strip, strip.vector_planes, at.first_pixel, TILE, PIXEL_SPACING=TILE.pixel_vector)
+
+
+@triton.jit
+def _locate(
+    strip: PlaneStrip, planes: Planes, first_pixel: Int, TILE: tl.constexpr, PIXEL_SPACING: tl.constexpr
+) -> PlaneLocation:
+    step_start = first_pixel + tl.arange(0, TILE.steps) * TILE.pixels
+    in_step = tl.arange(0, TILE.pixels // PIXEL_SPACING) * PIXEL_SPACING
+    pixel = step_start[:, None, None] + in_step[None, None, :]
+    start, exists = over_tile(planes.start), over_tile(planes.exists)
+
+    if TILE.padded:
+        # The 7x7 plane at offset 49 has one element of padding before it. Its own are pixels 1..49, it reads
+        # pixels 0..55, and it writes 8..55.
+        padding = start & (VECTOR - 1)
+        size = tl.where(exists, strip.plane_size, 0)
+        offsets = (start >> 3) * VECTOR + pixel
+        readable = pixel < tl.where(exists, (padding + size + VECTOR - 1) >> 3, 0) * VECTOR
+        writable = readable & ~(pixel < ((padding + VECTOR - 1) >> 3) * VECTOR)
+        # One unsigned comparison tests both ends of the plane, since a negative position becomes huge.
+        summed = (pixel - padding).to(tl.uint64 if TILE.int64_offsets else tl.uint32) < size
+        before_next_plane = pixel < padding + size
+    else:
+        if TILE.channels_last:
+            offsets = start + pixel * strip.channel_count
+            if TILE.channel_vector == 1:  # Lay a warp's lanes along the channels. See `tiles.offsets`.
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, 1)), (1, 2, 1))
+        else:
+            offsets = start + pixel
+        readable = exists & (pixel < strip.plane_size // TILE.pixel_vector * TILE.pixel_vector)
+        writable, summed, before_next_plane = readable, readable, readable
+    return PlaneLocation(first_pixel, pixel, offsets, readable, writable, summed, before_next_plane)

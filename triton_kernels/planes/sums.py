@@ -1,0 +1,96 @@
+"""Sums each plane of a strip, and adds up the small tables that such sums fill.
+
+A sweep keeps each sum as one step, `[planes, pixels]`, so that threads exchange nothing until after its loop.
+It then writes a row of a *table*, `[field, split, plane]`. With one split that is the result. With several, a
+second launch adds up the rows, in a fixed order. The same code adds up a `[field, image, channel]` table.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .. import tiles, unspecialized
+from ..annotations import Indices, Int, Mask, Pointer, Tile, Tiles
+from .arguments import TableSizes
+from .strip import PlaneStrip
+
+
+@triton.jit
+def zero_sum(x: Pointer, TILE: tl.constexpr) -> Tile:
+    return tiles.zeros(x, TILE.planes, TILE.pixels)
+
+
+@triton.jit
+def add_tile(total: Tile, tile: Tile) -> Tile:
+    """Add a tile's steps to a sum. The tile must be zero outside `PlaneLocation.summed`."""
+    return total + tl.sum(tile, 0)
+
+
+@triton.jit
+def sum_of_planes(total: Tile) -> Tile:
+    """Finish a sum, and return one value for each plane."""
+    return tl.sum(total, 1)
+
+
+@triton.jit
+def store_sums(table: Pointer, strip: PlaneStrip, fields: Tiles) -> None:
+    """Write this strip's part of `table[field, split, plane]`."""
+    for field in tl.static_range(len(fields)):
+        row = table + (field * strip.split_count + strip.split) * strip.plane_count
+        tl.store(row + strip.planes.number, fields[field].to(table.dtype.element_ty), strip.planes.exists)
+
+
+class Columns(NamedTuple):
+    """The columns of a table that one program adds up."""
+
+    column_count: Int
+    row_count: Int
+    number: Indices
+    exists: Mask
+
+
+class Rows(NamedTuple):
+    """A tile of a table, as `[columns, rows]`."""
+
+    offsets: Indices  # within one field
+    mask: Mask
+
+
+@triton.jit
+def locate_columns(sizes: TableSizes, TILE: tl.constexpr) -> Columns:
+    column_count, row_count = unspecialized.decode_ints(sizes, TILE.int64_offsets)
+    number = tl.program_id(0).to(column_count.dtype) * TILE.columns + tl.arange(0, TILE.columns)
+    return Columns(column_count, row_count, number, exists=number < column_count)
+
+
+@triton.jit
+def locate_rows(columns: Columns, first_row: Int, TILE: tl.constexpr) -> Rows:
+    row = first_row + tl.arange(0, TILE.rows)
+    return Rows(
+        offsets=columns.number[:, None] + (row * columns.column_count)[None, :],
+        mask=columns.exists[:, None] & (row < columns.row_count)[None, :],
+    )
+
+
+@triton.jit
+def load_rows(table: Pointer, columns: Columns, rows: Rows, FIELDS: tl.constexpr) -> Tiles:
+    """Load a tile of each field, in the accumulator type, with zeros outside the table."""
+    fields = ()
+    for field in tl.static_range(FIELDS):
+        start = table + field * columns.row_count * columns.column_count
+        fields += (tiles.to_accumulator(tl.load(start + rows.offsets, rows.mask, other=0.0)),)
+    return fields
+
+
+@triton.jit
+def add_up_rows(table: Pointer, columns: Columns, TILE: tl.constexpr, FIELDS: tl.constexpr) -> Tiles:
+    """Read these columns of `table[FIELDS, rows, columns]` once, and return each field's sums."""
+    totals = (tiles.zeros(table, TILE.columns, TILE.rows),) * FIELDS
+    for first_row in range(0, columns.row_count, TILE.rows):
+        loaded = load_rows(table, columns, locate_rows(columns, first_row, TILE), FIELDS)
+        added = ()
+        for field in tl.static_range(FIELDS):
+            added += (totals[field] + loaded[field],)
+        totals = added
+    return [tl.sum(total, 1) for total in totals]

@@ -1,0 +1,147 @@
+"""Backward's first sweep, which takes five sums of each plane.
+
+The gradient reaches `a` along two paths: as `dv * factor`, and as `dmeans / (H * W)`. The second comes out of
+the gate's network, so it is known only after this sweep has given that network the gate's gradient,
+`sum(dv * a) * image_scale`. With `u` the derivative of an activation that comes first, and 1 without one:
+
+    dz = (dv * factor + dmeans / (H * W)) * u
+
+Batch norm needs each channel's sums of `dz` and of `dz * centred`. Those would take one more sweep. But
+`dmeans` is the same all over a plane, so they follow from four more sums that this sweep can already take.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...annotations import Int, Pointer, Tile
+from ...batch_norm.kernels.activation import activate, activation_backward
+from ...planes import sums
+from ...planes.arguments import ImageStrides, PlaneDivisors, PlaneSizes, TableSizes
+from ...planes.bit_mask import where_bits
+from ...planes.memory import load_strided_tile, load_tile, per_element, store_tile
+from ...planes.strip import locate_strip, locate_tile
+from .factors import ANY_ALIGNMENT, GatedFactors, GateTensors, NormTensors, load_gated_factors
+
+
+class PlaneSums(NamedTuple):
+    """The fields of `plane_sums[4, N, C]`."""
+
+    gated: Tile  # sum(dv * u) * factor
+    gated_centred: Tile  # sum(dv * u * centred) * factor
+    u: Tile  # sum(u)
+    u_centred: Tile  # sum(u * centred)
+
+
+@triton.jit(do_not_specialize_on_alignment=ANY_ALIGNMENT)
+def plane_sums_kernel(
+    grad_output: Pointer,
+    x: Pointer,
+    residual: Pointer,
+    relu_mask: Pointer,
+    stats: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    gate: Pointer,
+    image_scale: Pointer,
+    grad_v: Pointer,
+    grad_gate: Pointer,
+    plane_sums: Pointer,
+    plane_factors: Pointer,
+    image_scale_stride: Int,
+    grad_strides: ImageStrides,
+    residual_strides: ImageStrides,
+    slope: tl.float64,
+    ACTIVATION: tl.constexpr,
+    ACTIVATION_FIRST: tl.constexpr,
+    sizes: PlaneSizes,
+    divisors: PlaneDivisors,
+    TILE: tl.constexpr,
+) -> None:
+    """A program reads its strip once, and writes whichever of these are given:
+
+    - `grad_v`, if an activation comes last. Its derivative comes from `relu_mask`, or else is recomputed.
+    - Its rows of `grad_gate[split, plane]` and of `plane_sums[4, split, plane]`.
+    - In the first split, `plane_factors`: each plane's `factor`, for the second sweep.
+
+    Without `grad_output`, dv is zero.
+    """
+    strip = locate_strip(sizes, divisors, TILE, REVERSE=False)
+    norm, gating = NormTensors(stats, weight, bias), GateTensors(gate, image_scale, image_scale_stride)
+    own = load_gated_factors(norm, gating, strip, strip.planes, TILE)
+    following = load_gated_factors(norm, gating, strip, strip.next_planes, TILE)
+    RECOMPUTES_V: tl.constexpr = ACTIVATION is not None and not ACTIVATION_FIRST and relu_mask is None
+
+    dv_a = sums.zero_sum(x, TILE)
+    dv_u, dv_u_centred, u_total, u_centred = dv_a, dv_a, dv_a, dv_a
+    for index in range(strip.tile_count):
+        at = locate_tile(strip, index, TILE)
+        factors = GatedFactors(*per_element(own, following, at, SELECT=TILE.padded and RECOMPUTES_V))
+        centred = load_tile(x, at) - factors.mean
+        if grad_output is None:
+            dv = tl.zeros_like(centred)
+        else:
+            dv = load_strided_tile(grad_output, grad_strides, strip, at, TILE)
+
+        # Take the gradient back through an activation that comes last.
+        if relu_mask is not None:
+            dv = where_bits(relu_mask, strip, at, dv, TILE)
+        elif RECOMPUTES_V:
+            v = (centred * factors.scale + factors.shift) * factors.factor
+            if residual is not None:
+                v += load_strided_tile(residual, residual_strides, strip, at, TILE)
+            dv = activation_backward(dv, v, slope, ACTIVATION)
+        if grad_v is not None:
+            store_tile(grad_v, at, dv)
+
+        # Padding may hold anything, even NaN. Other elements outside the plane were loaded as zeros.
+        centred = tl.where(at.summed, centred, 0.0)
+        if TILE.padded:
+            dv = tl.where(at.summed, dv, 0.0)
+        a = centred * factors.scale + factors.shift
+        u = at.summed.to(a.dtype)
+        through = dv
+        if ACTIVATION_FIRST:
+            u = activation_backward(u, a, slope, ACTIVATION)
+            through = activation_backward(dv, a, slope, ACTIVATION)
+            a = activate(a, slope, ACTIVATION)
+        dv_a = sums.add_tile(dv_a, dv * a)
+        dv_u = sums.add_tile(dv_u, through)
+        dv_u_centred = sums.add_tile(dv_u_centred, through * centred)
+        u_total = sums.add_tile(u_total, u)
+        u_centred = sums.add_tile(u_centred, u * centred)
+
+    if grad_gate is not None:
+        sums.store_sums(grad_gate, strip, (sums.sum_of_planes(dv_a) * own.image_scale,))
+    if plane_sums is not None:
+        fields = PlaneSums(
+            gated=sums.sum_of_planes(dv_u) * own.factor,
+            gated_centred=sums.sum_of_planes(dv_u_centred) * own.factor,
+            u=sums.sum_of_planes(u_total),
+            u_centred=sums.sum_of_planes(u_centred),
+        )
+        sums.store_sums(plane_sums, strip, fields)
+    if plane_factors is not None:
+        tl.store(plane_factors + strip.planes.number, own.factor, strip.planes.exists & (strip.split == 0))
+
+
+@triton.jit
+def finish_plane_sums_kernel(
+    gate_partials: Pointer,
+    sum_partials: Pointer,
+    grad_gate: Pointer,
+    plane_sums: Pointer,
+    sizes: TableSizes,
+    TILE: tl.constexpr,
+) -> None:
+    """A program reads the partials of a few planes once, and writes whichever results are given."""
+    planes = sums.locate_columns(sizes, TILE)
+    if grad_gate is not None:
+        (total,) = sums.add_up_rows(gate_partials, planes, TILE, FIELDS=1)
+    if plane_sums is not None:
+        fields = sums.add_up_rows(sum_partials, planes, TILE, FIELDS=4)
+        for field in tl.static_range(4):
+            tl.store(plane_sums + field * planes.column_count + planes.number, fields[field], planes.exists)
+    if grad_gate is not None:
+        tl.store(grad_gate + planes.number, total.to(grad_gate.dtype.element_ty), planes.exists)
