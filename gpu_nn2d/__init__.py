@@ -6,7 +6,9 @@ from ._convert import convert, fuse, revert
 from ._explain import explain
 from .modules import (
     AdaptiveAvgPool2d,
+    BatchNorm1d,
     BatchNorm2d,
+    BatchNorm3d,
     CrossMapLRN2d,
     LocalResponseNorm,
     ReplicationPad2d,
@@ -18,7 +20,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AdaptiveAvgPool2d",
+    "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "CrossMapLRN2d",
     "LocalResponseNorm",
     "ReplicationPad2d",

@@ -1,4 +1,4 @@
-"""Turns the `activation` argument into the name and slope that the backends take.
+"""Turns the `activation` argument into the name and slopes that the backends take.
 
 A new activation needs its name here, and its value and derivative in each of:
 
@@ -7,11 +7,13 @@ A new activation needs its name here, and its value and derivative in each of:
     triton_kernels/batch_norm/kernels/activation.py     Triton
     _cupy_kernels/batch_norm/kernels/activation.cuh     CUDA, whose enum `batch_norm/plan.py` mirrors
 
-The kernels do not reject a name that they lack, so add it to `ACTIVATIONS` in tests/support/checks.py first.
-For `fuse` to find it in a model, it also needs a row in `_fusion/patterns.py`.
+Add it to `ACTIVATIONS` in tests/support/checks.py too. For `fuse` to find it in a model, it also needs a row
+in `_fusion/patterns.py`.
 """
 
-from torch import nn
+from typing import NamedTuple
+
+from torch import Tensor, nn
 
 _DEFAULT_SLOPE = 0.01  # nn.LeakyReLU's
 
@@ -23,27 +25,41 @@ _MODULE_NAMES: dict[type, str] = {
     nn.SiLU: "silu",
     nn.Hardswish: "hardswish",
     nn.GELU: "gelu",
+    nn.Mish: "mish",
+    nn.PReLU: "prelu",
 }
-PUBLIC_NAMES = tuple(_MODULE_NAMES.values())
-NAMES = (*PUBLIC_NAMES, "gelu_tanh")
+PUBLIC_NAMES = tuple(name for name in _MODULE_NAMES.values() if name != "prelu")  # PReLU needs its weight.
+NAMES = (*_MODULE_NAMES.values(), "gelu_tanh")
 
 
-def parse(activation: str | nn.Module | None) -> tuple[str | None, float]:
-    """Return a name from `NAMES`, or None, and the slope below zero (used by "leaky_relu" only)."""
-    if activation is None:
-        return None, 0.0
-    if isinstance(activation, str):
-        if activation not in PUBLIC_NAMES:
-            raise ValueError(f"activation must be None or one of {PUBLIC_NAMES}, not {activation!r}")
-        return activation, _DEFAULT_SLOPE
+class Activation(NamedTuple):
+    """These fields follow the residual in `Epilogue`, in this order."""
+
+    name: str | None = None  # one of `NAMES`
+    slope: float = 0.0  # below zero, of "leaky_relu"
+    slopes: Tensor | None = None  # of "prelu"
+
+
+_BY_NAME = {None: Activation(), **{name: Activation(name, _DEFAULT_SLOPE) for name in PUBLIC_NAMES}}
+
+
+def parse(activation: str | nn.Module | None) -> Activation:
+    if activation is None or isinstance(activation, str):
+        if activation not in _BY_NAME:
+            raise ValueError(
+                f"activation must be None, a module or one of {PUBLIC_NAMES}, not {activation!r}"
+            )
+        return _BY_NAME[activation]
     name = _MODULE_NAMES.get(type(activation))
     if name is None:
         classes = ", ".join(f"nn.{cls.__name__}" for cls in _MODULE_NAMES)
         raise TypeError(f"activation must be None, a name or an instance of {classes}, not {activation!r}")
     if isinstance(activation, nn.LeakyReLU):
-        return name, float(activation.negative_slope)
+        return Activation(name, float(activation.negative_slope))
+    if isinstance(activation, nn.PReLU):
+        return Activation(name, slopes=activation.weight)
     if isinstance(activation, nn.GELU) and activation.approximate != "none":
         if activation.approximate != "tanh":
             raise ValueError(f"activation has an unknown approximation, {activation.approximate!r}")
-        return "gelu_tanh", 0.0
-    return name, 0.0
+        return Activation("gelu_tanh")
+    return _BY_NAME[name]

@@ -43,6 +43,12 @@ class Epilogue(Generic[T]):
     image_scale: T | None = None  # a factor for each image, such as drop path's noise
     activation_first: bool = False
 
+    @property
+    def ends_in_activation(self) -> bool:
+        """With nothing to scale or add, the two orders are the same."""
+        has_more = self.residual is not None or self.image_scale is not None
+        return self.activation is not None and not (self.activation_first and has_more)
+
 
 class PoolWindow(NamedTuple):
     """A square max-pool that kernels can fuse. Its stride is 2, and it has no dilation."""

@@ -15,7 +15,9 @@ from ._originals import is_original
 # What each stock `forward` calls in `torch.nn.functional`. The other layers call nothing there.
 _FUNCTIONS: dict[type[nn.Module], str] = {
     nn.AdaptiveAvgPool2d: "adaptive_avg_pool2d",
+    nn.BatchNorm1d: "batch_norm",
     nn.BatchNorm2d: "batch_norm",
+    nn.BatchNorm3d: "batch_norm",
     nn.LocalResponseNorm: "local_response_norm",
     nn.ReplicationPad2d: "pad",
     nn.Softmax2d: "softmax",

@@ -12,22 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._backends.torch_ops import batch_norm as _torch_batch_norm
 from ._backends.torch_ops import lrn as _torch_lrn
-from ._fusion import forward as _fusion
 from ._fx import leaf_init as _leaf_init
+from ._norm_module import NormModule as _NormModule
 from ._opacus import KnownToOpacus as _KnownToOpacus
 from ._ops import lrn as _lrn
 from ._ops import pad as _pad
 from ._ops import pool as _pool
 from ._ops import softmax as _softmax
-from ._ops.arguments import check_tensor as _check_tensor
 from ._ops.batch_norm import layers as _norm_layers
 from ._sync_conversion import convert_to_sync as _convert_to_sync
 
 __all__ = [
     "AdaptiveAvgPool2d",
+    "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "CrossMapLRN2d",
     "LocalResponseNorm",
     "ReplicationPad2d",
@@ -35,65 +35,40 @@ __all__ = [
     "SyncBatchNorm",
 ]
 
-if TYPE_CHECKING:
-    _Activation = str | nn.Module | None
-else:
-    _Activation = str | None  # TorchScript cannot pass modules
+
+class BatchNorm1d(_NormModule, _KnownToOpacus, nn.BatchNorm1d):
+    """`nn.BatchNorm1d`, with the keyword arguments of `BatchNorm2d`."""
+
+    if not TYPE_CHECKING:
+        __init__ = _leaf_init(nn.BatchNorm1d)
 
 
-def _stock_batch_norm(layer: Any, input: Tensor, residual: Tensor | None, activation: _Activation) -> Tensor:
-    """Run a layer that `revert` has made stock again."""
-    if residual is not None or activation is not None:
-        raise TypeError("revert has made this layer torch's again, which takes no residual or activation")
-    return type(layer).forward(layer, input)
+class BatchNorm2d(_NormModule, _KnownToOpacus, nn.BatchNorm2d):
+    """`nn.BatchNorm2d` that can also apply the ops that follow it, such as an add and an activation.
 
-
-class BatchNorm2d(_fusion.Fusable, _norm_layers.BatchNormLayer, _KnownToOpacus, nn.BatchNorm2d):
-    """`nn.BatchNorm2d` that can also add a residual and apply an activation, in the same pass.
-
-    Both are arguments of the call and not of the constructor, because tools that replace a batch norm
+    Those are arguments of the call and not of the constructor, because tools that replace a batch norm
     (conv folding, freezing, SyncBatchNorm conversion) would drop them silently.
     """
 
     if not TYPE_CHECKING:
         __init__ = _leaf_init(nn.BatchNorm2d)
 
-    def forward(
-        self, input: Tensor, residual: Tensor | None = None, activation: _Activation = None
-    ) -> Tensor:
-        """Return `activation(bn(input) + residual)`; see `gpu_nn2d.functional.batch_norm`."""
-        self._check_input_dim(input)
-        if not torch.jit.is_scripting():
-            if not isinstance(self, BatchNorm2d):  # called by a wrapper, after `revert`
-                return _stock_batch_norm(self, input, residual, activation)
-            return _fusion.run_or_defer(self, input, residual, activation)
-        z = _torch_batch_norm.forward(input, *self._arguments())
-        return _torch_batch_norm.add_and_activate(z, residual, activation, slope=0.01)  # type: ignore[arg-type]
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        if not torch.jit.is_scripting():
-            _check_tensor(input, "input")
-        if input.dim() != 4:
-            raise ValueError(f"expected 4D input (got {input.dim()}D input)")
+class BatchNorm3d(_NormModule, _KnownToOpacus, nn.BatchNorm3d):
+    """`nn.BatchNorm3d`, with the keyword arguments of `BatchNorm2d`."""
+
+    if not TYPE_CHECKING:
+        __init__ = _leaf_init(nn.BatchNorm3d)
 
 
-class SyncBatchNorm(_fusion.Fusable, _norm_layers.SyncBatchNormLayer, _KnownToOpacus, nn.SyncBatchNorm):
-    """`nn.SyncBatchNorm` with BatchNorm2d's `residual` and `activation`. It also takes CPU tensors.
+class SyncBatchNorm(_NormModule, _norm_layers.SyncBatchNormLayer, _KnownToOpacus, nn.SyncBatchNorm):
+    """`nn.SyncBatchNorm`, with the keyword arguments of `BatchNorm2d`. It also takes CPU tensors.
 
     Its collectives differ from stock's, so all the processes of a group must use this class.
     """
 
     if not TYPE_CHECKING:
         __init__ = _leaf_init(nn.SyncBatchNorm)
-
-    def forward(
-        self, input: Tensor, residual: Tensor | None = None, activation: _Activation = None
-    ) -> Tensor:
-        """Return `activation(bn(input) + residual)`, with the statistics of the whole group's batch."""
-        if not isinstance(self, SyncBatchNorm):  # called by a wrapper, after `revert`
-            return _stock_batch_norm(self, input, residual, activation)
-        _check_tensor(input, "input")
-        return _fusion.run_or_defer(self, input, residual, activation)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:

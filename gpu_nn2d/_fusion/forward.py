@@ -13,6 +13,7 @@ from .._backends.tracing import eager_signature
 from .._marks import FUSED
 from .._norm_arguments import Epilogue
 from .._ops.batch_norm.layers import NormLayer
+from .._ops.staged_norm import StagedNorm, check_stages
 from .._originals import has_foreign_forward
 from .._schedule import Signature
 from .._torch_private import saved_tensor_hooks
@@ -41,18 +42,28 @@ class Fusable(NormLayer):
         return functools.partial(saved_tensors.run_like_stock, norm)
 
 
-def run_or_defer(
-    layer: Fusable, x: Tensor, residual: Tensor | None = None, activation: Activation = None
-) -> Any:
+def run_by_hand(layer: Fusable, x: Tensor, epilogue: Epilogue[Tensor], excite: Any, pool: Any) -> Tensor:
+    """Run the layer with the keyword arguments that its caller gave."""
+    if excite is None and pool is None:
+        y = layer._normalize(x, epilogue)
+    else:
+        check_stages(x, epilogue, excite, pool)
+        signature = eager_signature(x)
+        checked = layer._check_arguments(x, signature) if signature else None
+        y = StagedNorm(functools.partial(layer._normalize, x), checked).run(epilogue, excite, pool)
+    if not torch.compiler.is_compiling() and observers:
+        report(Event(layer, x, y, epilogue.residual, epilogue.activation, ""))
+    return y
+
+
+def run_or_defer(layer: Fusable, x: Tensor) -> Any:
     """Return the layer's result, or a stand-in for it.
 
     Call it as `return run_or_defer(...)`, and do nothing more with the result. The look-ahead does not read
     the function that holds this call. It starts where that function returns.
     """
     if torch.compiler.is_compiling():
-        return layer._normalize(x, Epilogue(residual, *_activation.parse(activation)))
-    if residual is not None or activation is not None:  # fused by hand
-        return _run(layer, x, residual=residual, activation=activation)
+        return layer._normalize(x, Epilogue())
     state = layer.__dict__
     if FUSED not in state:
         return _run(layer, x, reason="fuse has not been called on it")
@@ -86,7 +97,7 @@ def _run(
     reason: str = "",
 ) -> Tensor:
     """Run the batch norm, through `pending` if it was deferred. `reason` says why it has no activation."""
-    name, slope = _activation.parse(activation)
+    name, slope, _ = _activation.parse(activation)
     if name is None and saved_tensor_hooks():
         saved_tensors.note_no_activation(layer)
     epilogue = Epilogue(residual, name, slope)

@@ -99,12 +99,14 @@ class CheckpointedBatchNormFunction(torch.autograd.Function):
         residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
+        slopes: None,
+        scale: Tensor | None,
         running: Running[Tensor],
         peers: Peers | None,
         call: PreparedCall,
     ) -> Tensor:
-        results = call.forward(x, residual, weight, bias, *running_fields(running), peers)
-        y, saved_x, _, gate, stats, saved_weight, ctx.bias = results
+        results = call.forward(x, residual, weight, bias, slopes, scale, *running_fields(running), peers)
+        y, saved_x, _, gate, stats, saved_weight, ctx.bias, _, _ = results
         ctx.save_for_backward(saved_x, stats, saved_weight, y)
         ctx.context, ctx.peers, ctx.is_gated = call.context, peers, gate is not None
         return y
@@ -112,7 +114,9 @@ class CheckpointedBatchNormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, stats, weight, y = ctx.saved_tensors
-        return gradients(ctx, grad_output, (x, None, y if ctx.is_gated else None, stats, weight, ctx.bias))
+        return gradients(
+            ctx, grad_output, (x, None, y if ctx.is_gated else None, stats, weight, ctx.bias, None, None)
+        )
 
 
 _apply_checkpointed = direct_apply(CheckpointedBatchNormFunction)

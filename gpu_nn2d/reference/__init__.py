@@ -3,7 +3,13 @@
 They take anything that `numpy.asarray` does, change no argument, and favour clarity over speed.
 """
 
-from ._batch_norm import BatchNormGradients, BatchNormResult, batch_norm, batch_norm_backward
+from ._batch_norm import (
+    BatchNormGradients,
+    BatchNormResult,
+    batch_norm,
+    batch_norm_backward,
+    prelu_weight_backward,
+)
 from ._lrn import (
     cross_map_lrn2d,
     cross_map_lrn2d_backward,
@@ -34,8 +40,12 @@ __all__ = [
     "cross_map_lrn2d_backward",
     "local_response_norm",
     "local_response_norm_backward",
+<<<<<<< HEAD
     "max_pool2d",
     "max_pool2d_backward",
+=======
+    "prelu_weight_backward",
+>>>>>>> 0535a22 (Widen batch norm's epilogue, and take input of any rank)
     "replication_pad2d",
     "replication_pad2d_backward",
     "softmax2d",

@@ -299,13 +299,12 @@ def test_a_small_layer_takes_one_launch_each_way(kernel_target, layout):
     assert len(kernel_target.launches) == 2
 
 
-def test_other_ranks_and_strided_buffers_run_on_torch_ops(target):
+def test_strided_buffers_run_on_torch_ops(target):
     mean, var = torch.zeros(10, device=target.device), torch.ones(10, device=target.device)
-    flat, image = random((6, 5), device=target.device), random((3, 5, 2, 2), device=target.device)
-    for x, buffers in [(flat, (mean[:5], var[:5])), (image, (mean[::2], var[::2]))]:
-        expected = nn.functional.batch_norm(x, None, None, training=True)
-        torch.testing.assert_close(functional.batch_norm(x, *buffers, training=True), expected)
-    assert [call.backend for call in target.calls] == ["torch", "torch"]
+    x = random((3, 5, 2, 2), device=target.device)
+    expected = nn.functional.batch_norm(x, None, None, training=True)
+    torch.testing.assert_close(functional.batch_norm(x, mean[::2], var[::2], training=True), expected)
+    assert [call.backend for call in target.calls] == ["torch"]
 
 
 def test_zero_eps_in_eval_follows_the_installed_torch(target):

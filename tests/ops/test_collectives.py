@@ -50,7 +50,7 @@ def test_statistics_and_gradients_span_processes(backend, small_device, dtype, l
     groups = Affine(*leaves[1:]), Running(mean, variance, counter, momentum=None), Epilogue()
     with targets.activate(backend, small_device) as target:
         y = sync.run(leaves[0], *groups, eps=1e-5, peers=Peers(group=None, size=3))
-        _, _, _, stats, _, _ = y.grad_fn.saved_tensors
+        _, _, _, stats, *_ = y.grad_fn.saved_tensors
         grad_input, grad_weight, grad_bias = torch.autograd.grad(y, leaves, grad[:3])
 
     # Where Triton leaves one partial sum for each channel, that is sent with no launch to merge it.

@@ -30,8 +30,16 @@ ACTIVATIONS = {
     "hardswish": "hardswish",
     "gelu": "gelu",
     "gelu_tanh": nn.GELU("tanh"),
+    "mish": "mish",
 }
-_KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "hardswish": (-3, 3)}
+PRELUS = ("prelu", "prelu_shared")  # with a slope for each channel, and with one for all
+_KINKS = {
+    "relu": (0,),
+    "relu6": (0, 6),
+    "leaky_relu": (0,),
+    "hardswish": (-3, 3),
+    **dict.fromkeys(PRELUS, (0,)),
+}
 
 
 def _case_id(case):
@@ -97,33 +105,60 @@ class BatchNormCase(NamedTuple):
     residual: str | None = None  # its layout
     grad_layout: str | None = None  # None: the output's
     parameters: str = "weight bias"
-    frozen: str = ""  # which of input, weight, bias and residual need no gradient
+    frozen: str = ""  # which of input, weight, bias, residual and slopes need no gradient
     half_parameters: bool = False
+    scale: str | None = None  # "image": a factor for each image, one of them 0. "batch": one for all.
+    activation_first: bool = False
+    widen: bool = False  # as a frozen layer does: half input, float32 output, and no per-channel gradient
 
     __str__ = _case_id
 
-    def run(self, device):
-        """Return the tensors before the call, the results, and the output's gradient."""
-        channels = self.shape[1]
+    @property
+    def output_dtype(self):
+        return torch.float32 if self.widen else self.dtype
+
+    def _tensors(self, device):
+        channels, ones = self.shape[1], (1,) * (len(self.shape) - 2)
         vector_dtype = self.dtype if self.half_parameters else torch.promote_types(self.dtype, torch.float32)
         x = random(self.shape, self.dtype, device, self.layout)
         if self.layout != "expanded":
-            x += torch.linspace(-2, 3, channels, device=device)[:, None, None]
+            x += torch.linspace(-2, 3, channels, device=device).view(-1, *ones)
         tensors = {
             "input": x,
             "running_mean": random([channels], vector_dtype, device, std=0.5),
             "running_var": random([channels], vector_dtype, device).abs() + 1,
             **{name: random([channels], vector_dtype, device) for name in self.parameters.split()},
-            **({"residual": random(self.shape, self.dtype, device, self.residual)} if self.residual else {}),
         }
-        wanted = [name for name in tensors if not name.startswith("running") and name not in self.frozen]
-        for name in wanted:
-            tensors[name].requires_grad_()
+        if self.residual:
+            tensors["residual"] = random(self.shape, self.output_dtype, device, self.residual)
+        if self.scale:
+            images = self.shape[0] if self.scale == "image" else 1
+            tensors["scale"] = random((images, 1, *ones), self.output_dtype, device)
+            tensors["scale"][1:2] = 0
+        if self.activation in PRELUS:
+            count = channels if self.activation == "prelu" else 1
+            tensors["slopes"] = nn.Parameter(
+                random([count], vector_dtype, device, std=0.5), requires_grad=False
+            )
+        return tensors
+
+    def run(self, device):
+        """Return the tensors before the call, the results, and the output's gradient."""
+        tensors = self._tensors(device)
+        constant = self.frozen.split() + ["running_mean", "running_var", "scale"]
+        constant += ["weight", "bias", "slopes"] if self.widen else []
+        wanted = {name: tensor.requires_grad_() for name, tensor in tensors.items() if name not in constant}
         before = {name: array(tensor) for name, tensor in tensors.items()}
 
-        y = functional.batch_norm(
-            **tensors, training=self.training, momentum=0.3, eps=1e-3, activation=ACTIVATIONS[self.activation]
-        )
+        activation = nn.PReLU() if self.activation in PRELUS else ACTIVATIONS[self.activation]
+        if self.activation in PRELUS:
+            activation.weight = tensors.pop("slopes")
+        options = {"eps": 1e-3, "activation": activation, "activation_first": self.activation_first}
+        if self.widen:
+            assert not self.training
+            y = functional.frozen_batch_norm(**tensors, **options)
+        else:
+            y = functional.batch_norm(**tensors, training=self.training, momentum=0.3, **options)
         results = {
             "output": y,
             "running_mean": tensors["running_mean"],
@@ -131,51 +166,61 @@ class BatchNormCase(NamedTuple):
         }
         grad_output = self._grad_output(before, device)
         if wanted:
-            grads = torch.autograd.grad(y, [tensors[name] for name in wanted], grad_output)
-            results.update(zip(wanted, grads, strict=True))
+            results.update(zip(wanted, torch.autograd.grad(y, [*wanted.values()], grad_output), strict=True))
         return before, results, grad_output
+
+    def _activation_input(self, before):
+        absent = ("slopes", "scale", "residual") if self.activation_first else ("slopes",)
+        tensors = {name: value for name, value in before.items() if name not in absent}
+        return reference.batch_norm(**tensors, training=self.training, eps=1e-3).output
 
     def _grad_output(self, before, device):
         """Random, but zero wherever rounding could put a value on either side of a kink."""
         layout = self.grad_layout or ("nhwc" if self.layout.startswith("nhwc") else "nchw")
-        grad_output = random(self.shape, self.dtype, device, layout)
+        grad_output = random(self.shape, self.output_dtype, device, layout)
         if layout != "expanded" and self.activation in _KINKS:
-            z = reference.batch_norm(**before, training=self.training, eps=1e-3).output
-            margin = 0.1 if self.dtype.itemsize == 2 else 1e-4
+            z = self._activation_input(before)
+            margin = 0.1 if self.output_dtype.itemsize == 2 else 1e-4
             near = np.any([np.abs(z - kink) < margin for kink in _KINKS[self.activation]], axis=0)
             grad_output.masked_fill_(torch.from_numpy(near).to(device), 0)
         return grad_output
 
     def check(self, target):
         before, results, grad_output = self.run(target.device)
-        gradients = [name for name in ("input", "weight", "bias", "residual") if name in results]
+        gradients = [name for name in ("input", "weight", "bias", "residual", "slopes") if name in results]
         own_backward = gradients and target.name != "torch"
         target.assert_ran("batch_norm", *(["batch_norm_backward"] if own_backward else []))
 
+        slopes = before.pop("slopes", SLOPE)
         options = {
             "training": self.training,
             "eps": 1e-3,
-            "activation": self.activation,
-            "negative_slope": SLOPE,
+            "activation": "prelu" if self.activation in PRELUS else self.activation,
+            "negative_slope": slopes,
+            "activation_first": self.activation_first,
         }
         # Torch ops round after every step. Kernels round once, but reuse the residual's stored gradient.
-        stepwise = self.dtype if target.name == "torch" else None
-        reused = self.dtype if "residual" in results and self.activation not in (None, "relu") else stepwise
+        stepwise = self.output_dtype if target.name == "torch" else None
+        stores_gradient = "residual" in results and not self.activation_first
+        reused = self.output_dtype if stores_gradient and self.activation not in (None, "relu") else stepwise
 
         expected = reference.batch_norm(**before, momentum=0.3, **options)
-        assert_fresh(results["output"], self.dtype, memory_format(self.layout))
+        assert_fresh(results["output"], self.output_dtype, memory_format(self.layout, len(self.shape)))
         assert_matches(results["output"], expected.output, stepwise)
         assert_matches(results["running_mean"], expected.running_mean, stepwise)
         assert_matches(results["running_var"], expected.running_var, stepwise)
 
-        grad = array(grad_output)
+        grad, factor = array(grad_output), before.get("scale", 1.0)
         expected_grads = reference.batch_norm_backward(grad, **before, **options)._asdict()
+        if "slopes" in gradients:
+            arriving, z = grad * factor if self.activation_first else grad, self._activation_input(before)
+            expected_grads["slopes"] = reference.prelu_weight_backward(arriving, z, slopes)
         # Each gradient is a sum of terms that may cancel: all of them, for a constant grad_output.
-        elementwise = np.abs(grad).max() * np.abs(before.get("weight", 1.0)).max()
+        elementwise = np.abs(grad * factor).max() * np.abs(before.get("weight", 1.0)).max()
         scales = {"input": elementwise, "residual": np.abs(grad).max()}
+        summed = np.sqrt(((grad * factor) ** 2).sum((0, *range(2, grad.ndim))).max())
         for name in gradients:
-            scale = scales.get(name, np.sqrt((grad**2).sum((0, 2, 3)).max()))
-            scale = max(scale, np.abs(expected_grads[name]).max())
+            scale = max(scales.get(name, summed), np.abs(expected_grads[name]).max())
             assert_matches(
                 results[name], expected_grads[name], reused if name == "input" else stepwise, scale
             )

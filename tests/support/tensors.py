@@ -65,8 +65,9 @@ def arrange(values, layout):
     return view.copy_(values).detach()
 
 
-def memory_format(layout):
-    return torch.channels_last if layout.startswith("nhwc") else torch.contiguous_format
+def memory_format(layout, rank=4):
+    channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(rank, torch.contiguous_format)
+    return channels_last if layout.startswith("nhwc") else torch.contiguous_format
 
 
 def array(tensor):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._norm_arguments import Affine, Epilogue, Saved
+from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._torch_private import StopRecomputationError, without_version_bumps
 from . import activation as activations
 from .precision import to_accumulator
@@ -101,26 +101,77 @@ def forward_eager(
     return y
 
 
-def add_and_activate(z: Tensor, residual: Tensor | None, activation: str | None, slope: float) -> Tensor:
-    return activations.forward(z if residual is None else z + residual, activation, slope)
+def frozen(
+    x: Tensor, affine: Affine[Tensor], running: Running[Tensor], eps: float, dtype: torch.dtype
+) -> Tensor:
+    """The formula of the frozen batch norms. Unlike `F.batch_norm`, it does not save its input."""
+    assert running.mean is not None and running.var is not None
+    scale = (running.var + eps).rsqrt()
+    scale = scale if affine.weight is None else affine.weight * scale
+    shift = -running.mean * scale if affine.bias is None else affine.bias - running.mean * scale
+    return (x * along_channels(scale, x) + along_channels(shift, x)).to(dtype)
 
 
-def _before_activation(
+def apply_epilogue(
+    z: Tensor,
+    residual: Tensor | None,
+    activation: str | None,
+    slope: float,
+    slopes: Tensor | None,
+    image_scale: Tensor | None,
+    activation_first: bool,
+) -> Tensor:
+    """It takes the fields of an `Epilogue` one by one, for TorchScript."""
+    if activation_first:
+        z = activations.forward(z, activation, slope, slopes)
+    if image_scale is not None:
+        z = z * image_scale
+    if residual is not None:
+        z = z + residual
+    return z if activation_first else activations.forward(z, activation, slope, slopes)
+
+
+def along_channels(values: Tensor, like: Tensor) -> Tensor:
+    """Give `[..., C]` values an axis of length 1 for each of `like`'s axes after the channels."""
+    return values.reshape(*values.shape, *[1] * (like.dim() - 2))
+
+
+def other_axes(x: Tensor) -> tuple[int, ...]:
+    """Return all axes but the channels'."""
+    return 0, *range(2, x.dim())
+
+
+def _epilogue_backward(
     grad_output: Tensor,
     xhat: Tensor | None,
     passed: Tensor | None,
     affine: Affine[Tensor],
     epilogue: Epilogue[Tensor],
-) -> Tensor:
-    grad = to_accumulator(grad_output)
+) -> Gradients[Tensor]:
+    """Return the gradients of the residual, of the slopes and, as `input`, of the norm's own result."""
+    grad, name, grads = to_accumulator(grad_output), epilogue.activation, Gradients[Tensor]()
+
+    def scaled(tensor: Tensor) -> Tensor:
+        return tensor if epilogue.image_scale is None else tensor * epilogue.image_scale
+
+    if epilogue.activation_first:
+        grads.residual, grad = grad, scaled(grad)
     if passed is not None:
-        return torch.where(passed, grad, 0)
-    if epilogue.activation is None or xhat is None:
-        return grad
-    z = xhat if affine.weight is None else xhat * affine.weight[:, None, None]
-    z = z if affine.bias is None else z + affine.bias[:, None, None]
-    z = z if epilogue.residual is None else z + epilogue.residual
-    return activations.backward(grad, z, epilogue.activation, epilogue.slope)
+        grad = torch.where(passed, grad, 0)
+    elif name is not None and xhat is not None:  # Recompute the activation's input.
+        z = xhat if affine.weight is None else xhat * along_channels(affine.weight, xhat)
+        z = z if affine.bias is None else z + along_channels(affine.bias, xhat)
+        if not epilogue.activation_first:
+            z = scaled(z) if epilogue.residual is None else scaled(z) + epilogue.residual
+        slope: float | Tensor = epilogue.slope
+        if epilogue.slopes is not None:
+            slope = along_channels(epilogue.slopes, z)
+            grads.slopes = torch.where(z > 0, 0, z * grad).sum(other_axes(z))
+        grad = activations.backward(grad, z, name, slope)
+    if not epilogue.activation_first:
+        grads.residual, grad = grad, scaled(grad)
+    grads.input = grad
+    return grads
 
 
 def backward(
@@ -132,33 +183,34 @@ def backward(
     training: bool,
     eps: float,
     total: Callable[[Tensor], Tensor] | None,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
-    """Return the gradients of input, residual, weight and bias, in ops that can be differentiated again.
+) -> Gradients[Tensor]:
+    """Return the gradients in the accumulator dtype, in ops that can be differentiated again.
 
-    The gate is boolean here. `total` sums over the processes that share the batch. Unless a graph is being
-    built it is called once, on what the kernels give their `all_reduce`, so the two can work together.
+    `saved.passed` is boolean here. `total` sums over the processes that share the batch. Unless a graph is
+    being built it is called once, on what the kernels give their `all_reduce`, so the two can work together.
     """
-    axes = (0, 2, 3)
+    axes = other_axes(grad_output)
     mean, invstd, count = saved.stats
 
     def averages(sums: Tensor) -> Tensor:
-        """Turn this process's `[..., C]` sums into the batch's means, as `[..., C, 1, 1]`."""
-        return (sums / count if total is None else total(sums / count))[..., None, None]
+        """Turn this process's `[..., C]` sums into the batch's means, which broadcast with the input."""
+        return along_channels(sums / count if total is None else total(sums / count), grad_output)
 
-    xhat, invstd = None, invstd[:, None, None]
+    xhat, invstd = None, along_channels(invstd, grad_output)
     if saved.x is not None:
-        centred = to_accumulator(saved.x) - mean[:, None, None]
+        centred = to_accumulator(saved.x) - along_channels(mean, grad_output)
         if training and torch.is_grad_enabled():  # The statistics depend on x, which the graph has to show.
             centred = centred - averages(centred.sum(axes))
             invstd = torch.rsqrt(averages(centred.square().sum(axes)) + eps)
         xhat = centred * invstd
-    grad = _before_activation(grad_output, xhat, saved.passed, affine, epilogue)
-    scale = invstd if affine.weight is None else invstd * affine.weight[:, None, None]
-    grad_bias = grad.sum(axes)
-    if xhat is None:
-        return grad * scale, grad, None, grad_bias
-    grad_weight, grad_xhat = (grad * xhat).sum(axes), grad
-    if training:
-        means = averages(torch.stack([grad_bias, grad_weight]))
-        grad_xhat = grad - means[0] - xhat * means[1]
-    return grad_xhat * scale, grad, grad_weight, grad_bias
+    grads = _epilogue_backward(grad_output, xhat, saved.passed, affine, epilogue)
+    grad = grads.input
+    assert grad is not None
+    grads.bias = grad.sum(axes)
+    if xhat is not None:
+        grads.weight = (grad * xhat).sum(axes)
+        if training:
+            means = averages(torch.stack([grads.bias, grads.weight]))
+            grad = grad - means[0] - xhat * means[1]
+    grads.input = grad * (invstd if affine.weight is None else invstd * along_channels(affine.weight, grad))
+    return grads

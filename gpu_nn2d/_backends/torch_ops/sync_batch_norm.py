@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..._norm_arguments import Affine, Running
 from ..._torch_private import without_version_bumps
+from .batch_norm import along_channels, other_axes
 from .precision import to_accumulator
-
-_AXES = (0, 2, 3)
 
 
 def forward(
@@ -25,11 +24,11 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """Return the normalised input and the statistics, both in the accumulator dtype."""
     x = to_accumulator(x)
-    sample = x[:1, :, :1, :1]  # Shifted by one of its own values, a constant channel stays exact.
-    var, offset = torch.var_mean(x - sample, _AXES, correction=0)
+    sample = x[0].reshape(x.shape[1], -1)[:, 0]  # Shifted by its own value, a constant channel stays exact.
+    var, offset = torch.var_mean(x - along_channels(sample, x), other_axes(x), correction=0)
     size = x.numel() // x.shape[1]
     count, mean, m2 = _join(
-        all_gather(torch.stack([torch.full_like(var, size), sample.flatten() + offset, var * size]))
+        all_gather(torch.stack([torch.full_like(var, size), sample + offset, var * size]))
     )
     stats = torch.stack([mean, torch.rsqrt(m2 / count + eps), count]).to(x.dtype)
 
@@ -44,8 +43,8 @@ def forward(
                 average.copy_(torch.where(count > 1, blended, average))
 
     scale = stats[1] if affine.weight is None else stats[1] * affine.weight
-    z = (x - stats[0, :, None, None]) * scale[:, None, None]
-    return z if affine.bias is None else z + affine.bias[:, None, None], stats
+    z = (x - along_channels(stats[0], x)) * along_channels(scale, x)
+    return z if affine.bias is None else z + along_channels(affine.bias, x), stats
 
 
 def _join(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -27,11 +27,13 @@ class BatchNormFunction(torch.autograd.Function):
         residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
+        slopes: Tensor | None,
+        scale: Tensor | None,
         running: Running[Tensor],
         peers: Peers | None,
         call: PreparedCall,
     ) -> Tensor:
-        y, *saved = call.forward(x, residual, weight, bias, *running_fields(running), peers)
+        y, *saved = call.forward(x, residual, weight, bias, slopes, scale, *running_fields(running), peers)
         ctx.save_for_backward(*saved)
         ctx.context, ctx.peers = call.context, peers
         return y
@@ -47,36 +49,37 @@ apply_batch_norm = direct_apply(BatchNormFunction)
 def gradients(ctx: Any, grad_output: Tensor, saved: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
     """Return a gradient, or None, for each argument of `BatchNormFunction.forward`.
 
-    `saved` holds the six tensors that `PreparedCall` lists.
+    `saved` holds the tensors that `PreparedCall` lists.
     """
     context = ctx.context
     run = backward_runner("batch_norm_backward", plan_backward, context, grad_output, saved)
     if run is None:
-        return *_torch_backward(context, grad_output, saved, ctx.peers), None, None, None
-    return *run(grad_output, *saved, ctx.peers), None, None, None
+        return *_torch_backward(context, grad_output, saved, ctx.peers), None, None, None, None
+    return *run(grad_output, *saved, ctx.peers), None, None, None, None
 
 
 def _torch_backward(
     context: Context, grad_output: Tensor, saved: tuple[Any, ...], peers: Peers | None
 ) -> list[Tensor | None]:
-    x, residual, gate, stats, weight, bias = saved
-    grad_input, *others = torch_ops.backward(
+    x, residual, passed, stats, weight, bias, slopes, scale = saved
+    grads = torch_ops.backward(
         grad_output,
-        Saved(stats, x, None if gate is None else _passed(gate, grad_output.shape, context.layout)),
+        Saved(stats, x, None if passed is None else unpack_passed(passed, grad_output.shape, context.layout)),
         Affine(weight, bias),
-        Epilogue(residual, context.activation, context.slope),
+        Epilogue(residual, context.activation, context.slope, slopes, scale, context.activation_first),
         training=context.training,
         eps=context.eps,
         total=peers.total if peers else None,
     )
-    grads = to_layout(grad_input, context.layout), *others
-    return [grad if wanted else None for grad, wanted in zip(grads, context.wanted, strict=True)]
+    assert grads.input is not None
+    in_order = to_layout(grads.input, context.layout), grads.residual, grads.weight, grads.bias, grads.slopes
+    return [grad if wanted else None for grad, wanted in zip(in_order, context.wanted, strict=True)]
 
 
-def _passed(gate: Tensor, shape: torch.Size, layout: torch.memory_format) -> Tensor:
-    """Return where ReLU let its input through, from its output or its bit mask."""
-    if gate.dtype != torch.uint8:
-        return ~(gate <= 0)
-    bits = gate[:, None] >> torch.arange(8, dtype=torch.uint8, device=gate.device)
+def unpack_passed(passed: Tensor, shape: torch.Size, layout: torch.memory_format) -> Tensor:
+    """Return where ReLU let its input through as booleans, from its output or its bit mask."""
+    if passed.dtype != torch.uint8:
+        return ~(passed <= 0)
+    bits = passed[:, None] >> torch.arange(8, dtype=torch.uint8, device=passed.device)
     strides = torch.empty(shape, device="meta", memory_format=layout).stride()
     return (bits & 1).bool().as_strided(shape, strides)

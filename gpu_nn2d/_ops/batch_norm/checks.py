@@ -2,12 +2,13 @@
 
 import math
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._backends.tracing import is_ordinary
-from ..._norm_arguments import Affine, Running
+from ..._norm_arguments import Affine, Epilogue, Running
 from ..arguments import HALF_DTYPES, check_tensor
 
 EVAL_ALLOWS_ZERO_EPS = torch.__version__ >= "2.12.0.dev0"  # compared as versions
@@ -25,8 +26,7 @@ def check_arguments(
     check_scalars(training, running.momentum, eps)
     if training:
         _check_batch_size(x.shape)
-    reason = check_per_channel(x, affine, running, training)
-    return reason if x.dim() == 4 else f"no kernel for {x.dim()}D input"
+    return check_per_channel(x, affine, running, training)
 
 
 def check_scalars(training: bool, momentum: float | None, eps: float) -> None:
@@ -95,18 +95,46 @@ def _check_counter(x: Tensor, counter: Tensor | None) -> str:
     return "num_batches_tracked is not one int64 on the input's device"
 
 
-def check_residual(x: Tensor, residual: Tensor) -> bool:
-    """Check that `residual` can be added to `x`, and return whether a kernel can do that."""
-    check_tensor(residual, "residual")
-    if residual.device != x.device and not (residual.is_cpu and residual.dim() == 0):
-        raise RuntimeError(f"residual is on {residual.device}, but input is on {x.device}")
-    if residual.shape == x.shape:
-        return residual.dtype == x.dtype and is_ordinary(residual)
-    try:
-        torch.broadcast_shapes(x.shape, residual.shape)
-    except RuntimeError:
+def check_epilogue(x: Tensor, epilogue: Epilogue[Tensor]) -> None:
+    """Raise unless the epilogue can be applied to a tensor like `x`, if only by torch ops."""
+    for name, operand in (("residual", epilogue.residual), ("scale", epilogue.image_scale)):
+        if operand is not None:
+            _check_operand(x, operand, name)
+    slopes = epilogue.slopes
+    if slopes is not None:
+        if slopes.dim() > 1 or slopes.numel() not in (1, *x.shape[1:2]):
+            raise RuntimeError(
+                f"PReLU's weight must hold one slope, or one for each channel of the {tuple(x.shape)} input, "
+                f"but has shape {tuple(slopes.shape)}"
+            )
+        if slopes.device != x.device:
+            raise RuntimeError(f"PReLU's weight is on {slopes.device}, but input is on {x.device}")
+
+
+def _check_operand(x: Tensor, operand: Tensor, name: str) -> None:
+    check_tensor(operand, name)
+    if operand.device != x.device and not (operand.is_cpu and operand.dim() == 0):
+        raise RuntimeError(f"{name} is on {operand.device}, but input is on {x.device}")
+    sizes = zip(reversed(x.shape), reversed(operand.shape), strict=False)
+    if operand.shape != x.shape and not all(ours == its or 1 in (ours, its) for ours, its in sizes):
         raise RuntimeError(
-            f"residual of shape {tuple(residual.shape)} does not broadcast with input of shape "
-            f"{tuple(x.shape)}"
-        ) from None
-    return False
+            f"{name} of shape {tuple(operand.shape)} does not broadcast with input of shape {tuple(x.shape)}"
+        )
+
+
+def is_like(tensor: object, shapes: tuple[tuple[int, ...], ...], dtype: torch.dtype, x: Tensor) -> bool:
+    """Whether this is an ordinary tensor on x's device, with that dtype and one of those shapes."""
+    candidate: Any = tensor
+    return (
+        is_ordinary(candidate)
+        and candidate.shape in shapes
+        and candidate.dtype is dtype
+        and candidate.device == x.device
+    )
+
+
+def is_image_scale(scale: Any, dtype: torch.dtype, x: Tensor) -> bool:
+    """Whether kernels can multiply by this: a constant for each image, or one for all, of this dtype."""
+    ones = (1,) * (x.dim() - 1)
+    shapes = (x.shape[0], *ones), (1, *ones), ()
+    return is_like(scale, shapes, dtype, x) and not (scale.requires_grad and torch.is_grad_enabled())

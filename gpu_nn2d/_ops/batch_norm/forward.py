@@ -1,4 +1,4 @@
-"""Runs a batch norm, with an optional epilogue: an add and an activation.
+"""Runs a batch norm, with an optional epilogue: a scale, an add and an activation.
 
 A call has two halves, because under `fuse` the epilogue arrives some lines later than the norm's own
 arguments. Each half looks up what it needs under a key, and works it out only if the key is new:
@@ -11,11 +11,11 @@ So a new field of `Epilogue` must also go into the key in `run_checked`.
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ... import _activation
 from ..._backends import checkpointing
 from ..._backends.choice import KERNEL_DTYPES, backend_for, setting
 from ..._backends.log import record
@@ -28,7 +28,7 @@ from ..arguments import check_tensor
 from ..layout import layout_of
 from ..prepared import Cache
 from .autograd import apply_batch_norm, running_fields
-from .checks import check_arguments, check_residual, check_scalars
+from .checks import check_arguments, check_epilogue, check_scalars, is_image_scale, is_like
 from .peers import Peers
 from .schedules import PreparedCall, prepare_call
 
@@ -45,7 +45,9 @@ class PreparedNorm:
     can_defer: bool
     # Prepares the call for a new epilogue. None: the norm and its epilogue run as separate torch ops.
     prepare: "Callable[[CheckedNorm, Epilogue[Tensor]], PreparedCall] | None"
-    calls: dict[Hashable, PreparedCall] = field(default_factory=dict)  # by the epilogue's key
+    dtype: torch.dtype  # of the result
+    is_frozen: bool = False  # whether it follows the frozen layers' formula; see `frozen.py`
+    calls: dict[Hashable, Any] = field(default_factory=dict)  # prepared calls, by the epilogue's key
 
 
 @dataclass(slots=True)
@@ -60,34 +62,13 @@ class CheckedNorm:
     eps: float
     peers: Peers | None = None
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.prepared.dtype
+
 
 # It holds only the norms that run on kernels. All others are checked at every call.
 prepared_norms: Cache[PreparedNorm] = Cache()
-
-
-def batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-    *,
-    residual: Tensor | None = None,
-    activation: str | nn.Module | None = None,
-) -> Tensor:
-    """Return `activation(F.batch_norm(...) + residual)`, computed without the intermediate tensors.
-
-    `activation` is None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu", or an instance of
-    the matching `torch.nn` class.
-    """
-    if momentum is None:
-        raise TypeError("momentum must be a number; for a cumulative average use BatchNorm2d(momentum=None)")
-    running = Running(running_mean, running_var, counter=None, momentum=momentum)
-    epilogue = Epilogue(residual, *_activation.parse(activation))
-    return run(input, Affine(weight, bias), running, epilogue, training=training, eps=eps)
 
 
 def run(
@@ -99,7 +80,7 @@ def run(
     training: bool,
     eps: float,
 ) -> Tensor:
-    """`batch_norm` for modules: it also increments the counter, and takes `momentum=None`."""
+    """Run both halves. Unlike `F.batch_norm`, this increments the counter, and takes `momentum=None`."""
     signature = eager_signature(x)
     if signature is not None:
         return run_checked(check(x, signature, affine, running, training, eps), epilogue)
@@ -119,18 +100,26 @@ def check(
     running: Running[Tensor],
     training: bool,
     eps: float,
+    frozen_dtype: torch.dtype | None = None,
 ) -> CheckedNorm:
-    """The first half: raise on a bad argument, and choose the backend. `signature` is that of `x`."""
-    key = norm_key(x, signature, affine, running, training, eps)
+    """The first half: raise on a bad argument, and choose the backend. `signature` is that of `x`.
+
+    `frozen_dtype` marks a frozen layer, and is the dtype of its result.
+    """
+    key = norm_key(x, signature, affine, running, training, eps, 1, frozen_dtype)
     prepared = prepared_norms.get(key)
     if prepared is None:
         why_no_kernel = check_arguments(x, affine, running, training, eps)
         backend = Backend("torch", None, why_no_kernel) if why_no_kernel else backend_for(x, setting.name)
-        if backend.kernels is None:
-            is_usual = not why_no_kernel and x.dtype in KERNEL_DTYPES
-            prepared = PreparedNorm(backend, can_defer=is_usual, prepare=None)
-        else:
-            prepared = prepared_norms.add(key, PreparedNorm(backend, can_defer=True, prepare=prepare_kernels))
+        prepared = PreparedNorm(
+            backend,
+            can_defer=not why_no_kernel and x.dtype in KERNEL_DTYPES,
+            prepare=None if backend.kernels is None else prepare_kernels,
+            dtype=frozen_dtype or x.dtype,
+            is_frozen=frozen_dtype is not None,
+        )
+        if backend.kernels is not None:
+            prepared_norms.add(key, prepared)
     return CheckedNorm(prepared, x, affine, running, training, eps)
 
 
@@ -138,27 +127,66 @@ def run_checked(
     norm: CheckedNorm, epilogue: Epilogue[Tensor], apply: Callable[..., Tensor] = apply_batch_norm
 ) -> Tensor:
     """The second half: run the norm. `apply` is the `autograd.Function` to use if a gradient is needed."""
-    prepared, x, affine, residual = norm.prepared, norm.x, norm.affine, epilogue.residual
-    key = _tensor_key(residual), epilogue.activation, epilogue.slope, torch.is_grad_enabled()
+    prepared, x, affine = norm.prepared, norm.x, norm.affine
+    residual, slopes, scale = epilogue.residual, epilogue.slopes, epilogue.image_scale
+    key = (
+        _tensor_key(residual),
+        epilogue.activation,
+        epilogue.slope,
+        None if slopes is None and scale is None else (_tensor_key(slopes), _tensor_key(scale)),
+        epilogue.activation_first,
+        torch.is_grad_enabled(),
+    )
     call = prepared.calls.get(key)
     if call is None:
-        kernel_can_add = residual is None or check_residual(x, residual)
+        check_epilogue(x, epilogue)
         if prepared.prepare is None:
             return apply_unfused(_run_on_torch(norm), epilogue)
-        if not kernel_can_add:
+        if not kernels_take(norm, epilogue):
             return apply_unfused(run_checked(norm, Epilogue(), apply), epilogue)
         if len(prepared.calls) >= _MAX_EPILOGUES:
             prepared.calls.clear()
         call = prepared.calls[key] = prepared.prepare(norm, epilogue)
     record("batch_norm", prepared.backend)
+    weight, bias = affine.weight, affine.bias
     if call.differentiable:  # Autograd looks for tensors only among the direct arguments, not in groups.
-        return apply(x, residual, affine.weight, affine.bias, norm.running, norm.peers, call)
-    return call.forward(x, residual, affine.weight, affine.bias, *running_fields(norm.running), norm.peers)
+        return apply(x, residual, weight, bias, slopes, scale, norm.running, norm.peers, call)
+    return call.forward(x, residual, weight, bias, slopes, scale, *running_fields(norm.running), norm.peers)
+
+
+def kernels_take(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> bool:
+    """Whether the epilogue's tensors are as the `Kernels` protocol wants them."""
+    x, dtype = norm.x, norm.dtype
+    return (
+        (epilogue.residual is None or is_like(epilogue.residual, (x.shape,), dtype, x))
+        and (epilogue.image_scale is None or is_image_scale(epilogue.image_scale, dtype, x))
+        and (epilogue.slopes is None or kernels_take_slopes(norm, epilogue.slopes))
+    )
+
+
+def kernels_take_slopes(norm: CheckedNorm, slopes: Tensor) -> bool:
+    x = norm.x
+    others = norm.running.mean, norm.affine.weight, norm.affine.bias
+    dtype = next((tensor.dtype for tensor in others if tensor is not None), x.dtype)
+    needs_gradient = slopes.requires_grad and torch.is_grad_enabled()
+    return (
+        is_like(slopes, (x.shape[1:2], (1,)), dtype, x)
+        and slopes.is_contiguous()
+        and not (needs_gradient and norm.dtype is not x.dtype)
+    )
 
 
 def apply_unfused(z: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
     """Apply the epilogue to a batch norm's result, as torch ops."""
-    return torch_ops.add_and_activate(z, epilogue.residual, epilogue.activation, epilogue.slope)
+    return torch_ops.apply_epilogue(
+        z,
+        residual=epilogue.residual,
+        activation=epilogue.activation,
+        slope=epilogue.slope,
+        slopes=epilogue.slopes,
+        image_scale=epilogue.image_scale,
+        activation_first=epilogue.activation_first,
+    )
 
 
 def prepare_kernels(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> PreparedCall:
@@ -168,6 +196,7 @@ def prepare_kernels(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> PreparedCa
         norm.affine,
         norm.running,
         epilogue,
+        dtype=norm.dtype,
         training=bool(norm.training),
         eps=float(norm.eps),
         processes=norm.peers.size if norm.peers else 1,
@@ -182,6 +211,7 @@ def norm_key(
     training: bool,
     eps: float,
     processes: int = 1,
+    frozen_dtype: torch.dtype | None = None,
 ) -> Hashable:
     """Return all that a `PreparedNorm` depends on. The momentum's value is passed to each run instead."""
     momentum = running.momentum
@@ -199,6 +229,7 @@ def norm_key(
         bool(training),
         float(eps),
         processes,
+        frozen_dtype,
         setting.name,
     )
 
@@ -219,9 +250,12 @@ def _tensor_key(tensor: Tensor | None) -> Hashable:
 def _run_on_torch(norm: CheckedNorm) -> Tensor:
     record("batch_norm", norm.prepared.backend)
     x = norm.x
+    if norm.prepared.is_frozen:
+        return torch_ops.frozen(x, norm.affine, norm.running, norm.eps, norm.dtype)
     z = _untraced_torch_norm(x, norm.affine, norm.running, norm.training, norm.eps)
-    # torch's CUDA code would keep the strides of a transposed input.
-    return z.contiguous(memory_format=layout_of(x)) if x.dim() == 4 else z
+    return z.contiguous(
+        memory_format=layout_of(x)
+    )  # torch's CUDA code would keep a transposed input's strides.
 
 
 def _untraced_torch_norm(

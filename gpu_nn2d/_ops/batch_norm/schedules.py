@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._backends.protocol import Backend, Kernels
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
-from ..._schedule import Buffer, Schedule, Signature, Variable, accumulator, signature_of
+from ..._schedule import Buffer, Schedule, Shape, Signature, Variable, accumulator, signature_of
 from ..buffers import as_image, as_saved, dense
 from ..layout import layout_of
 from ..runner import Runner, runner
@@ -22,6 +22,7 @@ class Wanted(NamedTuple):
     residual: bool
     weight: bool
     bias: bool
+    slopes: bool
 
 
 class Context(NamedTuple):
@@ -29,22 +30,24 @@ class Context(NamedTuple):
 
     backend: Backend
     layout: torch.memory_format
+    input_dtype: torch.dtype
     parameter_dtype: torch.dtype
     wanted: Wanted
     training: bool
     eps: float
     activation: str | None
     slope: float
+    activation_first: bool  # only if a scale or an add follows the activation
     synchronized: bool  # whether the statistics span processes
 
 
 class PreparedCall(NamedTuple):
     """A forward pass that is ready to run. Its arguments and results are flat, which saves host time:
 
-        forward(x, residual, weight, bias, running_mean, running_var, counter, momentum, peers)
+        forward(x, residual, weight, bias, slopes, scale, running_mean, running_var, counter, momentum, peers)
 
-    It returns `y` or, if `differentiable`, `(y, x, residual, gate, stats, weight, bias)`. The last six are
-    the tensors to save for backward, with None for each one that backward does not need.
+    It returns `y` or, if `differentiable`, `(y, x, residual, passed, stats, weight, bias, slopes, scale)`.
+    After `y` come the tensors to save for backward, with None for each one that backward does not need.
     """
 
     context: Context
@@ -62,12 +65,13 @@ def context_of(
     eps: float,
     synchronized: bool,
 ) -> Context:
-    tensors = x, epilogue.residual, affine.weight, affine.bias
-    parameter = affine.bias if affine.weight is None else affine.weight
+    tensors = x, epilogue.residual, affine.weight, affine.bias, epilogue.slopes
+    parameter = next((tensor for tensor in tensors[2:] if tensor is not None), x)
     return Context(
         backend=backend,
         layout=layout_of(x),
-        parameter_dtype=x.dtype if parameter is None else parameter.dtype,
+        input_dtype=x.dtype,
+        parameter_dtype=parameter.dtype,
         wanted=Wanted(
             *(tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors)
         ),
@@ -75,6 +79,7 @@ def context_of(
         eps=eps,
         activation=epilogue.activation,
         slope=epilogue.slope,
+        activation_first=epilogue.activation is not None and not epilogue.ends_in_activation,
         synchronized=synchronized,
     )
 
@@ -86,6 +91,31 @@ def _per_channel_input(schedule: Schedule, tensor: Tensor | None) -> Buffer | No
     return schedule.input(signature_of(tensor))._replace(aligned=False)
 
 
+def as_vector(values: Buffer, length: int) -> Buffer:
+    """See an image scale or PReLU's slopes as `[length]`. A single value is repeated, by a stride of 0."""
+    stride = values.strides[0] if values.numel > 1 else 0
+    return values.view((length,), (stride,))._replace(aligned=False)
+
+
+def _epilogue_buffers(
+    schedule: Schedule,
+    context: Context,
+    shape: Shape,
+    residual: Buffer | None,
+    slopes: Buffer | None,
+    scale: Buffer | None,
+) -> Epilogue[Buffer]:
+    """Return the epilogue of an input of this shape, as the kernels take it."""
+    return Epilogue(
+        residual=residual and as_image(schedule, residual),
+        activation=context.activation,
+        slope=context.slope,
+        slopes=slopes and as_vector(dense(schedule, slopes), shape[1]),
+        image_scale=scale and as_vector(dense(schedule, scale), shape[0]),
+        activation_first=context.activation_first,
+    )
+
+
 def prepare_call(
     backend: Backend,
     x: Tensor,
@@ -93,47 +123,50 @@ def prepare_call(
     running: Running[Tensor],
     epilogue: Epilogue[Tensor],
     *,
+    dtype: torch.dtype,
     training: bool,
     eps: float,
     processes: int = 1,
 ) -> PreparedCall:
-    """Plan the forward pass of checked arguments."""
+    """Plan the forward pass of checked arguments. `dtype` is the result's."""
     kernels, schedule = backend.kernels, Schedule(x.device)
     assert kernels is not None
     context = context_of(backend, x, affine, epilogue, training=training, eps=eps, synchronized=processes > 1)
     source = schedule.input(signature_of(x))
     residual = schedule.optional_input(None if epilogue.residual is None else signature_of(epilogue.residual))
-    weight, bias, mean, var, counter = (
+    vectors = affine.weight, affine.bias, epilogue.slopes, epilogue.image_scale
+    weight, bias, slopes, scale, mean, var, counter = (
         _per_channel_input(schedule, tensor)
-        for tensor in (affine.weight, affine.bias, running.mean, running.var, running.counter)
+        for tensor in (*vectors, running.mean, running.var, running.counter)
     )
     momentum: Variable | float | None = schedule.variable()
     peers = schedule.variable()
     if running.momentum is None:  # With no counter there is no cumulative average, and nothing is updated.
         momentum = 0.0 if counter is None else None
 
-    # Backward needs the activation's derivative, and usually recomputes it from x and the residual. ReLU can
-    # save a gate instead, which says where it let its input through. That pays only where it spares saving a
-    # whole tensor: the residual, or the input of a frozen layer, whose backward sums nothing over x.
+    # Backward needs the activation's derivative, and usually recomputes it from x and the residual. A final
+    # ReLU can instead save where it let its input through. That pays only where it spares saving a whole
+    # tensor: the residual, or the input of a frozen layer, whose backward sums nothing over x.
     differentiable = any(context.wanted)
     sums_x = training or context.wanted.weight or context.wanted.bias
-    gated = differentiable and epilogue.activation == "relu" and (residual is not None or not sums_x)
-    recomputed = epilogue.activation is not None and not gated
+    ends_in_relu = epilogue.activation == "relu" and not context.activation_first
+    saves_passed = differentiable and ends_in_relu and (residual is not None or not sums_x)
+    recomputed = epilogue.activation is not None and not saves_passed
 
     image = dense(schedule, source, context.layout)
-    y = schedule.empty_like(image)
+    y = schedule.empty_like(image, dtype)
     stats = schedule.empty((3, x.shape[1]), accumulator(x.dtype)) if training or differentiable else None
     mask = kernels.batch_norm_forward(
         schedule,
-        image,
-        y,
+        as_image(schedule, image),
+        as_image(schedule, y),
         Affine(weight, bias),
         Running(mean, var, counter, momentum),
-        Epilogue(residual and as_image(schedule, residual), epilogue.activation, epilogue.slope),
+        _epilogue_buffers(schedule, context, x.shape, residual=residual, slopes=slopes, scale=scale),
         stats=stats,
         training=training,
         eps=eps,
-        want_mask=gated,
+        want_mask=saves_passed,
         all_gather=functools.partial(_all_gather, schedule, peers, processes)
         if context.synchronized
         else None,
@@ -144,11 +177,13 @@ def prepare_call(
 
     saved = (
         source if sums_x or recomputed else None,
-        residual if recomputed else None,
-        (mask or y) if gated else None,
+        residual if recomputed and not context.activation_first else None,
+        (mask or y) if saves_passed else None,
         stats,
         weight,
         bias if recomputed else None,
+        slopes,
+        scale,
     )
     schedule.results = y, *saved
     # Compile backward's kernels along with forward's, guessing that grad_output will be laid out like y.
@@ -166,56 +201,68 @@ def _all_gather(schedule: Schedule, peers: Variable, processes: int, local: Buff
 def plan_backward(
     kernels: Kernels, context: Context, grad_output: Signature, *saved: Signature | None
 ) -> Schedule:
-    """The runner takes `grad_output`, the saved tensors and the peers. It returns the four gradients."""
+    """The runner takes `grad_output`, the saved tensors and the peers. It returns `Wanted`'s gradients."""
     schedule, wanted = Schedule.on_device_of(grad_output), context.wanted
     grad = schedule.input(grad_output)
-    x, residual, gate, stats, weight, bias = map(schedule.optional_input, saved)
+    x, residual, passed, stats, weight, bias, slopes, scale = map(schedule.optional_input, saved)
     peers = schedule.variable()
     assert stats is not None
     channels = grad.shape[1]
 
     # Saved-tensor hooks, such as offloading, may hand tensors back in another layout.
-    def image(buffer: Buffer) -> Buffer:
-        return dense(schedule, as_saved(schedule, buffer, grad.shape, grad.dtype), context.layout)
+    def image(buffer: Buffer, dtype: torch.dtype) -> Buffer:
+        restored = as_saved(schedule, buffer, grad.shape, dtype)
+        return as_image(schedule, dense(schedule, restored, context.layout))
 
     def parameter(buffer: Buffer) -> Buffer:
         return dense(schedule, as_saved(schedule, buffer, (channels,), context.parameter_dtype))
 
-    if gate is not None and len(gate.shape) == 4:
-        gate = image(gate)
-    elif gate is not None:
-        gate = dense(schedule, as_saved(schedule, gate, gate.shape, torch.uint8))
+    if passed is not None and len(passed.shape) > 1:
+        passed = image(passed, grad.dtype)
+    elif passed is not None:
+        passed = dense(schedule, as_saved(schedule, passed, passed.shape, torch.uint8))
     stats = dense(schedule, as_saved(schedule, stats, (3, channels), accumulator(grad.dtype)))
-    residual = residual and as_image(schedule, as_saved(schedule, residual, grad.shape, grad.dtype))
+    epilogue = _epilogue_buffers(
+        schedule,
+        context,
+        grad.shape,
+        residual=residual and as_saved(schedule, residual, grad.shape, grad.dtype),
+        slopes=slopes and _saved_vector(schedule, slopes, channels, context.parameter_dtype),
+        scale=scale and _saved_vector(schedule, scale, grad.shape[0], grad.dtype),
+    )
 
     grads: Gradients[Buffer] = Gradients()
     if wanted.input:
-        grads.input = schedule.empty(grad.shape, grad.dtype, context.layout)
-    if wanted.residual and context.activation:
-        grads.residual = schedule.empty(grad.shape, grad.dtype, context.layout)
+        grads.input = as_image(schedule, schedule.empty(grad.shape, context.input_dtype, context.layout))
+    if wanted.residual and context.activation and not context.activation_first:
+        grads.residual = as_image(schedule, schedule.empty(grad.shape, grad.dtype, context.layout))
     if wanted.weight:
         grads.weight = schedule.empty((channels,), context.parameter_dtype)
     if wanted.bias:
         grads.bias = schedule.empty((channels,), context.parameter_dtype)
+    if wanted.slopes:  # If one slope serves all channels, autograd adds these up.
+        grads.slopes = schedule.empty((channels,), context.parameter_dtype)
 
     if grads != Gradients() or context.synchronized:
         kernels.batch_norm_backward(
             schedule,
             as_image(schedule, grad),
             grads,
-            Saved(stats, x and image(x), gate),
+            Saved(stats, x and image(x, context.input_dtype), passed),
             Affine(weight and parameter(weight), bias and parameter(bias)),
-            Epilogue(residual, context.activation, context.slope),
+            epilogue,
             training=context.training,
             all_reduce=functools.partial(schedule.call, Peers.all_reduce, peers)
             if context.synchronized
             else None,
         )
-    # With no activation, the residual's gradient is the output's.
-    schedule.results = (
-        grads.input,
-        (grads.residual or grad) if wanted.residual else None,
-        grads.weight,
-        grads.bias,
-    )
+    # With no activation after the add, the residual's gradient is the output's.
+    grad_residual = (grads.residual or grad) if wanted.residual else None
+    schedule.results = grads.input, grad_residual, grads.weight, grads.bias, grads.slopes
     return schedule
+
+
+def _saved_vector(schedule: Schedule, saved: Buffer, length: int, dtype: torch.dtype) -> Buffer:
+    """`as_saved`, for a tensor that holds either one value or `length` of them."""
+    shape = saved.shape if saved.numel == 1 else (length, *[1] * (len(saved.shape) - 1))
+    return as_saved(schedule, saved, shape, dtype)

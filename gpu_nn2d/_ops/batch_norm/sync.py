@@ -16,7 +16,7 @@ from ..._backends.tracing import eager_signature
 from ..._norm_arguments import Affine, Epilogue, Running
 from ..._schedule import Signature
 from .autograd import BatchNormFunction
-from .checks import check_per_channel, check_residual, check_scalars
+from .checks import check_epilogue, check_per_channel, check_scalars
 from .forward import (
     CheckedNorm,
     PreparedNorm,
@@ -48,12 +48,8 @@ def run(
             run_checked(norm, epilogue) if signature else run_checked(norm, epilogue, BatchNormFunction.apply)
         )
 
-    if epilogue.residual is not None:
-        check_residual(x, epilogue.residual)
-    if not x.numel():
-        return apply_unfused(_join_without_data(x, affine, running, epilogue.residual, eps, peers), epilogue)
-    z = run(x.reshape(*x.shape[:2], 1, -1), affine, running, Epilogue(), eps=eps, peers=peers)
-    return apply_unfused(z.reshape(x.shape), epilogue)
+    check_epilogue(x, epilogue)
+    return apply_unfused(_join_without_data(x, affine, running, epilogue, eps, peers), epilogue)
 
 
 def check(
@@ -64,7 +60,7 @@ def check(
     eps: float,
     peers: Peers,
 ) -> CheckedNorm | None:
-    """`forward.check`. It returns None for an input that is empty or not 4D, which only `run` takes."""
+    """`forward.check`. It returns None for an empty input, which only `run` takes."""
     key = signature and norm_key(x, signature, affine, running, training=True, eps=eps, processes=peers.size)
     prepared = prepared_norms.get(key)
     if prepared is None:
@@ -72,15 +68,16 @@ def check(
             raise RuntimeError(f"SyncBatchNorm: input must be floating point, not {x.dtype}")
         check_scalars(True, running.momentum, eps)
         reason = check_per_channel(x, affine, running, training=True)
-        if x.dim() != 4 or not x.numel():
+        if not x.numel():
             return None
         if key is None:
             reason = "the input is a tensor subclass, or the call is traced"
         backend = Backend("torch", None, reason) if reason else resolve(setting.name, x.device)
         if backend.kernels is None:
-            prepared = PreparedNorm(backend, can_defer=not reason, prepare=_prepare_torch_ops)
+            prepared = PreparedNorm(backend, can_defer=not reason, prepare=_prepare_torch_ops, dtype=x.dtype)
         else:
-            prepared = prepared_norms.add(key, PreparedNorm(backend, can_defer=True, prepare=prepare_kernels))
+            prepared = PreparedNorm(backend, can_defer=True, prepare=prepare_kernels, dtype=x.dtype)
+            prepared_norms.add(key, prepared)
     return CheckedNorm(prepared, x, affine, running, training=True, eps=eps, peers=peers)
 
 
@@ -103,6 +100,8 @@ def _torch_forward(
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
+    slopes: Tensor | None,
+    scale: Tensor | None,
     *rest: Any,
 ) -> tuple[Tensor | None, ...]:
     """`PreparedCall.forward` as torch ops."""
@@ -114,20 +113,24 @@ def _torch_forward(
         return gathered
 
     z, stats = torch_ops.forward(x, Affine(weight, bias), Running(*fields), context.eps, all_gather)
-    y = apply_unfused(z, Epilogue(residual, context.activation, context.slope))
-    y = y.to(x.dtype).contiguous(memory_format=context.layout)
+    epilogue = Epilogue(residual, context.activation, context.slope, slopes, scale, context.activation_first)
+    y = apply_unfused(z, epilogue).to(x.dtype).contiguous(memory_format=context.layout)
     if context.activation is None:
-        return y, x, None, None, stats, weight, None
-    if context.activation == "relu" and residual is not None:  # The output is the gate, as with kernels.
-        return y, x, None, y, stats, weight, None
-    return y, x, residual, None, stats, weight, bias
+        return y, x, None, None, stats, weight, None, None, scale
+    if context.activation_first:
+        residual = None
+    if (
+        context.activation == "relu" and residual is not None
+    ):  # The output shows what passed, as with kernels.
+        return y, x, None, y, stats, weight, None, None, scale
+    return y, x, residual, None, stats, weight, bias, slopes, scale
 
 
 def _join_without_data(
     x: Tensor,
     affine: Affine[Tensor],
     running: Running[Tensor],
-    residual: Tensor | None,
+    epilogue: Epilogue[Tensor],
     eps: float,
     peers: Peers,
 ) -> Tensor:
@@ -138,7 +141,7 @@ def _join_without_data(
     every argument, so that autograd reaches this layer's backward whenever it reaches the other processes'.
     """
     pixel = x.new_zeros((1, x.shape[1], 1, 1))
-    for tensor in (x, affine.weight, affine.bias, residual):
+    for tensor in (x, affine.weight, affine.bias, epilogue.residual, epilogue.slopes):
         if tensor is not None:
             pixel = pixel + tensor.flatten()[:0].sum().to(x.dtype)
     y = run(pixel, Affine(), running, Epilogue(), eps=eps, peers=peers._replace(has_data=False))

@@ -1,0 +1,98 @@
+"""The public functions of batch norm."""
+
+import functools
+
+from torch import Tensor, nn
+
+from .. import _activation
+from .._backends.tracing import eager_signature
+from .._norm_arguments import Affine, Epilogue, Running
+from .batch_norm.forward import check, run
+from .batch_norm.frozen import check_frozen, run_frozen
+from .staged_norm import Excite, StagedNorm, check_stages
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    scale: Tensor | None = None,
+    activation_first: bool = False,
+    excite: Excite | None = None,
+    pool: nn.Module | None = None,
+) -> Tensor:
+    """Return `F.batch_norm(...)` and the ops that follow it, computed without the intermediate tensors.
+
+    Each of these steps is taken if its argument is given:
+
+        z = activation(z)                                  # with `activation_first`
+        z = z * excite(z.mean((2, 3), keepdim=True))       # squeeze-excite
+        z = z * scale                                      # such as drop path's `[N, 1, 1, 1]` noise
+        z = z + residual
+        z = activation(z)                                  # without `activation_first`
+        z = pool(z)                                        # an `nn.MaxPool2d`
+
+    `activation` is "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu" or "mish", an instance of the
+    matching `torch.nn` class, or an `nn.PReLU`.
+    """
+    if momentum is None:
+        raise TypeError("momentum must be a number; for a cumulative average use BatchNorm2d(momentum=None)")
+    affine, running = Affine(weight, bias), Running(running_mean, running_var, None, momentum)
+    epilogue = epilogue_of(residual, activation, scale, activation_first)
+    if excite is None and pool is None:
+        return run(input, affine, running, epilogue, training=training, eps=eps)
+
+    check_stages(input, epilogue, excite, pool)
+    signature = eager_signature(input)
+    checked = check(input, signature, affine, running, training, eps) if signature else None
+    normalize = functools.partial(run, input, affine, running, training=training, eps=eps)
+    return StagedNorm(normalize, checked).run(epilogue, excite, pool)
+
+
+def frozen_batch_norm(
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    keep_dtype: bool = False,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    scale: Tensor | None = None,
+    activation_first: bool = False,
+    excite: Excite | None = None,
+    pool: nn.Module | None = None,
+) -> Tensor:
+    """`batch_norm` in evaluation mode, with the dtype that torchvision's `FrozenBatchNorm2d` gives.
+
+    That is float32 for half input with float32 statistics. With `keep_dtype` it is the input's.
+    """
+    if running_var is None:
+        raise TypeError("running_var must be a Tensor, not NoneType")
+    affine, running = Affine(weight, bias), Running(running_mean, running_var)
+    epilogue = epilogue_of(residual, activation, scale, activation_first)
+    if excite is None and pool is None:
+        return run_frozen(input, affine, running, epilogue, eps=eps, keep_dtype=keep_dtype)
+
+    check_stages(input, epilogue, excite, pool)
+    signature = eager_signature(input)
+    checked = check_frozen(input, signature, affine, running, eps, keep_dtype) if signature else None
+    normalize = functools.partial(run_frozen, input, affine, running, eps=eps, keep_dtype=keep_dtype)
+    return StagedNorm(normalize, checked).run(epilogue, excite, pool)
+
+
+def epilogue_of(
+    residual: Tensor | None, activation: str | nn.Module | None, scale: Tensor | None, activation_first: bool
+) -> Epilogue[Tensor]:
+    name, slope, slopes = _activation.parse(activation)
+    return Epilogue(residual, name, slope, slopes, scale, bool(activation_first))
