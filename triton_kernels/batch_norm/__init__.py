@@ -1,4 +1,4 @@
-"""Batch norm on Triton, fused with an optional residual add and activation.
+"""Batch norm on Triton, fused with an optional scale for each image, residual add and activation.
 
 Start with `../__init__.py`, which explains how every op is laid out, and `../matrix.py`, which describes
 tensors. A *plane* is one channel of one image: H x W elements. A *pass* is forward or backward, and a *sweep*

@@ -6,6 +6,7 @@ the tensors for: those that a launch does not name are None, and their code is c
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ import torch
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv
 from ..._schedule import Buffer, Schedule
+from .. import unspecialized
 from ..planning import Launch
 from .plan import Reduction, plan_backward, plan_finish_moments, plan_forward, plan_moments
 from .views import Layouts
 
 # The values in a partial. Forward has a count, a mean and a sum of squares, and backward has two sums.
+# The gradient of PReLU's slopes adds a third, which takes no part in the means.
 _FORWARD_FIELDS, _BACKWARD_FIELDS = 3, 2
 
 
@@ -36,7 +39,7 @@ def batch_norm_forward(
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> Buffer | None:
     plan = plan_forward(
-        Layouts.of(x, residual=epilogue.residual),
+        Layouts.of(x, y=y, residual=epilogue.residual, image_scale=epilogue.image_scale),
         schedule.gpu,
         tensor_count=2 if epilogue.residual is None else 3,
         training=training,
@@ -51,15 +54,13 @@ def batch_norm_forward(
     write_output = functools.partial(
         launch,
         x=x,
-        residual=epilogue.residual,
         y=y,
         relu_mask=relu_mask,
         stats=stats,
         weight=affine.weight,
         bias=affine.bias,
         eps=eps,
-        slope=epilogue.slope,
-        ACTIVATION=epilogue.activation,
+        **_epilogue_arguments(epilogue),
     )
 
     if not training:
@@ -148,15 +149,20 @@ def batch_norm_backward(
 ) -> None:
     like_x = saved.x or grads.input or grads.residual  # A frozen layer may not have kept x.
     assert like_x is not None
+    if epilogue.activation_first:  # The add plays no part then, so with no scale the two orders are the same.
+        epilogue = replace(epilogue, residual=None, activation_first=epilogue.image_scale is not None)
     two_sweeps = training and grads.input is not None
     needs_means = two_sweeps or all_reduce is not None
+    sums_slopes = grads.slopes is not None
     tensors = grad_output, saved.x, saved.passed, epilogue.residual, grads.input, grads.residual
     plan = plan_backward(
-        Layouts.of(like_x, grad_output=grad_output, residual=epilogue.residual),
+        Layouts.of(
+            like_x, grad_output=grad_output, residual=epilogue.residual, image_scale=epilogue.image_scale
+        ),
         schedule.gpu,
         tensor_count=sum(tensor is not None and tensor.shape == like_x.shape for tensor in tensors),
         training=training,
-        needs_sums=needs_means or grads.weight is not None or grads.bias is not None,
+        needs_sums=needs_means or sums_slopes or grads.weight is not None or grads.bias is not None,
         two_sweeps=two_sweeps,
         reads_residual=epilogue.residual is not None,
         writes_grad_residual=grads.residual is not None,
@@ -164,23 +170,22 @@ def batch_norm_backward(
     )
 
     launch = functools.partial(_launch, schedule)
-    any_sweep = functools.partial(
-        launch, x=saved.x, stats=saved.stats, weight=affine.weight, slope=epilogue.slope
-    )
+    any_sweep = functools.partial(launch, x=saved.x, stats=saved.stats, weight=affine.weight)
     from_grad_output = functools.partial(
         any_sweep,
         grad_output=grad_output,
-        gate=saved.passed,
+        passed=saved.passed,
         bias=affine.bias,
-        residual=epilogue.residual,
-        ACTIVATION=epilogue.activation,
+        **_epilogue_arguments(epilogue),
     )
     first_sweep = functools.partial(from_grad_output, grad_residual=grads.residual)
     if grads.residual is None:
         second_sweep = from_grad_output
-    else:  # The residual's gradient is already through the activation, so the second sweep starts from it.
-        second_sweep = functools.partial(any_sweep, grad_output=grads.residual)
-    parameter_grads = dict(grad_weight=grads.weight, grad_bias=grads.bias)
+    else:  # The second sweep starts from that, which is through the activation but not yet the scale.
+        rest = _epilogue_arguments(Epilogue(image_scale=epilogue.image_scale))
+        second_sweep = functools.partial(any_sweep, grad_output=grads.residual, **rest)
+    parameter_grads = dict(grad_weight=grads.weight, grad_bias=grads.bias, grad_slopes=grads.slopes)
+    fields = _BACKWARD_FIELDS + sums_slopes
 
     if plan.single_launch:
         first_sweep(plan.single_launch, grad_input=grads.input, TWO_SWEEPS=two_sweeps, **parameter_grads)
@@ -189,20 +194,47 @@ def batch_norm_backward(
         first_sweep(plan.gradient, grad_input=grads.input)
 
     elif plan.finish_sums is None:  # training
-        partials = _reduce(schedule, plan.sums, first_sweep, fields=_BACKWARD_FIELDS, stats=saved.stats)
+        partials = _reduce(
+            schedule, plan.sums, first_sweep, fields=fields, stats=saved.stats, SUM_SLOPES=sums_slopes
+        )
         second_sweep(plan.gradient, earlier_partials=partials, grad_input=grads.input, **parameter_grads)
 
     else:  # training across processes, training without grad_input, or evaluation
         channels = like_x.shape[1]
-        partials_shape = _BACKWARD_FIELDS, plan.sums.partial_count * channels
+        partials_shape = fields, plan.sums.partial_count * channels
         partials, means = schedule.scratch(saved.stats.dtype, partials_shape, (_BACKWARD_FIELDS, channels))
         wanted_means = means if needs_means else None
-        first_sweep(plan.sums.launch, partials=partials, grad_input=None if two_sweeps else grads.input)
-        launch(plan.finish_sums, partials=partials, stats=saved.stats, means=wanted_means, **parameter_grads)
+        first_sweep(
+            plan.sums.launch,
+            partials=partials,
+            grad_input=None if two_sweeps else grads.input,
+            SUM_SLOPES=sums_slopes,
+        )
+        launch(
+            plan.finish_sums,
+            partials=partials,
+            stats=saved.stats,
+            means=wanted_means,
+            **parameter_grads,
+            SUM_SLOPES=sums_slopes,
+        )
         if all_reduce is not None:
             all_reduce(means)
         if two_sweeps:
             second_sweep(plan.gradient, means=means, grad_input=grads.input)
+
+
+def _epilogue_arguments(epilogue: Epilogue[Buffer]) -> dict[str, Any]:
+    slopes = epilogue.slopes
+    return dict(
+        residual=epilogue.residual,
+        image_scale=epilogue.image_scale,
+        slopes=slopes,
+        slope_stride=None if slopes is None else unspecialized.encode(slopes.strides[0]),
+        slope=epilogue.slope,
+        ACTIVATION=epilogue.activation,
+        ACTIVATION_FIRST=epilogue.activation_first,
+    )
 
 
 def _launch(schedule: Schedule, plan: Launch | None, **arguments: Any) -> None:
@@ -211,19 +243,26 @@ def _launch(schedule: Schedule, plan: Launch | None, **arguments: Any) -> None:
 
 
 def _reduce(
-    schedule: Schedule, plan: Reduction, first_sweep: Callable[..., None], *, fields: int, stats: Buffer
+    schedule: Schedule,
+    plan: Reduction,
+    first_sweep: Callable[..., None],
+    *,
+    fields: int,
+    stats: Buffer,
+    **options: Any,
 ) -> Buffer:
     """Allocate partials, have `first_sweep` fill them, and merge them if the plan says so.
 
-    Return the partials that are left. They have the dtype and the channels of `stats`.
+    Return the partials that are left. They have the dtype and the channels of `stats`. Both launches get
+    the `options`.
     """
     _, channels = stats.shape
     shape = fields, plan.partial_count * channels
     if plan.merge is None:
         partials = schedule.empty(shape, stats.dtype)
-        first_sweep(plan.launch, partials=partials)
+        first_sweep(plan.launch, partials=partials, **options)
         return partials
     partials, merged = schedule.scratch(stats.dtype, shape, (fields, plan.merge.merged_count * channels))
-    first_sweep(plan.launch, partials=partials)
-    _launch(schedule, plan.merge.launch, partials=partials, merged=merged)
+    first_sweep(plan.launch, partials=partials, **options)
+    _launch(schedule, plan.merge.launch, partials=partials, merged=merged, **options)
     return merged

@@ -47,7 +47,7 @@ from .tiling import (
     single_launch_tiling,
     split_tiling,
 )
-from .views import PADDED_COLUMN_MAJOR, PADDED_ROW_MAJOR, Layouts
+from .views import PADDED_COLUMN_MAJOR, PADDED_ROW_MAJOR, ROW_MAJOR, Layouts
 
 # The tile that merges partials: a 32-byte sector of channels, and eight partials for each thread.
 _MERGE_CHANNELS, _MERGE_PARTIALS, _MERGE_WARPS = 8, 128, 4
@@ -190,7 +190,7 @@ def _merge(kernel: Any, channels: int, partial_count: int, *, max_merged: int = 
     partials_per_program = round_up(cdiv(partial_count, max_merged), _MERGE_PARTIALS)
     merged_count = cdiv(partial_count, partials_per_program)
     sizes = MergeSizes(channels, partial_count, merged_count, partials_per_program)
-    int64_offsets = needs_int64(3 * channels * partial_count)  # Forward's partials have three fields.
+    int64_offsets = needs_int64(3 * channels * partial_count)  # Partials have up to three fields.
     launch = Launch.of(
         kernel,
         programs=merged_count * cdiv(channels, _MERGE_CHANNELS),
@@ -236,10 +236,19 @@ def _strip_launch(
         divisors=unspecialized.encode(divisors),
         grad_strides=grad_output and grad_output.encoded_strides,
         residual_strides=residual and residual.encoded_strides,
+        last_scale=None,
+        image_size=None,
         TILE=tile,
         GRAD_ACCESS=grad_output and _coarse_access(grad_output),
         RESIDUAL_ACCESS=residual and _coarse_access(residual),
+        IMAGES_PER_RUN=None,
     )
+    if (scale_stride := tiling.layouts.scale_stride) is not None:
+        arguments.update(
+            last_scale=unspecialized.encode((x.images - 1) * scale_stride),
+            image_size=unspecialized.encode(Divisor.of(x.channels * x.plane_size)),
+            IMAGES_PER_RUN=_images_per_run(tiling),
+        )
     # With no limit, ptxas may take a few more registers, and fewer programs than planned would fit on an SM.
     # So the simplest vectorized variants, which are known to fit in 128, are held to that.
     fits_128 = tiling.vectorized and not (tile.ragged or view.others.strided or more_registers)
@@ -252,6 +261,17 @@ def _strip_launch(
             tiling.layouts.itemsize, int64_offsets=tile.int64_offsets, fits_128=fits_128
         ),
     )
+
+
+def _images_per_run(tiling: Tiling) -> int:
+    """Bound the images that one run of a tile touches. `kernels/image_scale.py` defines runs."""
+    x, view = tiling.layouts.x, tiling.view
+    image_size = x.channels * x.plane_size
+    if view.kind == PADDED_COLUMN_MAJOR:
+        return 1 if image_size % VECTOR == 0 else 2
+    if view.kind != ROW_MAJOR or image_size % view.columns == 0:
+        return 1
+    return 2 if image_size >= tiling.tile_columns else tiling.tile_columns
 
 
 def _coarse_access(other: PixelMatrix) -> Access:

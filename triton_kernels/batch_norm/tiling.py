@@ -144,7 +144,7 @@ class Tiling(NamedTuple):
         may_overrun = view.kind == PADDED_COLUMN_MAJOR or (view.kind == ROW_MAJOR and vectors_along_rows)
         # Each of 128 threads can make four loads of partials: of 16 bytes if the channels allow it, or of 4.
         loaded_at_once = 2048 if vectors_of_channels else 512
-        partials_size = 3 * x.channels * self.partial_count  # Forward's partials have three fields.
+        partials_size = 3 * x.channels * self.partial_count  # Partials have up to three fields.
         return StripTile(
             view=view.kind,
             contiguous_rows=view.kind in (ROW_MAJOR, PADDED_ROW_MAJOR),

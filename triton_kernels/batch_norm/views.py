@@ -132,22 +132,36 @@ class Layouts(NamedTuple):
     """How a kernel's inputs lie in memory. x is dense: NCHW or channels_last, without gaps."""
 
     x: PixelMatrix
-    itemsize: int
+    itemsize: int  # of the widest image, since that decides how many registers a tile takes
     others: OtherInputs = OtherInputs()
+    scale_stride: int | None = None  # of the image scale, if there is one
 
     @classmethod
-    def of(cls, x: Buffer, *, grad_output: Buffer | None = None, residual: Buffer | None = None) -> "Layouts":
+    def of(
+        cls,
+        x: Buffer,
+        *,
+        y: Buffer | None = None,
+        grad_output: Buffer | None = None,
+        residual: Buffer | None = None,
+        image_scale: Buffer | None = None,
+    ) -> "Layouts":
         dense = PixelMatrix.of(x.shape, x.strides)
 
         def if_different(other: Buffer | None) -> PixelMatrix | None:
             matrix = None if other is None else PixelMatrix.of(x.shape, other.strides)
             return None if matrix == dense else matrix
 
-        return cls(dense, x.itemsize, OtherInputs(if_different(grad_output), if_different(residual)))
+        return cls(
+            x=dense,
+            itemsize=(y or grad_output or x).itemsize,
+            others=OtherInputs(if_different(grad_output), if_different(residual)),
+            scale_stride=None if image_scale is None else image_scale.strides[0],
+        )
 
     def only_x(self) -> "Layouts":
-        """The layouts for a kernel whose inputs all have x's strides."""
-        return Layouts(self.x, self.itemsize)
+        """The layouts for a kernel whose images all have x's strides."""
+        return self._replace(others=OtherInputs())
 
     @property
     def numel(self) -> int:

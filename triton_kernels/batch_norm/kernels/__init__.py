@@ -8,14 +8,16 @@ The kernels:
     backward.py        gradient_kernel, which is either sweep of backward, and single_launch_backward_kernel
     merge_sums.py      merge_sums_kernel, which merges backward's partials
 
-Their parts. The first six hide the four views, so that the kernels are written almost without regard to them.
+Their parts. The first seven hide the four views, so that the kernels can almost ignore them.
 
     strip.py           which strip a program owns, and the channels in it
     addressing.py      where a tile of that strip lies in memory
     memory.py          loading and storing a tile
     bit_mask.py        ReLU's one bit for each element
     factors.py         spreading each channel's mean, scale and shift over a tile
+    image_scale.py     spreading each image's scale over a tile
     column_sums.py     summing a tile's columns, without the padding
+    backward_strip.py  the loop of both backward kernels
     partials.py        the layout of the partials
     statistics.py      the final statistics, and the running averages
     activation.py      the activations and their derivatives

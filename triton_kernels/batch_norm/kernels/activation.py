@@ -1,6 +1,8 @@
 """The fused activations and their derivatives.
 
 They clamp with `tl.where`, which passes NaN on as torch does. `tl.maximum` would replace it.
+
+`slope` is one number for "leaky_relu". For "prelu" it is each element's, in a shape that broadcasts over `z`.
 """
 
 from typing import NamedTuple
@@ -16,6 +18,8 @@ _NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
 # GELU's tanh form is z * sigmoid(_TANH_RATE * (z + _TANH_CUBIC * z^3)).
 _TANH_RATE = tl.constexpr(1.5957691216057308)
 _TANH_CUBIC = tl.constexpr(0.044715)
+# From here on, Mish is z and its derivative is 1, even in float64. And exp(z) squared still fits in float32.
+_MISH_LINEAR = tl.constexpr(22.0)
 
 
 class _Normal(NamedTuple):
@@ -23,6 +27,24 @@ class _Normal(NamedTuple):
 
     cdf: Tile
     density: Tile
+
+
+class _MishTerms(NamedTuple):
+    """Mish is `z * tanh(log(1 + exp(z)))`. That tanh is `n / (n + 2)`, with `n = exp(z) * (exp(z) + 2)`.
+
+    So it takes one exponential and one division, and nothing cancels for very negative z.
+    """
+
+    z: Tile  # at most `_MISH_LINEAR`
+    exp: Tile
+    n: Tile
+
+
+@triton.jit
+def _mish_terms(z: Tile) -> _MishTerms:
+    z = tl.where(z > _MISH_LINEAR, _MISH_LINEAR, z)
+    exp = tl.exp2(z * LOG2_E)
+    return _MishTerms(z, exp, exp * (exp + 2))
 
 
 @triton.jit
@@ -66,6 +88,13 @@ def activate(z: Tile, slope: Float, NAME: tl.constexpr) -> Tile:
         z = z * _normal(z).cdf
     elif NAME == "gelu_tanh":
         z = z * _sigmoid((z + z * z * z * _TANH_CUBIC) * _TANH_RATE)
+    elif NAME == "mish":
+        n = _mish_terms(z).n
+        z = z * (n / (n + 2))
+    elif NAME == "prelu":
+        z = tl.where(z > 0, z, z * slope)
+    else:
+        tl.static_assert(NAME is None, "unknown activation")
     return z
 
 
@@ -89,4 +118,19 @@ def activation_backward(grad: Tile, z: Tile, slope: Float, NAME: tl.constexpr) -
     elif NAME == "gelu_tanh":
         sigmoid = _sigmoid((z + z * z * z * _TANH_CUBIC) * _TANH_RATE)
         grad *= sigmoid * (1 + z * (1 - sigmoid) * _TANH_RATE * (1 + z * z * (3 * _TANH_CUBIC)))
+    elif NAME == "mish":
+        # With t for the tanh, the derivative is t + z * sigmoid(z) * (1 - t^2). One division serves both.
+        clamped, exp, n = _mish_terms(z)
+        inverse = 1 / (n + 2)
+        grad *= inverse * (n + clamped * exp * (4 * exp + 4) * inverse)
+    elif NAME == "prelu":
+        grad = tl.where(z > 0, grad, grad * slope)
+    else:
+        tl.static_assert(NAME is None, "unknown activation")
     return grad
+
+
+@triton.jit
+def slope_gradient(grad: Tile, z: Tile) -> Tile:
+    """Return each element's term in the gradient of PReLU's slope. `grad` is that of PReLU's output."""
+    return tl.where(z > 0, 0.0, z * grad)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...annotations import Indices, Pointer, Tile, Tiles
+from ... import tiles, unspecialized
+from ...annotations import Indices, Int, Pointer, Tile, Tiles
 from .addressing import TileLocation, padded_columns
 from .strip import PADDED_COLUMN_MAJOR, PADDED_ROW_MAJOR, Strip
 
@@ -26,6 +27,13 @@ class Factors(NamedTuple):
 class ColumnFactors(NamedTuple):
     this_channel: Tiles  # the factors of each column
     next_channel: Tiles  # only for PADDED_COLUMN_MAJOR: those of the column after it
+
+
+class Slopes(NamedTuple):
+    """PReLU's weight. Both fields are None for the other activations."""
+
+    pointer: Pointer
+    stride: Int  # encoded: 1, or 0 if one slope serves all channels
 
 
 @triton.jit
@@ -51,6 +59,14 @@ def per_column(strip: Strip, factors: Tiles, TILE: tl.constexpr) -> ColumnFactor
 
 
 @triton.jit
+def column_slopes(slopes: Slopes, strip: Strip, TILE: tl.constexpr) -> ColumnFactors:
+    """Load PReLU's slopes, as a tuple of one factor."""
+    stride = unspecialized.decode_int(slopes.stride, TILE.int64_offsets)
+    loaded = tiles.to_accumulator(tl.load(slopes.pointer + strip.factor_channel * stride))
+    return per_column(strip, (loaded,), TILE)
+
+
+@triton.jit
 def per_element(factors: ColumnFactors, at: TileLocation, TILE: tl.constexpr) -> Tiles:
     """Return each factor in a shape that broadcasts over the tile.
 
@@ -65,3 +81,9 @@ def per_element(factors: ColumnFactors, at: TileLocation, TILE: tl.constexpr) ->
     else:
         spread = [factor[:, None] for factor in this_channel]
     return spread
+
+
+@triton.jit
+def ignoring_padding(factors: ColumnFactors) -> Tiles:
+    """A cheaper `per_element` for a sweep that writes no tile. Its sums leave the padding out anyway."""
+    return [factor[:, None] for factor in factors.this_channel]

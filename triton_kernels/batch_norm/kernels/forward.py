@@ -1,4 +1,10 @@
-"""The kernels that write batch norm's output, `y = activation((x - mean) * scale + shift + residual)`."""
+"""The kernels that write batch norm's output. With `z = (x - mean) * scale + shift`, that is one of:
+
+    y = activation(z * image_scale + residual)
+    y = activation(z) * image_scale + residual     with ACTIVATION_FIRST
+
+The kernels compute in float32 for every half type, so y and the residual may be float32 while x is half.
+"""
 
 from typing import NamedTuple
 
@@ -6,13 +12,14 @@ import triton
 import triton.language as tl
 
 from ... import tiles
-from ...annotations import Float, Int, Pointer
+from ...annotations import Fields, Float, Int, Pointer
 from ...matrix import Strides
 from ..arguments import StripDivisors, StripSizes
 from .activation import activate
 from .addressing import locate_tile
 from .bit_mask import store_relu_mask
-from .factors import ColumnFactors, Factors, load_factors, per_column, per_element
+from .factors import ColumnFactors, Factors, Slopes, column_slopes, load_factors, per_column, per_element
+from .image_scale import ImageScale, load_image_scale
 from .memory import load_strided_tile, load_tile, store_tile
 from .merge_moments import merge_for_strip
 from .moments import strip_moments
@@ -27,7 +34,7 @@ from .statistics import (
 from .strip import Strip, in_last_split, locate_strip
 
 # These may be slices of one flat buffer. Their alignment gains nothing, so it must not select a variant.
-_ANY_ALIGNMENT = ["weight", "bias", "running_mean", "running_var", "counter"]
+_ANY_ALIGNMENT = ["weight", "bias", "running_mean", "running_var", "counter", "slopes", "image_scale"]
 
 
 class _ForwardTensors(NamedTuple):
@@ -36,6 +43,8 @@ class _ForwardTensors(NamedTuple):
     residual_strides: Strides
     y: Pointer
     relu_mask: Pointer
+    slopes: Slopes
+    image_scale: ImageScale
 
 
 @triton.jit
@@ -45,19 +54,30 @@ def _normalize_strip(
     column_factors: ColumnFactors,
     slope: Float,
     ACTIVATION: tl.constexpr,
+    ACTIVATION_FIRST: tl.constexpr,
     TILE: tl.constexpr,
     RESIDUAL_ACCESS: tl.constexpr,
+    IMAGES_PER_RUN: tl.constexpr,
 ) -> None:
     """Write a strip of y. The loop starts from the last tile, which the first sweep has left in L2."""
+    if ACTIVATION == "prelu":
+        slopes = column_slopes(tensors.slopes, strip, TILE)
     tile_count = (strip.stop_row - strip.start_row + TILE.rows - 1) // TILE.rows
     for iteration in range(tile_count):
         at = locate_tile(strip, strip.start_row + (tile_count - 1 - iteration) * TILE.rows, TILE)
         factors = Factors(*per_element(column_factors, at, TILE))
+        element_slope = per_element(slopes, at, TILE)[0] if ACTIVATION == "prelu" else slope
+        if tensors.image_scale.pointer is not None:
+            image_scale = load_image_scale(tensors.image_scale, strip, at, TILE, IMAGES_PER_RUN)
         z = (load_tile(tensors.x, at, TILE) - factors.mean) * factors.scale + factors.shift
+        if ACTIVATION_FIRST:
+            z = activate(z, element_slope, ACTIVATION)
+        if tensors.image_scale.pointer is not None:
+            z *= image_scale
         if tensors.residual is not None:
             z += load_strided_tile(tensors.residual, tensors.residual_strides, at, TILE, RESIDUAL_ACCESS)
-        store_tile(tensors.y, at, activate(z, slope, ACTIVATION), TILE)
-        if tensors.relu_mask is not None:
+        store_tile(tensors.y, at, z if ACTIVATION_FIRST else activate(z, element_slope, ACTIVATION), TILE)
+        if tensors.relu_mask is not None:  # Then ReLU comes last, so z is its input.
             passed = ~(z <= 0)  # Unlike `z > 0`, this holds for NaN, which ReLU lets through.
             store_relu_mask(tensors.relu_mask, strip, at, passed, TILE)
 
@@ -90,14 +110,21 @@ def normalize_kernel(
     counter: Pointer,
     momentum: tl.float64,
     eps: tl.float64,
+    image_scale: Pointer,
+    slopes: Pointer,
+    slope_stride: Int,
     slope: tl.float64,
     ACTIVATION: tl.constexpr,
+    ACTIVATION_FIRST: tl.constexpr,
     partial_count: Int,
     sizes: StripSizes,
     divisors: StripDivisors,
     residual_strides: Strides,
+    last_scale: Int,
+    image_size: Fields,
     TILE: tl.constexpr,
     RESIDUAL_ACCESS: tl.constexpr,
+    IMAGES_PER_RUN: tl.constexpr,
 ) -> None:
     """A program reads and writes its strip once. Its statistics come from the first of these that is given:
 
@@ -128,7 +155,13 @@ def normalize_kernel(
                 channel_count=strip.channel_count,
             )
     tensors = _ForwardTensors(
-        x=x, residual=residual, residual_strides=residual_strides, y=y, relu_mask=relu_mask
+        x=x,
+        residual=residual,
+        residual_strides=residual_strides,
+        y=y,
+        relu_mask=relu_mask,
+        slopes=Slopes(slopes, slope_stride),
+        image_scale=ImageScale(image_scale, last_scale, image_size),
     )
     _normalize_strip(
         tensors,
@@ -136,8 +169,10 @@ def normalize_kernel(
         column_factors,
         slope,
         ACTIVATION=ACTIVATION,
+        ACTIVATION_FIRST=ACTIVATION_FIRST,
         TILE=TILE,
         RESIDUAL_ACCESS=RESIDUAL_ACCESS,
+        IMAGES_PER_RUN=IMAGES_PER_RUN,
     )
 
 
@@ -155,13 +190,20 @@ def single_launch_forward_kernel(
     counter: Pointer,
     momentum: tl.float64,
     eps: tl.float64,
+    image_scale: Pointer,
+    slopes: Pointer,
+    slope_stride: Int,
     slope: tl.float64,
     ACTIVATION: tl.constexpr,
+    ACTIVATION_FIRST: tl.constexpr,
     sizes: StripSizes,
     divisors: StripDivisors,
     residual_strides: Strides,
+    last_scale: Int,
+    image_size: Fields,
     TILE: tl.constexpr,
     RESIDUAL_ACCESS: tl.constexpr,
+    IMAGES_PER_RUN: tl.constexpr,
 ) -> None:
     """A program owns whole channels. It reads them twice, the second time from cache."""
     strip = locate_strip(sizes, divisors, TILE, REVERSE=False)
@@ -177,7 +219,13 @@ def single_launch_forward_kernel(
     factors = load_factors(weight, bias, strip.channel, statistics.mean, statistics.invstd)
     column_factors = per_column(strip, factors, TILE)
     tensors = _ForwardTensors(
-        x=x, residual=residual, residual_strides=residual_strides, y=y, relu_mask=relu_mask
+        x=x,
+        residual=residual,
+        residual_strides=residual_strides,
+        y=y,
+        relu_mask=relu_mask,
+        slopes=Slopes(slopes, slope_stride),
+        image_scale=ImageScale(image_scale, last_scale, image_size),
     )
     _normalize_strip(
         tensors,
@@ -185,7 +233,9 @@ def single_launch_forward_kernel(
         column_factors,
         slope,
         ACTIVATION=ACTIVATION,
+        ACTIVATION_FIRST=ACTIVATION_FIRST,
         TILE=TILE,
         RESIDUAL_ACCESS=RESIDUAL_ACCESS,
+        IMAGES_PER_RUN=IMAGES_PER_RUN,
     )
     increment_counter(counter)

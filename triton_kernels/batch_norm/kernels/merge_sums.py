@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ... import tiles
-from ...annotations import Indices, Mask, Pointer, Tile
+from ...annotations import Indices, Mask, Pointer, Tile, Tiles
 from ..arguments import MergeSizes
 from .partials import locate_merge_region
 
@@ -16,21 +16,41 @@ class Sums(NamedTuple):
 
     dz: Tile  # sum(dz)
     dz_centred: Tile  # sum(dz * (x - mean))
+    slope: Tile  # the gradient of PReLU's slope. Partials have this field only if that is wanted.
 
 
 class ParameterGradients(NamedTuple):
     weight: Tile  # sum(dz * xhat)
     bias: Tile  # sum(dz)
+    slope: Tile
+
+
+@triton.jit
+def sums_of(fields: Tiles) -> Sums:
+    """Name the two or three fields of a partial."""
+    return Sums(fields[0], fields[1], fields[2] if len(fields) == 3 else tl.zeros_like(fields[0]))
+
+
+@triton.jit
+def parameter_gradients(sums: Sums, invstd: Tile) -> ParameterGradients:
+    return ParameterGradients(weight=sums.dz_centred * invstd, bias=sums.dz, slope=sums.slope)
 
 
 @triton.jit
 def store_parameter_gradients(
-    grad_weight: Pointer, grad_bias: Pointer, gradients: ParameterGradients, channel: Indices, mask: Mask
+    grad_weight: Pointer,
+    grad_bias: Pointer,
+    grad_slopes: Pointer,
+    gradients: ParameterGradients,
+    channel: Indices,
+    mask: Mask,
 ) -> None:
     if grad_weight is not None:
         tl.store(grad_weight + channel, gradients.weight.to(grad_weight.dtype.element_ty), mask)
     if grad_bias is not None:
         tl.store(grad_bias + channel, gradients.bias.to(grad_bias.dtype.element_ty), mask)
+    if grad_slopes is not None:
+        tl.store(grad_slopes + channel, gradients.slope.to(grad_slopes.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -41,6 +61,8 @@ def merge_sums_kernel(
     means: Pointer,
     grad_weight: Pointer,
     grad_bias: Pointer,
+    grad_slopes: Pointer,
+    SUM_SLOPES: tl.constexpr,
     sizes: MergeSizes,
     TILE: tl.constexpr,
 ) -> None:
@@ -48,36 +70,38 @@ def merge_sums_kernel(
 
     With `merged[2, merged_count, C]`, it writes one partial there for each channel. Without, its range is all
     the partials, and it writes whichever are given of the parameters' gradients and `means[2, C]`. The means
-    are those of `dz` and of `dz * xhat`.
+    are those of `dz` and of `dz * xhat`. With SUM_SLOPES, `partials` and `merged` have a third field.
     """
     region = locate_merge_region(sizes, TILE)
     channel, channel_mask, channel_count = region.channel, region.channel_mask, region.channel_count
     dz = tiles.zeros(partials, TILE.channels, TILE.partials)
     dz_centred = dz
+    slope = dz
     for first in range(region.start, region.stop, TILE.partials):
         partial = first + tl.arange(0, TILE.partials)
         mask = channel_mask[:, None] & (partial < region.stop)[None, :]
         pointers = partials + channel[:, None] + (partial * channel_count)[None, :]
-        loaded = Sums(
-            dz=tl.load(pointers, mask, other=0.0),
-            dz_centred=tl.load(pointers + region.partial_count * channel_count, mask, other=0.0),
-        )
+        fields = ()
+        for field in tl.static_range(3 if SUM_SLOPES else 2):
+            fields += (tl.load(pointers + field * region.partial_count * channel_count, mask, other=0.0),)
+        loaded = sums_of(fields)
         dz += loaded.dz
         dz_centred += loaded.dz_centred
-    sums = Sums(tl.sum(dz, 1), tl.sum(dz_centred, 1))
+        slope += loaded.slope
+    sums = Sums(tl.sum(dz, 1), tl.sum(dz_centred, 1), tl.sum(slope, 1))
 
     if merged is not None:
-        index = region.merged_index
-        tl.store(merged + index * channel_count + channel, sums.dz, channel_mask)
-        tl.store(
-            merged + (region.merged_count + index) * channel_count + channel, sums.dz_centred, channel_mask
-        )
+        for field in tl.static_range(3 if SUM_SLOPES else 2):
+            row = field * region.merged_count + region.merged_index
+            tl.store(merged + row * channel_count + channel, sums[field], channel_mask)
     else:
         invstd = tl.load(stats + channel_count + channel, channel_mask, other=0.0)
-        gradients = ParameterGradients(weight=sums.dz_centred * invstd, bias=sums.dz)
+        gradients = parameter_gradients(sums, invstd)
         # This count covers all processes, so that their `means` add up to the means of the joined batch.
         count = tl.load(stats + channel_count + channel_count + channel, channel_mask, other=1.0)
-        store_parameter_gradients(grad_weight, grad_bias, gradients, channel=channel, mask=channel_mask)
+        store_parameter_gradients(
+            grad_weight, grad_bias, grad_slopes, gradients, channel=channel, mask=channel_mask
+        )
         if means is not None:
             tl.store(means + channel, gradients.bias / count, channel_mask)
             tl.store(means + channel_count + channel, gradients.weight / count, channel_mask)

@@ -1,8 +1,8 @@
 """The layout of the partials that one launch leaves for the next: `partials[field, partial, channel]`.
 
-Forward's fields are a count, a mean and a sum of squared deviations. Backward's are two sums. A channel has
-one partial for each of its columns in each split. In a toy case of 3 channels, two pixels in a row and two
-splits, each field is:
+Forward's fields are a count, a mean and a sum of squared deviations. Backward's are two sums, and a third
+if PReLU's slopes need a gradient. A channel has one partial for each of its columns in each split. In a toy
+case of 3 channels, two pixels in a row and two splits, each field is:
 
                                 c0  c1  c2
     split 0, columns 0..2        .   .   .     partial 0
