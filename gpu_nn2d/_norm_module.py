@@ -32,7 +32,7 @@ class NormModule(Fusable, BatchNormLayer):
         excite: _Excite = None,
         pool: _Pool = None,
     ) -> Tensor:
-        """Return the batch norm of `input`. `gpu_nn2d.functional.batch_norm` describes the other arguments."""
+        """Return the batch norm of `input`. `gpu_nn2d.functional.batch_norm` has the other arguments."""
         if not torch.jit.is_scripting():
             is_plain = residual is activation is scale is excite is pool is None
             if not isinstance(self, NormModule):  # called by a wrapper, after `revert`

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from .._backends.tracing import is_traced
 from .._norm_arguments import Epilogue, PoolWindow
+from . import squeeze_excite
 from .arguments import check_tensor
-from .batch_norm.checks import check_epilogue
-from .batch_norm.forward import CheckedNorm, apply_unfused
+from .batch_norm.checks import check_epilogue, is_like
+from .batch_norm.forward import CheckedNorm, apply_unfused, kernels_take
+from .max_pool import relu_max_pool
 from .pool import adaptive_avg_pool2d
 
 # Takes the mean of each plane, as `[N, C, 1, 1]`, and returns the gate by which to multiply that plane.
@@ -36,7 +38,7 @@ class StagedNorm:
         self._normalize = normalize
         self._checked = checked if checked is not None and checked.x.dim() == 4 else None
         # After `squeeze`, one of these two is set.
-        self._squeezed: Any = None
+        self._squeezed: squeeze_excite.Squeezed | None = None
         self._activated: Tensor | None = None
         self.composed: tuple[str, ...] = ()  # the stages that have run as separate ops, for `explain`
 
@@ -58,6 +60,10 @@ class StagedNorm:
 
     def squeeze(self, first: Epilogue[Tensor]) -> Tensor:
         """Run the norm and the activation in `first`, if any. Return the mean of each plane of the result."""
+        if self._checked is not None and first.slopes is None:
+            self._squeezed = squeeze_excite.squeeze(self._checked, first.activation, first.slope)
+            if self._squeezed is not None:
+                return self._squeezed.means
         self.composed += ("squeeze_excite",)
         z = self._activated = self._normalize(first)
         if z.dim() == 4 and not is_traced():
@@ -66,14 +72,26 @@ class StagedNorm:
 
     def excite(self, gate: Tensor, rest: Epilogue[Tensor]) -> Tensor:
         """After `squeeze`, multiply its result by `gate`, and apply `rest` of the epilogue."""
-        return apply_unfused(self.before_gate() * gate, rest)
+        norm, squeezed = self._checked, self._squeezed
+        if norm is None or squeezed is None or not is_like(gate, (squeezed.means.shape,), norm.dtype, norm.x):
+            return apply_unfused(self.before_gate() * gate, rest)
+        if rest.slopes is None and kernels_take(norm, rest):
+            return squeeze_excite.excite(squeezed, gate, rest)
+        return apply_unfused(squeeze_excite.excite(squeezed, gate, Epilogue()), rest)
 
     def before_gate(self) -> Tensor:
         """In place of `excite`, return the tensor whose means `squeeze` took."""
+        if self._squeezed is not None:
+            self.composed += ("squeeze_excite",)
+            return squeeze_excite.excite(self._squeezed, torch.ones_like(self._squeezed.means), Epilogue())
         assert self._activated is not None
         return self._activated
 
     def max_pool(self, epilogue: Epilogue[Tensor], window: PoolWindow) -> Tensor:
+        if self._checked is not None and is_plain_relu(epilogue):
+            y = relu_max_pool(self._checked, window)
+            if y is not None:
+                return y
         self.composed += ("max_pool",)
         z = self._normalize(epilogue)
         return F.max_pool2d(z, window.size, stride=2, padding=window.padding, ceil_mode=window.ceil_mode)

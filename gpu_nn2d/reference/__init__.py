@@ -40,12 +40,9 @@ __all__ = [
     "cross_map_lrn2d_backward",
     "local_response_norm",
     "local_response_norm_backward",
-<<<<<<< HEAD
     "max_pool2d",
     "max_pool2d_backward",
-=======
     "prelu_weight_backward",
->>>>>>> 0535a22 (Widen batch norm's epilogue, and take input of any rank)
     "replication_pad2d",
     "replication_pad2d_backward",
     "softmax2d",

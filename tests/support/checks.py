@@ -145,7 +145,7 @@ class BatchNormCase(NamedTuple):
     def run(self, device):
         """Return the tensors before the call, the results, and the output's gradient."""
         tensors = self._tensors(device)
-        constant = self.frozen.split() + ["running_mean", "running_var", "scale"]
+        constant = [*self.frozen.split(), "running_mean", "running_var", "scale"]
         constant += ["weight", "bias", "slopes"] if self.widen else []
         wanted = {name: tensor.requires_grad_() for name, tensor in tensors.items() if name not in constant}
         before = {name: array(tensor) for name, tensor in tensors.items()}

@@ -1,7 +1,7 @@
 """A frozen batch norm: `x * scale + shift`, with both made from fixed statistics and parameters.
 
-It is batch norm in evaluation mode, but for its dtype. The frozen layers of torchvision, timm and Hugging Face
-multiply by float32 buffers, so torch's type promotion turns half input into float32. The kernels do that
+It is batch norm in evaluation mode, but for its dtype. The frozen layers of torchvision, timm and Hugging
+Face multiply by float32 buffers, so torch's type promotion turns half input into float32. The kernels do that
 while they normalise, with no cast before them. With `keep_dtype` the result stays in half.
 """
 

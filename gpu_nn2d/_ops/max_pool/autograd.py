@@ -53,7 +53,7 @@ def _torch_backward(
     winners = winners.contiguous().as_strided(
         grad_output.shape, dense_strides(grad_output.shape, context.layout)
     )
-    grad_input, _, grad_weight, grad_bias, *_ = torch_ops.backward(
+    grads = torch_ops.backward(
         unpool(to_accumulator(grad_output), winners, context.shape, context.window),
         Saved(stats, x),
         Affine(weight),
@@ -62,5 +62,6 @@ def _torch_backward(
         eps=context.eps,
         total=peers.total if peers else None,
     )
-    grads = to_layout(grad_input, context.layout), grad_weight, grad_bias
-    return [grad if wanted else None for grad, wanted in zip(grads, context.wanted, strict=True)]
+    assert grads.input is not None
+    in_order = to_layout(grads.input, context.layout), grads.weight, grads.bias
+    return [grad if wanted else None for grad, wanted in zip(in_order, context.wanted, strict=True)]
