@@ -28,7 +28,7 @@ from .backward_strip import BackwardInputs, TrainingFactors, backward_strip
 from .column_sums import group_by_channel
 from .factors import Factors, Slopes, load_factors, per_column
 from .image_scale import ImageScale
-from .merge_sums import parameter_gradients, store_parameter_gradients, sums_of
+from .merge_sums import parameter_gradients, store_if_wanted, store_parameter_gradients, sums_of
 from .partials import load_partials, store_partials
 from .strip import PADDED_ROW_MAJOR, Strip, in_last_split, locate_strip
 
@@ -114,8 +114,9 @@ def gradient_kernel(
     if earlier_partials is not None:
         if in_last_split(strip):
             store_parameter_gradients(
-                grad_weight, grad_bias, grad_slopes, gradients, channel=channel, mask=strip.writes_channel
+                grad_weight, grad_bias, gradients, channel=channel, mask=strip.writes_channel
             )
+            store_if_wanted(grad_slopes, merged.slope, channel=channel, mask=strip.writes_channel)
 
     sums = backward_strip(
         BackwardInputs(
@@ -214,9 +215,8 @@ def single_launch_backward_kernel(
     )
     invstd = tl.load(stats + strip.channel_count + strip.channel)
     gradients = parameter_gradients(sums, invstd)
-    store_parameter_gradients(
-        grad_weight, grad_bias, grad_slopes, gradients, channel=strip.channel, mask=strip.in_matrix
-    )
+    store_parameter_gradients(grad_weight, grad_bias, gradients, channel=strip.channel, mask=strip.in_matrix)
+    store_if_wanted(grad_slopes, sums.slope, channel=strip.channel, mask=strip.in_matrix)
 
     if TWO_SWEEPS:
         # Each channel is one column, so its count is the number of rows.

@@ -22,7 +22,6 @@ class Sums(NamedTuple):
 class ParameterGradients(NamedTuple):
     weight: Tile  # sum(dz * xhat)
     bias: Tile  # sum(dz)
-    slope: Tile
 
 
 @triton.jit
@@ -33,24 +32,21 @@ def sums_of(fields: Tiles) -> Sums:
 
 @triton.jit
 def parameter_gradients(sums: Sums, invstd: Tile) -> ParameterGradients:
-    return ParameterGradients(weight=sums.dz_centred * invstd, bias=sums.dz, slope=sums.slope)
+    return ParameterGradients(weight=sums.dz_centred * invstd, bias=sums.dz)
+
+
+@triton.jit
+def store_if_wanted(gradient: Pointer, values: Tile, channel: Indices, mask: Mask) -> None:
+    if gradient is not None:
+        tl.store(gradient + channel, values.to(gradient.dtype.element_ty), mask)
 
 
 @triton.jit
 def store_parameter_gradients(
-    grad_weight: Pointer,
-    grad_bias: Pointer,
-    grad_slopes: Pointer,
-    gradients: ParameterGradients,
-    channel: Indices,
-    mask: Mask,
+    grad_weight: Pointer, grad_bias: Pointer, gradients: ParameterGradients, channel: Indices, mask: Mask
 ) -> None:
-    if grad_weight is not None:
-        tl.store(grad_weight + channel, gradients.weight.to(grad_weight.dtype.element_ty), mask)
-    if grad_bias is not None:
-        tl.store(grad_bias + channel, gradients.bias.to(grad_bias.dtype.element_ty), mask)
-    if grad_slopes is not None:
-        tl.store(grad_slopes + channel, gradients.slope.to(grad_slopes.dtype.element_ty), mask)
+    store_if_wanted(grad_weight, gradients.weight, channel, mask)
+    store_if_wanted(grad_bias, gradients.bias, channel, mask)
 
 
 @triton.jit
@@ -99,9 +95,8 @@ def merge_sums_kernel(
         gradients = parameter_gradients(sums, invstd)
         # This count covers all processes, so that their `means` add up to the means of the joined batch.
         count = tl.load(stats + channel_count + channel_count + channel, channel_mask, other=1.0)
-        store_parameter_gradients(
-            grad_weight, grad_bias, grad_slopes, gradients, channel=channel, mask=channel_mask
-        )
+        store_parameter_gradients(grad_weight, grad_bias, gradients, channel=channel, mask=channel_mask)
+        store_if_wanted(grad_slopes, sums.slope, channel=channel, mask=channel_mask)
         if means is not None:
             tl.store(means + channel, gradients.bias / count, channel_mask)
             tl.store(means + channel_count + channel, gradients.weight / count, channel_mask)
