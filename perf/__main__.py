@@ -81,6 +81,15 @@ def _saved_memory(options: argparse.Namespace) -> bool:
     return True
 
 
+def _traffic(options: argparse.Namespace) -> bool:
+    os.environ.pop("TRITON_INTERPRET", None)
+    from .traffic import run
+
+    selection = run.TrafficSelection(names=options.models, shape=options.shape, layout=options.layout)
+    run.command(selection, options.results or RESULTS, breakdown=options.breakdown, update=options.update)
+    return True
+
+
 def _sync_batch_norm(options: argparse.Namespace) -> bool:
     sync_batch_norm.main()
     return True
@@ -123,6 +132,9 @@ def _parser() -> argparse.ArgumentParser:
         "host", _host, "Time the CPU work of each layer and of whole steps against stock's, with no GPU."
     )
     memory = add("saved-memory", _saved_memory, "Count the bytes that models keep for backward, with no GPU.")
+    traffic = add(
+        "traffic", _traffic, "Count the bytes that `fuse` removes from training steps, with no GPU."
+    )
     add("sync-batch-norm", _sync_batch_norm, "Time SyncBatchNorm on two or more GPUs, under torchrun.")
     report = add("report", _report, "Write Markdown and plots from the stored results.")
     check = add(
@@ -133,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in bench, audit:
         _add_list(command, "--layout", tuple(LAYOUTS), "both")
         _add_list(command, "--dtype", tuple(DTYPES), "all" if command is bench else "bfloat16")
-    for command in bench, audit, host, memory, report:
+    for command in bench, audit, host, memory, traffic, report:
         command.add_argument("--results", type=Path, metavar="DIR", help="default: perf/results")
 
     _add_list(bench, "--contender", benchmark.CONTENDERS, "all")
@@ -164,6 +176,27 @@ def _parser() -> argparse.ArgumentParser:
 
     memory.add_argument("models", nargs="*", help="names in torchvision.models; default: five common ones")
     memory.add_argument("--update", action="store_true", help="store the figures")
+
+    traffic.add_argument(
+        "models",
+        nargs="*",
+        help="such as resnet18, timm/resnet50:drop_path_rate=0.1 or hf/detr; default: those of the report",
+    )
+    traffic.add_argument(
+        "--shape",
+        type=int,
+        nargs="+",
+        default=[],
+        metavar="SIZE",
+        help="of the input; default: the model's usual one",
+    )
+    traffic.add_argument("--layout", choices=LAYOUTS, default="nhwc", help="default: nhwc")
+    traffic.add_argument(
+        "--breakdown",
+        action="store_true",
+        help="also list the bytes by op, and what remains by line of the model",
+    )
+    traffic.add_argument("--update", action="store_true", help="store the figures")
 
     report.add_argument("--output", type=Path, default=CHECKOUT / "docs", metavar="DIR", help="default: docs")
 

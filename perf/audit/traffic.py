@@ -1,6 +1,6 @@
 """Models the bytes that launches and torch ops move, from the tensors that they are given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,16 +13,17 @@ from ..emulator.ptx.regions import distinct_bytes
 from ..workloads import Workload, layers
 
 # Ops that only allocate or rename memory, though their schemas do not mark them as views.
-_OPS_WITHOUT_TRAFFIC = ("empty", "new_empty", "resize", "_unsafe_view", "lift_fresh")
-# The positions of the arguments that an op takes only for their shape, or only to overwrite them.
-_UNREAD_ARGUMENTS = {
-    "replication_pad2d_backward": (1,),
-    "_adaptive_avg_pool2d_backward": (1,),
-    "avg_pool3d_backward": (1,),
-    "copy_": (0,),
-    "zero_": (0,),
-    "fill_": (0,),
+_OPS_WITHOUT_TRAFFIC = ("empty", "new_empty", "resize", "_unsafe_view", "lift_fresh", "unsafe_split")
+# The position of the argument that an op takes only for its shape, or only to overwrite it.
+_UNREAD_ARGUMENT = {
+    **dict.fromkeys(("copy_", "zero_", "fill_", "bernoulli_", "uniform_", "normal_"), 0),
+    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "rand_like", "randn_like"), 0),
+    **dict.fromkeys(("new_zeros", "new_ones", "new_full"), 0),
+    **dict.fromkeys(("avg_pool2d_backward", "avg_pool3d_backward", "_adaptive_avg_pool2d_backward"), 1),
+    **dict.fromkeys(("replication_pad2d_backward", "max_pool2d_with_indices_backward"), 1),
 }
+# These pick elements out of their first argument, so they read no more of it than they write.
+_GATHERS = ("embedding", "gather", "index", "index_select")
 
 
 class TorchOp(NamedTuple):
@@ -42,6 +43,28 @@ def launch_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(map(distinct_bytes, {id(tensor): tensor for tensor in tensors}.values()))
 
 
+def op_bytes(op: Any, args: Sequence[Any], result: Any) -> int:
+    """Return the distinct bytes that an ATen op reads, plus those that it writes.
+
+    A view moves none, and a broadcast counts its storage. `relu_(x)` moves 2X, as does `x * x`.
+    """
+    name = op.overloadpacket.__name__
+    if op.is_view or torch.Tag.inplace_view in op.tags or name.startswith(_OPS_WITHOUT_TRAFFIC):
+        return 0
+    written = _tensor_bytes(result)
+    read = _tensor_bytes([value for index, value in enumerate(args) if index != _UNREAD_ARGUMENT.get(name)])
+    if name in _GATHERS:
+        read -= max(_tensor_bytes(args[0]) - written, 0)
+    # In training, batch norm reads its inputs twice in each direction: once for its sums, and once to apply
+    # them. `training` is the sixth argument of the forward op, and the eighth of the backward.
+    reads_twice = name.startswith("native_batch_norm") and args[7 if name.endswith("backward") else 5]
+    return (2 if reads_twice else 1) * read + written
+
+
+def _tensor_bytes(tree: Any) -> int:
+    return launch_bytes(leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+
+
 class TorchOps(TorchDispatchMode):
     """Collects the name and bytes of each torch op that touches memory."""
 
@@ -51,17 +74,8 @@ class TorchOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        name = op.overloadpacket.__name__
-        if not (op.is_view or name.startswith(_OPS_WITHOUT_TRAFFIC)):
-            unread = _UNREAD_ARGUMENTS.get(name, ())
-            read = [argument for index, argument in enumerate(args) if index not in unread]
-            # In training, batch norm reads its inputs twice in each direction: once for its sums, and once to
-            # apply them. `training` is the sixth argument of the forward op, and the eighth of the backward.
-            training_index = 7 if name.endswith("backward") else 5
-            reads_twice = name.startswith("native_batch_norm") and args[training_index]
-            moved = tree_leaves((read, read if reads_twice else (), result))
-            if tensors := [leaf for leaf in moved if isinstance(leaf, Tensor)]:
-                self.ops.append(TorchOp(name, sum(map(distinct_bytes, tensors))))
+        if moved := op_bytes(op, args, result):
+            self.ops.append(TorchOp(op.overloadpacket.__name__, moved))
         return result
 
 

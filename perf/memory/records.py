@@ -3,12 +3,11 @@
 The file is a stored format, under the rules that `bench.results` gives for `FORMAT`.
 """
 
-import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
-from ..common.errors import UsageError
+from ..common import model_file
 
 FORMAT = 1
 FILE_NAME = "memory.json"
@@ -31,18 +30,8 @@ class SavedMemory:
 
 
 def read(path: Path) -> list[SavedMemory]:
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["format"] > FORMAT:
-            raise UsageError(f"{path} has format {stored['format']}, which needs a newer gpu_nn2d")
-        names = [field.name for field in fields(SavedMemory)]
-        return [SavedMemory(**{name: row[name] for name in names}) for row in stored["models"]]
-    except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is damaged: {error!r}") from error
+    return model_file.read(path, SavedMemory, FORMAT)
 
 
 def write(path: Path, models: Iterable[SavedMemory]) -> None:
-    """Write one model to a line, so that a diff shows which models changed."""
-    lines = ",\n".join(json.dumps(asdict(model)) for model in models)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f'{{\n"format": {FORMAT},\n"models": [\n{lines}\n]\n}}\n', encoding="utf-8")
+    model_file.write(path, models, FORMAT)

@@ -10,6 +10,8 @@ from ..common.text import table
 from ..host import tables as host_tables
 from ..host.records import FirstUse, Ratio
 from ..memory.records import SavedMemory
+from ..traffic import tables as traffic_tables
+from ..traffic.records import StepTraffic
 from ..workloads import LARGE_BYTES
 from . import plots, targets
 from .output import Output
@@ -43,6 +45,19 @@ def traffic_ratios(audit: Audit) -> dict[str, dict[str, list[float]]]:
 def _percent_change(ratio: float) -> str:
     percent = round(100 * (ratio - 1))
     return f"{percent:+}%" if percent else "0%"
+
+
+def step_traffic(steps: Sequence[StepTraffic]) -> list[str]:
+    blocks = [
+        "## Traffic of whole steps",
+        "**Counted from shapes, not timed.** The table has the bytes that a forward and a backward pass move "
+        "under bfloat16 autocast, and the share of them that `fuse` removes with Triton's kernels. "
+        "Convolutions, matrix products, attention, the loss and the optimizer are left out. They cost the "
+        "same with `fuse`, so a whole step gains less than this share.",
+        traffic_tables.summary(steps),
+        traffic_tables.parts(steps),
+    ]
+    return list(filter(None, blocks))
 
 
 def traffic(audit: Audit, output: Output) -> list[str]:
@@ -142,7 +157,7 @@ def targets_without_gpu(results: StoredResults, output: Output) -> list[str]:
             "means that its pixels, rows or planes do not start at multiples of 16 bytes, or are read "
             "shifted. That does not count as a miss.",
         ]
-    return [*blocks, targets.table_without_gpu(targets.without_gpu(audit, results.host.ratios))]
+    return [*blocks, targets.table_without_gpu(targets.without_gpu(results))]
 
 
 def listed(audit: Audit, field: str) -> str:

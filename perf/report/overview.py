@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..bench.comparison import compare
 from ..common.text import table
 from ..host.records import INFERENCE, MODEL, HostTimes
+from ..traffic.goals import goal_of
 from ..workloads import BACKENDS
 from . import cpu_sections, targets
 from .stored import StoredResults
@@ -34,6 +35,7 @@ def section(results: StoredResults) -> list[str]:
         )
     lines = [
         *_speed(results),
+        _step_traffic(results),
         _traffic(results),
         _memory(results),
         _host_time(results.host),
@@ -74,6 +76,19 @@ def _speed(results: StoredResults) -> list[_Line]:
         sentences.append(f"Targets: {targets.tally(targets.on_gpu(layers, models))}.")
         lines.append(_Line(f"Speed on {gpu}", "timed on that GPU", " ".join(sentences)))
     return lines
+
+
+def _step_traffic(results: StoredResults) -> _Line:
+    if not results.steps:
+        return _missing("Traffic of whole steps", "traffic --update")
+    shares = []
+    for step in results.steps:
+        goal = goal_of(step)
+        shares.append(f"{goal.title} {step.removed():.0%}")
+        if goal.keep_dtype:
+            shares[-1] += f" ({step.removed(keep_dtype=True):.0%} with `keep_dtype`)"
+    result = f"Of the bytes moved outside convolutions, `fuse` removes: {', '.join(shares)}."
+    return _Line("[Traffic of whole steps](#traffic-of-whole-steps)", "counted from shapes", result)
 
 
 def _traffic(results: StoredResults) -> _Line:
@@ -126,7 +141,7 @@ def _first_use(host: HostTimes) -> _Line:
 
 
 def _targets(results: StoredResults) -> _Line:
-    known = targets.without_gpu(results.audit, results.host.ratios)
+    known = targets.without_gpu(results)
     result = f"{targets.tally(known)}."
     if missed := [target.topic for target in known if target.status == targets.MISSED]:
         result += f" Missed by some cases: {', '.join(missed)}."

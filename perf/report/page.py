@@ -13,6 +13,8 @@ def write(folder: Path, output_folder: Path) -> Path:
     blocks = ["# Performance report", *overview.section(results)]
     for gpu, rows in results.rows_by_gpu.items():
         blocks += gpu_sections.section(gpu, rows, output)
+    if results.steps:
+        blocks += cpu_sections.step_traffic(results.steps)
     if results.audit:
         blocks += cpu_sections.traffic(results.audit, output)
     if results.memory:

@@ -13,7 +13,10 @@ from ..bench.models import SMALL_BATCHES
 from ..common.text import table
 from ..host import tables as host_tables
 from ..host.records import MODEL, Ratio
+from ..traffic.goals import goal_of
+from ..traffic.records import StepTraffic
 from ..workloads import BACKENDS, DIRECTIONS, FUSED_GROUPS
+from .stored import StoredResults
 
 MET, MISSED, UNMEASURED = "met", "missed", "unmeasured"
 
@@ -151,9 +154,9 @@ def _layer_verdicts(cases: Sequence[Comparison], backend: str) -> dict[str, Verd
     return verdicts
 
 
-def without_gpu(audit: audit_records.Audit | None, ratios: Sequence[Ratio]) -> list[Target]:
-    """Return the audit's rules, the limit on kernel variants, and the limits on host time."""
-    audit = audit or audit_records.Audit()
+def without_gpu(results: StoredResults) -> list[Target]:
+    """Return the audit's rules, and the targets on kernel variants, whole steps' traffic and host time."""
+    audit, ratios = results.audit or audit_records.Audit(), results.host.ratios
     targets = [
         Target(text, [_rule(audit, rule, backend) for backend in BACKENDS], _RULE_TOPICS.get(rule, rule))
         for rule, text in RULES.items()
@@ -164,6 +167,8 @@ def without_gpu(audit: audit_records.Audit | None, ratios: Sequence[Ratio]) -> l
         f"adds at most {max_variants} more"
     )
     targets.append(Target(text, [_variants(audit, backend) for backend in BACKENDS], "kernel variants"))
+    text = "`fuse` removes its target share of the bytes of each model's step"
+    targets.append(Target(text, [_step_traffic(results.steps), None], "traffic of whole steps"))
     for group, limit in host_tables.LIMITS.items():
         subject = "a fused training step" if group == MODEL else group
         verdicts = [_host_time(ratios, group, backend) for backend in BACKENDS]
@@ -197,6 +202,15 @@ def _variants(audit: audit_records.Audit, backend: str) -> Verdict:
     if not counts:
         return Verdict(UNMEASURED)
     return Verdict(MET if max(counts) <= audit_tables.MAX_VARIANTS else MISSED, f": highest {max(counts)}")
+
+
+def _step_traffic(steps: Sequence[StepTraffic]) -> Verdict:
+    with_target = [step for step in steps if goal_of(step).share is not None]
+    if not with_target:
+        return Verdict(UNMEASURED)
+    if missed := [goal_of(step).title for step in with_target if goal_of(step).is_missed(step)]:
+        return Verdict(MISSED, f" by {', '.join(missed)}")
+    return Verdict(MET, f" ({len(with_target)} counted)")
 
 
 def _host_time(ratios: Sequence[Ratio], group: str, backend: str) -> Verdict:

@@ -91,6 +91,19 @@ def test_host_times_are_shown_as_cpu_times_and_a_groups_worst_case_decides(store
         assert expected in page
 
 
+def test_a_steps_traffic_is_judged_in_the_form_that_its_target_names(stored, tmp_path):
+    page = report(stored, tmp_path).page
+    for expected in (
+        "| made_up_net | 1x1x1x1 nhwc | 4.0 | 25.0% | the same | - |",
+        "| 1.0 | 10.0% | 90.0% | 33%: **missed** |",
+        "| 1.0 | 10.0% | 90.0% | 70% with `keep_dtype`: met |",
+        "- Counted of DETR: a made-up part.",
+        "made_up_net 25%, ResNet-50 10%, DETR 10% (90% with `keep_dtype`).",
+        "step | **missed** by ResNet-50 | - |",
+    ):
+        assert expected in page
+
+
 def test_an_empty_folder_is_an_error(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     assert main(["report", "--results", str(tmp_path), "--output", str(tmp_path)]) == 2
@@ -131,18 +144,18 @@ def test_the_overview_comes_first_and_says_how_each_figure_is_known(stored, tmp_
         "| counted from shapes | After `fuse`: made_up_net -25.0%. |",
         "| timed on a CPU | A fused training step takes 1.25 times stock's CPU time.",
         "| timed on a CPU | With empty caches, the first step of made_up_net takes 3.0 s on triton",
-        "Missed by some cases: access width, kernel variants, host time of fused BN.",
+        "Missed by some cases: access width, kernel variants, traffic of whole steps, host time of fused BN.",
     ):
         assert expected in overview
 
 
-@pytest.mark.parametrize("kept", ["synthetic.csv", "audit.json", "host.json", "memory.json"])
+@pytest.mark.parametrize("kept", ["synthetic.csv", "audit.json", "host.json", "memory.json", "traffic.json"])
 def test_any_one_file_makes_a_report_that_names_what_is_missing(stored, tmp_path, kept):
     for path in stored.iterdir():
         if path.name != kept:
             path.unlink()
     page = report(stored, tmp_path).page
-    assert page.count("**not measured**") == (3 if kept == "host.json" else 4)
+    assert page.count("**not measured**") == (4 if kept == "host.json" else 5)
     assert ("Nothing has been timed on a GPU" in page) == (kept != "synthetic.csv")
 
 

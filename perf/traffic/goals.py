@@ -1,0 +1,34 @@
+"""The models that are counted by default, and the share of their bytes that `fuse` should remove."""
+
+from typing import NamedTuple
+
+from .records import StepTraffic
+
+
+class Goal(NamedTuple):
+    title: str
+    share: float | None = None  # None: the model is only watched.
+    keep_dtype: bool = False  # whether the share is asked of `fuse(model, keep_dtype=True)`
+
+    def is_missed(self, step: StepTraffic) -> bool:
+        """The tables show whole tenths of a per cent, and a verdict agrees with what they show."""
+        return self.share is not None and round(step.removed(self.keep_dtype), 3) < self.share
+
+
+GOALS = {
+    "resnet50": Goal("ResNet-50", 0.33),
+    "timm/resnet50:drop_path_rate=0.05": Goal("ResNet-50 with drop path", 0.37),
+    "timm/seresnet50:drop_path_rate=0.05": Goal("SE-ResNet-50 with drop path", 0.35),
+    "efficientnet_b0": Goal("EfficientNet-B0", 0.52),
+    "maskrcnn_resnet50_fpn": Goal("Mask R-CNN", 0.70, keep_dtype=True),
+    "retinanet_resnet50_fpn": Goal("RetinaNet", 0.70, keep_dtype=True),
+    "hf/detr": Goal("DETR", 0.70, keep_dtype=True),
+    "hf/rt_detr": Goal("RT-DETR", 0.60, keep_dtype=True),
+    "yolo": Goal("YOLOv8s-style"),
+    "unet": Goal("U-Net"),
+    "deeplabv3_resnet50": Goal("DeepLabV3"),
+}
+
+
+def goal_of(step: StepTraffic) -> Goal:
+    return GOALS.get(step.model, Goal(step.model))
