@@ -1,10 +1,13 @@
-"""torchvision's models with convolutions that only allocate, for where there is no cuDNN or cuBLAS."""
+"""Whole models with convolutions that only allocate, for where there is no cuDNN or cuBLAS."""
 
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# The one model that is not torchvision's: timm's SE-ResNet-50, with the drop path of its usual recipe.
+TIMM_MODEL = "seresnet50_drop_path"
 
 
 class _Allocate(torch.autograd.Function):
@@ -45,15 +48,23 @@ def _linear(linear: nn.Linear) -> Any:
     return lambda x: _Allocate.apply(x, linear.weight, (len(x), linear.out_features), torch.contiguous_format)
 
 
+def _build(name: str) -> Any:
+    if name == TIMM_MODEL:
+        import timm
+
+        return timm.create_model("seresnet50", drop_path_rate=0.05)
+    import torchvision
+
+    return torchvision.models.get_model(name, weights=None)
+
+
 def allocating(name: str, layout: torch.memory_format, device: str) -> nn.Module:
     """Return a stock model whose convolutions and linear layers compute nothing.
 
     Given bfloat16 images, it runs as under autocast: everything is bfloat16 except batch norm's parameters.
     """
-    import torchvision
-
     with torch.device("cpu" if name.startswith("regnet") else "meta"):  # RegNet computes its widths in torch.
-        model: nn.Module = torchvision.models.get_model(name, weights=None)
+        model: nn.Module = _build(name)
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             module.forward = _convolution(module, layout)  # type: ignore[method-assign]

@@ -13,6 +13,7 @@ import torch
 
 from .. import workloads
 from ..common.text import progress
+from ..emulator.models import TIMM_MODEL
 from ..workloads import BACKENDS
 from . import first_use, records, tables, timing
 from .records import INFERENCE, MODEL, FirstUse, HostTimes, Ratio
@@ -24,6 +25,7 @@ MODELS = (
     "mobilenet_v2",
     "regnet_y_400mf",
     "densenet121",
+    TIMM_MODEL,
 )
 FIRST_USE = "first_use"
 _FIRST_USE_PROCESSES = 3
