@@ -1,5 +1,6 @@
 """What NVRTC makes of the kernels."""
 
+import os
 import re
 from pathlib import Path
 
@@ -20,8 +21,23 @@ _SCALAR_KERNEL = re.compile(r"batch_norm_statistics|batch_norm_sums|pool_merge|,
 _16_BYTE_ACCESS = r"\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)"
 
 
-@pytest.mark.parametrize("capability", [75, 80, 90])
-@pytest.mark.parametrize("kernel", variants.ALL, ids=lambda kernel: kernel.name.replace(" ", ""))
+def capabilities(kernel):
+    """Extended batch norm kernels compile slowly, so older GPUs get only those nearest to spilling."""
+    extended = re.fullmatch(r"batch_norm_(forward|backward)<.*, true>", kernel.name)
+    if not extended or os.environ.get("EVERY_VARIANT"):
+        return 75, 80, 90
+    older = {"<Half, Half, 8": 75, "<Half, float, 8": 75, "backward<BFloat, BFloat, 8": 80}
+    return *(capability for start, capability in older.items() if start in kernel.name), 90
+
+
+@pytest.mark.parametrize(
+    ("kernel", "capability"),
+    [
+        pytest.param(kernel, capability, id=f"{kernel.name.replace(' ', '')}-{capability}")
+        for kernel in variants.ALL
+        for capability in capabilities(kernel)
+    ],
+)
 def test_compiles_cleanly(kernel, capability):
     ptx, machine_code = compile_kernel(kernel, capability)
     assert f".target sm_{capability}" in ptx

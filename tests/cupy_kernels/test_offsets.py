@@ -64,6 +64,37 @@ def test_batch_norm(name, channels_last):
     assert_matches(corner(grad_input), array(corner(x)) / 4)
 
 
+@pytest.mark.parametrize(
+    ("shape", "channels_last"),
+    [
+        ((2**27 + 3, 3, 3, 3), True),
+        ((3, 3, 2**15 + 1, 2**15 + 1), True),
+        ((3, 3, 2**15 + 1, 2**15 + 1), False),
+    ],
+    ids=["many images", "huge images", "huge planes"],
+)
+def test_the_last_image_gets_its_own_scale(shape, channels_last):
+    x, y = with_random_corner(shape, channels_last), untouched(shape, channels_last)
+    scale = execution.untouched(torch.empty(shape[0], dtype=x.dtype, device="meta"))
+    scale[-1] = 4
+    groups = Affine(), Running(torch.zeros(3), torch.ones(3)), Epilogue(image_scale=scale)
+    with last_blocks(H100._replace(sm_count=2**14)):
+        run(kernels, "batch_norm_forward", x, y, *groups, stats=None, training=False, eps=0.0)
+    assert_matches(corner(y)[:, -1], 4 * array(corner(x)[:, -1]))
+
+
+def test_the_scale_changes_where_a_huge_image_ends():
+    """The first image ends within a vector, in the middle of the grid."""
+    shape = 2, 3, 2**15 + 1, 2**15 + 1
+    x, y, scale = untouched(shape, True), untouched(shape, True), torch.tensor([2, 4], dtype=torch.bfloat16)
+    x[0, :, -1, -1] = x[1, :, 0, 0] = 1
+    groups = Affine(), Running(torch.zeros(3), torch.ones(3)), Epilogue(image_scale=scale)
+    gpu = H100._replace(sm_count=2**14)
+    with execution.executing("cupy", gpu, choose_blocks=lambda n: range(n // 2 - 2, n // 2 + 2)):
+        run(kernels, "batch_norm_forward", x, y, *groups, stats=None, training=False, eps=0.0)
+    assert [*y[0, :, -1, -1], *y[1, :, 0, 0]] == [2, 2, 2, 4, 4, 4]
+
+
 @EVERYWHERE
 def test_softmax_and_lrn(name, channels_last):
     x, y = with_random_corner(SHAPES[name], channels_last), untouched(SHAPES[name], False)

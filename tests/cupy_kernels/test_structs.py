@@ -18,7 +18,7 @@ LRN, POOL = "lrn/kernels.cu", "pool/kernels.cu"
 def fields(file, struct):
     """Return the names of a struct's leading pointers and doubles, and those of its other fields."""
     body = re.search(rf"^struct {struct} {{\n(.*?)^}};", source.read(file), re.MULTILINE | re.DOTALL)[1]
-    before_methods = re.split(r"INLINE|template", re.sub(r"//.*|using .*", "", body))[0]
+    before_methods = re.split(r"INLINE|template", re.sub(r"//.*|using .*|(?<=<)[^>]*", "", body))[0]
     leading, trailing = [], []
     for declaration in before_methods.split(";"):
         is_leading = not trailing and re.search(r"\*|PerChannel<|double ", declaration)
@@ -60,6 +60,7 @@ def test_a_launcher_mirrors_the_pointers_and_doubles(mirror, file, struct):
         (structs.BlockReduction, FORWARD, "BlockReduction"),
         (structs.MergePlan, FORWARD, "MergePlan"),
         (structs.WalkPlan, FORWARD, "WalkPlan"),
+        (structs.EpiloguePlan, FORWARD, "EpiloguePlan"),
         (structs.ForwardLayerIntegers, FORWARD, "ForwardLayer"),
         (structs.ForwardIntegers, FORWARD, "ForwardArgs"),
         (structs.MergeLaunchIntegers, FORWARD, "StatisticsArgs"),

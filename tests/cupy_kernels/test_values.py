@@ -18,17 +18,27 @@ OLDER = [(HALF, 75), (BFLOAT, 75), (BFLOAT, 80)]
 
 
 @pytest.mark.parametrize(
-    ("dtype", "capability"),
-    [*((dtype, 90) for dtype in DTYPES), *(pytest.param(*pair, marks=pytest.mark.offline) for pair in OLDER)],
+    ("op", "dtype", "capability"),
+    [
+        *((op, dtype, 90) for op in variants.CASES for dtype in DTYPES),
+        *(
+            pytest.param(op, *pair, marks=pytest.mark.offline)
+            for op in variants.CASES
+            for pair in OLDER
+            if op != "batch_norm_extended"  # They use no intrinsic that the plain kernels do not.
+        ),
+    ],
     ids=name_of,
 )
-@pytest.mark.parametrize("op", variants.CASES)
 def test_every_instantiation_runs(op, dtype, capability):
     with targets.activate("cupy", small_device=True, capability=capability) as target:
         for case in variants.CASES[op]:
             case._replace(dtype=dtype).check(target)
             if op in ("lrn", "softmax") and dtype.itemsize == 2:
                 case._replace(dtype=dtype, autocast=True).check(target)
+        if op == "batch_norm_extended" and dtype.itemsize == 2:
+            for case in variants.WIDENING_CASES:
+                case._replace(dtype=dtype).check(target)
     assert {launch.plan.kernel for launch in target.launches} == variants.instantiations(op, dtype)
 
 

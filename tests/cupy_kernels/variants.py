@@ -9,14 +9,20 @@ from tests.support.tensors import DTYPES
 
 def instantiations(op, dtype):
     vector_size = 16 // dtype.itemsize
-    if op == "batch_norm":
-        forward, backward = "batch_norm/kernels/forward.cu", "batch_norm/kernels/backward.cu"
-        walks = [(size, columns) for size in (vector_size, 1) for columns in (True, False)]
+    if op in ("batch_norm", "batch_norm_extended"):
+        extended = op == "batch_norm_extended"
+        walks = [(vector_size, True), (vector_size, False), (1, True), *([] if extended else [(1, False)])]
+        outputs = {dtype, torch.promote_types(dtype, torch.float32) if extended else dtype}
+        files = {direction: f"batch_norm/kernels/{direction}.cu" for direction in ("forward", "backward")}
         return {
-            instantiate(forward, "batch_norm_statistics", dtype),
-            instantiate(backward, "batch_norm_sums", dtype),
-            *(instantiate(forward, "batch_norm_forward", dtype, *walk) for walk in walks),
-            *(instantiate(backward, "batch_norm_backward", dtype, *walk) for walk in walks),
+            instantiate(files["forward"], "batch_norm_statistics", dtype),
+            instantiate(files["backward"], "batch_norm_sums", dtype, extended),
+            *(
+                instantiate(file, f"batch_norm_{direction}", dtype, output, *walk, extended)
+                for direction, file in files.items()
+                for output in outputs
+                for walk in walks
+            ),
         }
     if op == "pad":
         bits = torch.float16 if dtype is torch.bfloat16 else dtype
@@ -48,6 +54,15 @@ CASES = {
         BatchNormCase((3, 5, 6, 7), layout="nhwc", activation="silu", residual="nchw"),
         BatchNormCase((3, 5, 6, 7), layout="nchw_unaligned", activation="gelu"),
     ],
+    "batch_norm_extended": [
+        BatchNormCase((5, 27, 9, 9), layout="nhwc", activation="prelu", residual="nhwc", scale="image"),
+        BatchNormCase(
+            (3, 3, 37, 37), activation="mish", residual="nchw", scale="image", activation_first=True
+        ),
+        BatchNormCase((40, 3, 33, 33), layout="nhwc", activation="prelu_shared"),  # as above
+        BatchNormCase((3, 5, 6, 7), layout="nhwc", activation="relu", residual="nchw", scale="image"),
+        BatchNormCase((3, 5, 6, 7), layout="nchw_unaligned", activation="prelu", scale="batch"),
+    ],
     "lrn": [LayerCase("local_response_norm", (2, 40, 5, 7), (5, 0.9))],
     "softmax": [LayerCase("softmax2d", (2, 21, 5, 7), layout="nhwc")],
     "pad": [LayerCase("replication_pad2d", (2, 10, 9, 7), ((1, 2, 2, 1),), layout="nhwc")],
@@ -58,4 +73,13 @@ CASES = {
         LayerCase("adaptive_avg_pool2d", (2, 3, 13, 15), (1,), layout="nhwc"),
     ],
 }
+# For "batch_norm_extended" in a half type: float32 output, in each walk.
+WIDENING_CASES = [
+    BatchNormCase(shape, layout=layout, training=False, widen=True, **options)
+    for shape, layout, options in [
+        ((5, 27, 9, 9), "nhwc", {"activation": "relu", "residual": "nhwc"}),
+        ((3, 3, 37, 37), "nchw", {"activation": "silu", "residual": "nchw", "scale": "image"}),
+        ((3, 5, 6, 7), "nchw", {"activation": "relu", "residual": "nhwc", "grad_layout": "nhwc"}),
+    ]
+]
 ALL = sorted({kernel for op in CASES for dtype in DTYPES for kernel in instantiations(op, dtype)})

@@ -1,10 +1,12 @@
-"""Batch norm on CuPy, fused with an optional residual add and activation.
+"""Batch norm on CuPy, fused with its epilogue: a scale for each image, a residual add and an activation.
 
 | File, in the order to read them | Job |
 |---|---|
 | `plan.py` | Chooses the launches of a pass |
 | `kernels/walk.cuh` | What a block and a thread own, with diagrams |
 | `traversal.py`, `tiling.py` | Choose the walk, and then the size of a tile |
+| `variants.py` | Chooses the instantiation of each launch |
+| `kernels/epilogue.cuh`, `epilogue.py` | The epilogue, and what only the extended kernels have of it |
 | `kernels/forward.cu`, `kernels/backward.cu` | The kernels |
 | `launch.py`, `structs.py` | Give each launch its tensors, in the order of the kernel's struct |
 

@@ -4,6 +4,7 @@ A kernel skips the work for a tensor that is absent. So each launch is given onl
 read or write, and that is how, for example, exactly one launch comes to update the running statistics.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -31,13 +32,13 @@ def batch_norm_forward(
     want_mask: bool = False,
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> Buffer | None:
-    has_image_dtype = _have_image_dtype(x, running.mean, affine.weight, affine.bias)
+    has_image_dtype = _have_image_dtype(x, running.mean, affine.weight, affine.bias, epilogue.slopes)
     cumulative = training and running.momentum is None and running.mean is not None
     plan = plans.forward(
         x,
-        epilogue.residual,
+        epilogue,
+        output_dtype=y.dtype,
         training=training,
-        activation=epilogue.activation,
         has_image_dtype=has_image_dtype,
         cumulative=cumulative,
         distributed=all_gather is not None,
@@ -47,8 +48,15 @@ def batch_norm_forward(
     if want_mask and plan.can_write_mask:
         mask = schedule.empty((round_up(cdiv(x.numel, 8), _WORD_BYTES),), torch.uint8)
 
-    images = ForwardImages(x=x, residual=epilogue.residual, y=y, mask=mask)
-    layer = ForwardLayer(stats=stats, weight=affine.weight, bias=affine.bias, eps=eps, slope=epilogue.slope)
+    images = ForwardImages(x=x, residual=epilogue.residual, image_scale=epilogue.image_scale, y=y, mask=mask)
+    layer = ForwardLayer(
+        stats=stats,
+        weight=affine.weight,
+        bias=affine.bias,
+        slopes=epilogue.slopes,
+        eps=eps,
+        slope=epilogue.slope,
+    )
     layer_with_running = layer._replace(
         running_mean=running.mean,
         running_var=running.var,
@@ -92,23 +100,26 @@ def batch_norm_backward(
     training: bool,
     all_reduce: Callable[[Buffer], None] | None = None,
 ) -> None:
-    # The gate is ReLU's bit mask, or else ReLU's output.
-    gate_is_output = saved.passed is not None and saved.passed.dtype is not torch.uint8
-    mask, extra = (None, saved.passed) if gate_is_output else (saved.passed, epilogue.residual)
-    like_x = saved.x or grads.input or grads.residual
+    if epilogue.activation_first or saved.passed is not None:  # Then no derivative depends on the residual.
+        epilogue = dataclasses.replace(epilogue, residual=None)
+    passed_is_output = saved.passed is not None and saved.passed.dtype is not torch.uint8
+    mask, extra = (None, saved.passed) if passed_is_output else (saved.passed, epilogue.residual)
+    like_x = saved.x or grads.input
+    if like_x is None:  # Only grad_residual is wanted. It needs no parameter, and may not have their dtype.
+        like_x, affine = grads.residual, Affine()
     assert like_x is not None
     grad_input_needs_sums = training and grads.input is not None
     plan = plans.backward(
         like_x,
         grad_output,
         extra,
+        epilogue,
         training=training,
-        activation=epilogue.activation,
-        extra_is_output=gate_is_output,
-        has_image_dtype=_have_image_dtype(grad_output, affine.weight, affine.bias, grads.bias),
-        needs_sums=bool(grad_input_needs_sums or grads.weight or grads.bias or all_reduce),
+        extra_is_output=passed_is_output,
+        has_image_dtype=_have_image_dtype(like_x, affine.weight, affine.bias, epilogue.slopes, grads.bias),
+        needs_sums=bool(grad_input_needs_sums or grads.weight or grads.bias or grads.slopes or all_reduce),
         grad_input_needs_sums=grad_input_needs_sums,
-        stores_dz=grads.residual is not None,
+        stores_dv=grads.residual is not None,
         distributed=all_reduce is not None,
         gpu=schedule.gpu,
     )
@@ -116,12 +127,21 @@ def batch_norm_backward(
         grad_output=grad_output,
         x=saved.x,
         extra=extra,
+        image_scale=epilogue.image_scale,
         mask=mask,
         grad_input=grads.input,
         grad_residual=grads.residual,
     )
-    layer = BackwardLayer(stats=saved.stats, weight=affine.weight, bias=affine.bias, slope=epilogue.slope)
-    layer_with_grads = layer._replace(grad_weight=grads.weight, grad_bias=grads.bias)
+    layer = BackwardLayer(
+        stats=saved.stats,
+        weight=affine.weight,
+        bias=affine.bias,
+        slopes=epilogue.slopes,
+        slope=epilogue.slope,
+    )
+    layer_with_grads = layer._replace(
+        grad_weight=grads.weight, grad_bias=grads.bias, grad_slopes=grads.slopes
+    )
     if not plan.partials_shape:  # NO_REDUCTION or SINGLE_LAUNCH
         schedule.launch(plan.first, *images, *layer_with_grads)
         return
@@ -142,13 +162,19 @@ def batch_norm_backward(
             stats=saved.stats,
             grad_weight=grads.weight,
             grad_bias=grads.bias,
+            grad_slopes=grads.slopes,
         )
         schedule.launch(plan.merge, *merging_layer)
         if all_reduce is not None:
             all_reduce(means)
     if plan.last is not None:
-        if grads.residual is not None:  # That gradient is dz, so dz does not have to be computed again.
-            images = BackwardImages(grad_output=grads.residual, x=saved.x, grad_input=grads.input)
+        if grads.residual is not None:  # That gradient is dv, so dv does not have to be computed again.
+            images = BackwardImages(
+                grad_output=grads.residual,
+                x=saved.x,
+                image_scale=epilogue.image_scale,
+                grad_input=grads.input,
+            )
         schedule.launch(plan.last, *images, *last_layer)
 
 

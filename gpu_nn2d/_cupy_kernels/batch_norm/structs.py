@@ -20,6 +20,7 @@ class ForwardImages(NamedTuple):
 
     x: Buffer
     residual: Buffer | None = None
+    image_scale: Buffer | None = None
     y: Buffer | None = None
     mask: Buffer | None = None
 
@@ -38,6 +39,7 @@ class ForwardLayer(NamedTuple):
     stats: Buffer | None = None
     weight: Buffer | None = None
     bias: Buffer | None = None
+    slopes: Buffer | None = None
     running_mean: Buffer | None = None
     running_var: Buffer | None = None
     counter: Buffer | None = None
@@ -52,6 +54,7 @@ class BackwardImages(NamedTuple):
     grad_output: Buffer
     x: Buffer | None = None
     extra: Buffer | None = None  # ReLU's output, or else the residual
+    image_scale: Buffer | None = None
     mask: Buffer | None = None
     grad_input: Buffer | None = None
     grad_residual: Buffer | None = None
@@ -65,8 +68,10 @@ class BackwardLayer(NamedTuple):
     stats: Buffer | None = None
     weight: Buffer | None = None
     bias: Buffer | None = None
+    slopes: Buffer | None = None
     grad_weight: Buffer | None = None
     grad_bias: Buffer | None = None
+    grad_slopes: Buffer | None = None
     slope: float = 0.0
 
 
@@ -107,6 +112,18 @@ class WalkPlan(NamedTuple):
     dense_strides: Strides
 
 
+class EpiloguePlan(NamedTuple):
+    """Mirrors `EpiloguePlan` in batch_norm/kernels/epilogue.cuh."""
+
+    activation: int
+    activation_first: bool
+    slope_stride: int
+    scale_stride: int
+    slopes_offset: int
+    image_size: Divisor
+    capped_image_size: Divisor
+
+
 class ForwardLayerIntegers(NamedTuple):
     """Mirrors the end of `ForwardLayer` in batch_norm/kernels/forward.cu."""
 
@@ -120,7 +137,7 @@ class ForwardIntegers(NamedTuple):
 
     layer: ForwardLayerIntegers
     stage: int
-    activation: int
+    epilogue: EpiloguePlan
     walk: WalkPlan
     residual_strides: Strides
 
@@ -137,7 +154,7 @@ class BackwardIntegers(NamedTuple):
 
     layer: BackwardLayerIntegers
     stage: int
-    activation: int
+    epilogue: EpiloguePlan
     extra_is_output: bool
     training: bool
     walk: WalkPlan

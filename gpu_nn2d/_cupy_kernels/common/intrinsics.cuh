@@ -33,11 +33,17 @@ INLINE int strided_address(int start, int index, int stride) {
     return start;
 }
 
-// Loads the bits of one element from shared memory. The address is an int, because arithmetic on a pointer
-// would be done in 64 bits. A 2-byte element arrives in the low half of a 32-bit register.
+// Loads the bits of one element or vector from shared memory. The address is an int, because arithmetic on a
+// pointer would be done in 64 bits. A 2-byte element arrives in the low half of a 32-bit register.
 template <int BYTES>
 INLINE auto load_shared(int address) {
-    if constexpr (BYTES == 8) {
+    if constexpr (BYTES == 16) {
+        uint4 bits;
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                     : "r"(address));
+        return bits;
+    } else if constexpr (BYTES == 8) {
         unsigned long long bits;
         asm volatile("ld.shared.u64 %0, [%1];" : "=l"(bits) : "r"(address));
         return bits;
@@ -53,7 +59,11 @@ template <int BYTES, class Bits>
 INLINE void store_shared(int address, Bits bits) {
     if constexpr (BYTES == 2) asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(bits));
     else if constexpr (BYTES == 4) asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(bits));
-    else asm volatile("st.shared.u64 [%0], %1;" ::"r"(address), "l"(bits));
+    else if constexpr (BYTES == 8) asm volatile("st.shared.u64 [%0], %1;" ::"r"(address), "l"(bits));
+    else
+        asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(address), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
 }
 
 // `global + count` in one instruction. The compiler would add up 64-bit offsets first, in four instructions.

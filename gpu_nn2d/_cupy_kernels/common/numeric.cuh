@@ -137,6 +137,13 @@ INLINE A shuffle_xor(A value, int distance) {
     return __shfl_xor_sync(0xffffffffu, value, distance);
 }
 
+// The same for a pointer, which the compiler still knows to be a global one afterwards.
+template <class T>
+INLINE T* shuffle_xor_global(T* global, int distance) {
+    const unsigned long long address = __cvta_generic_to_global(global);
+    return static_cast<T*>(__cvta_global_to_generic(shuffle_xor(address, distance)));
+}
+
 // Gives each lane the sum over its team, whose lanes are `lane_stride` apart. The whole warp must call it.
 template <class A>
 INLINE A team_sum(A value, int team_size, int lane_stride = 1) {

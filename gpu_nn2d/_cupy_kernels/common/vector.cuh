@@ -125,3 +125,42 @@ INLINE void store_rounded(T* address, const Acc<T> (&values)[V], unsigned valid 
     vector.set(values);
     vector.store(address, valid);
 }
+
+// Where half input gives float32 output, 8 floats go with each vector of the input. They fill one 32-byte
+// sector, and take two accesses.
+template <>
+struct Vector<float, 8> {
+    Vector<float> low, high;
+
+    INLINE void load(const float* address, unsigned valid, bool in_bounds) {
+        low.load(address, valid & ALL_VALID<4>, in_bounds);
+        high.load(address + 4, valid >> 4, in_bounds);
+    }
+    INLINE void get(float (&values)[8]) const {
+        memcpy(values, &low.bits, 16), memcpy(values + 4, &high.bits, 16);
+    }
+};
+
+// Stores such 8 floats. The whole warp must call it.
+//
+// L1 passes each store on to L2 separately, so a thread that stored its own two halves would send its sector
+// twice, half empty each time. Instead two neighbouring lanes swap a half, and each store fills a sector:
+//
+//                   even lane's floats    odd lane's floats
+//     stored by     |  even  |  odd  |    |  even  |  odd  |
+//                       first store          second store
+INLINE void store_rounded(float* address, const float (&values)[8], unsigned valid) {
+    const bool odd = threadIdx.x & 1;
+    float first[4], second[4];
+    unrolled<4>([&](int i) {
+        const float received = shuffle_xor(odd ? values[i] : values[4 + i], 1);
+        first[i] = odd ? received : values[i], second[i] = odd ? values[4 + i] : received;
+    });
+    float* other_address = shuffle_xor_global(address, 1);
+    const unsigned other_valid = shuffle_xor(valid, 1);
+    const int half = odd ? 4 : 0;
+    store_rounded((odd ? other_address : address) + half, first,
+                  (odd ? other_valid : valid) >> half & ALL_VALID<4>);
+    store_rounded((odd ? address : other_address) + half, second,
+                  (odd ? valid : other_valid) >> half & ALL_VALID<4>);
+}

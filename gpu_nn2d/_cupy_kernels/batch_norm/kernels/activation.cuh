@@ -2,11 +2,14 @@
 //
 // The kind is a run-time value. That costs one uniform branch for each vector, and saves compiling every
 // kernel once for each activation. Every kind passes NaN on.
+//
+// Only EXTENDED kernels (see epilogue.cuh) have MISH. They also run PReLU, which is LEAKY_RELU with a slope
+// for each channel. `Slopes` in that file holds the slopes of either.
 
 #include "common/numeric.cuh"
 
-// In the order of ACTIVATIONS in plan.py.
-enum Activation { IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU_TANH, GELU };
+// As `_ACTIVATIONS` in epilogue.py numbers them.
+enum Activation { IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU_TANH, GELU, MISH };
 
 // The tanh form of GELU is z * sigmoid(LINEAR * z + CUBIC * z^3).
 constexpr double LINEAR = 1.5957691216057308, CUBIC = LINEAR * 0.044715;
@@ -39,20 +42,40 @@ INLINE float normal_cdf(float z) {
     return z > 0 ? 1 - tail : tail;
 }
 
-template <class A, int V>
-INLINE void activate(A (&z)[V], int kind, A slope) {
+// Mish is z * tanh(log(1 + e)), with e = exp(z). That takes no logarithm, and nothing in it cancels, as:
+//
+//     tanh(log(1 + e)) = n / (n + 2)                  where n = e * (e + 2)
+//     its derivative   = 4 * e * (e + 1) / (n + 2)^2
+template <class A>
+struct MishFactor {
+    // From here on the factor is 1 even in double. In float, n would overflow from z = 44 on.
+    static constexpr int SATURATION = 22;
+    A value, derivative;
+
+    INLINE MishFactor(A z) {
+        const A e = fast_exp2(A(LOG2_E) * fmin(z, A(SATURATION)));
+        const A n = e * (e + 2), reciprocal = fast_reciprocal(n + 2);
+        value = n * reciprocal;
+        derivative = z > SATURATION ? 0 : (e * reciprocal) * ((4 * e + 4) * reciprocal);
+    }
+};
+
+template <bool EXTENDED, class A, int V, class Slopes>
+INLINE void activate(A (&z)[V], int kind, const Slopes& slopes) {
     if (kind == IDENTITY) return;
     if (kind <= RELU6) {
         unrolled<V>([&](int i) { z[i] = z[i] < 0 ? 0 : z[i]; });
         if (kind == RELU6) unrolled<V>([&](int i) { z[i] = z[i] > 6 ? 6 : z[i]; });
     } else if (kind == LEAKY_RELU) {
-        unrolled<V>([&](int i) { z[i] = z[i] > 0 ? z[i] : z[i] * slope; });
+        slopes.multiply(z, z);
     } else if (kind == HARDSWISH) {
         unrolled<V>([&](int i) { z[i] *= fmin(fmax(z[i] + 3, A(0)), A(6)) * A(1.0 / 6); });
     } else if (kind == GELU) {
         unrolled<V>([&](int i) { z[i] *= normal_cdf(z[i]); });
     } else if (kind == SILU) {
         unrolled<V>([&](int i) { z[i] *= sigmoid(z[i]); });
+    } else if (EXTENDED && kind == MISH) {
+        unrolled<V>([&](int i) { z[i] *= MishFactor<A>(z[i]).value; });
     } else {
         unrolled<V>([&](int i) { z[i] *= tanh_cdf(z[i]); });
     }
@@ -60,13 +83,13 @@ INLINE void activate(A (&z)[V], int kind, A slope) {
 
 // Turns the gradient after the activation into the one before it, for any kind but IDENTITY. At a kink it
 // takes the same side as torch does.
-template <class A, int V>
-INLINE void differentiate(A (&grad)[V], const A (&z)[V], int kind, A slope) {
+template <bool EXTENDED, class A, int V, class Slopes>
+INLINE void differentiate(A (&grad)[V], const A (&z)[V], int kind, const Slopes& slopes) {
     if (kind <= RELU6) {
         unrolled<V>([&](int i) { grad[i] = z[i] <= 0 ? 0 : grad[i]; });
         if (kind == RELU6) unrolled<V>([&](int i) { grad[i] = z[i] >= 6 ? 0 : grad[i]; });
     } else if (kind == LEAKY_RELU) {
-        unrolled<V>([&](int i) { grad[i] = z[i] > 0 ? grad[i] : grad[i] * slope; });
+        slopes.multiply(grad, z);
     } else if (kind == HARDSWISH) {
         unrolled<V>([&](int i) {
             const A rising = z[i] >= 3 ? 1 : z[i] * A(1.0 / 3) + A(0.5);
@@ -78,6 +101,11 @@ INLINE void differentiate(A (&grad)[V], const A (&z)[V], int kind, A slope) {
         unrolled<V>([&](int i) {
             const A s = sigmoid(z[i]);
             grad[i] *= s * (1 + z[i] * (1 - s));
+        });
+    } else if (EXTENDED && kind == MISH) {
+        unrolled<V>([&](int i) {
+            const MishFactor<A> factor(z[i]);
+            grad[i] *= factor.value + z[i] * factor.derivative;
         });
     } else {
         unrolled<V>([&](int i) {

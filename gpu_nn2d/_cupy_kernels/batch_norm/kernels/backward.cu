@@ -1,36 +1,31 @@
-// Batch norm's backward pass. The forward pass was y = activation(z), where
-// z = (x - mean) * scale + bias + residual. With xhat = (x - mean) * inverse_std, and sums and means that run
-// over a channel:
+// Batch norm's backward pass. The forward pass was z = (x - mean) * scale + bias, and then the epilogue (see
+// epilogue.cuh). With v for the activation's input, and da for the gradient of its result:
 //
-//     dz            = grad_output * activation'(z)
-//     grad_residual = dz
-//     grad_bias     = sum(dz)
-//     grad_weight   = sum(dz * xhat)
-//     grad_input    = (dz - mean(dz) - xhat * mean(dz * xhat)) * scale    in training
-//     grad_input    = dz * scale                                          otherwise
+//                     activation last                 activation first
+//     v               z * image_scale + residual      z
+//     da              grad_output                     grad_output * image_scale
+//     dv              da * activation'(v)             da * activation'(v)
+//     dz              dv * image_scale                dv
+//     grad_residual   dv                              grad_output itself, so it is not written
+//
+// With xhat = (x - mean) * inverse_std, and sums and means that run over a channel:
+//
+//     grad_slopes = sum(v > 0 ? 0 : v * da)                              for PReLU
+//     grad_bias   = sum(dz)
+//     grad_weight = sum(dz * xhat)
+//     grad_input  = (dz - mean(dz) - xhat * mean(dz * xhat)) * scale     in training
+//     grad_input  = dz * scale                                           otherwise
 //
 // `batch_norm_backward` does all the work on images, in the stages that plan.py describes. `batch_norm_sums`
 // merges the partials, where no later stage does.
 
-#include "batch_norm/kernels/activation.cuh"
-#include "batch_norm/kernels/layer.cuh"
-#include "batch_norm/kernels/walk.cuh"
+#include "batch_norm/kernels/epilogue.cuh"
+#include "batch_norm/kernels/sums.cuh"
 
-// The sums of dz and of dz * (x - mean). `BackwardLayer::finish` turns them into mean(dz) and
-// mean(dz * xhat), which travel in the same struct.
+// mean(dz) and mean(dz * xhat)
 template <class A>
-struct alignas(2 * sizeof(A)) Sums {
+struct Means {
     A dz, product;
-    static constexpr int MERGE_UNROLL = 1;
-
-    INLINE void merge(const Sums& other) { dz += other.dz, product += other.product; }
-    template <int N>
-    INLINE void merge(const Sums (&others)[N]) {
-        unrolled<N>([&](int i) { merge(others[i]); });
-    }
-    INLINE Sums from_lane_xor(int distance) const {
-        return {shuffle_xor(dz, distance), shuffle_xor(product, distance)};
-    }
 };
 
 // A channel's entry in the block's table. The first three recompute z. With the last two,
@@ -41,99 +36,135 @@ struct BackwardCoefficients {
 };
 
 // The per-channel tensors and the settings, which both kernels take.
-template <class T>
+template <class T, bool EXTENDED>
 struct BackwardLayer {
     using A = Acc<T>;
 
-    Sums<A>* partials;  // [partial_count, C]
-    A* means;           // [2, C]: mean(dz) and mean(dz * xhat)
-    const A* stats;     // [3, C]: mean, inverse standard deviation and count, from the forward pass
-    PerChannel<T> weight, bias, grad_weight, grad_bias;
-    double slope;
+    Sums<A, EXTENDED>* partials;  // [partial_count, C]
+    A* means;                     // [2, C]: mean(dz) and mean(dz * xhat)
+    const A* stats;               // [3, C]: mean, inverse standard deviation and count, from the forward pass
+    PerChannel<T> weight, bias, slopes, grad_weight, grad_bias, grad_slopes;
+    double slope;  // of LEAKY_RELU, where there are no `slopes`
     Long channels;
     INT has_image_dtype;  // see `PerChannel`
 
-    INLINE BackwardCoefficients<A> coefficients(Long c, const Sums<A>& channel_means) const {
+    INLINE BackwardCoefficients<A> coefficients(Long c, const Means<A>& channel_means) const {
         const A inverse_std = stats[channels + c];
         return {stats[c], inverse_std * weight.read(c, has_image_dtype, /*if_absent=*/1),
                 bias.read(c, has_image_dtype), channel_means.dz, channel_means.product * inverse_std};
     }
 
     // Returns a channel's two means. If `stores` is set, it also writes the parameters' gradients.
-    INLINE Sums<A> finish(Long c, const Sums<A>& total, bool stores = true) const {
-        const A dz_xhat = total.product * stats[channels + c], count = stats[2 * channels + c];
-        if (stores)
-            grad_weight.write(c, has_image_dtype, dz_xhat), grad_bias.write(c, has_image_dtype, total.dz);
-        return {total.dz / count, dz_xhat / count};
+    INLINE Means<A> finish(Long c, const Sums<A, EXTENDED>& total, bool stores = true) const {
+        const A dz_xhat = total.of[PRODUCT] * stats[channels + c], count = stats[2 * channels + c];
+        if (stores) {
+            grad_weight.write(c, has_image_dtype, dz_xhat), grad_bias.write(c, has_image_dtype, total.of[DZ]);
+            if constexpr (EXTENDED) grad_slopes.write(c, has_image_dtype, total.of[SLOPE]);
+        }
+        return {total.of[DZ] / count, dz_xhat / count};
     }
 };
 
-// The activation's derivative has three possible sources: ReLU's bit mask, ReLU's output, or z, which is then
+// The activation's derivative has three possible sources: ReLU's bit mask, ReLU's output, or v, which is then
 // recomputed from x and the residual. The output and the residual are never both needed, so one pointer,
 // `extra`, serves for either.
-template <class T>
+template <class T, class Y, bool EXTENDED>
 struct BackwardArgs {
-    const T *grad_output, *x;
-    const T* extra;
+    const Y* grad_output;
+    const T* x;
+    const Y *extra, *image_scale;
     const unsigned char* mask;
-    T *grad_input, *grad_residual;
-    BackwardLayer<T> layer;
-    INT stage, activation;
+    T* grad_input;
+    Y* grad_residual;
+    BackwardLayer<T, EXTENDED> layer;
+    INT stage;
+    EpiloguePlan epilogue;
     INT extra_is_output;  // and not the residual
     INT training;
     WalkPlan walk;
     Strides grad_strides, extra_strides;
 };
 
-// Reads the block's tile of each input once, and calls `use(access, dz, x - mean)` for each vector that has a
-// valid element.
-template <class T, int V, bool BY_COLUMNS, int CHANNELS, class Use>
-INLINE void for_each_dz(const BackwardArgs<T>& args, const Walk<T, V, BY_COLUMNS>& walk,
-                        const BackwardCoefficients<Acc<T>> (&coefficients)[CHANNELS], Use use) {
+// Reads a thread's column of the inputs, and takes grad_output back through the epilogue.
+template <class T, class Y, int V, bool BY_COLUMNS, bool EXTENDED>
+struct GradientReader {
     using A = Acc<T>;
+    using Scale = ImageScale<T, Y, V, BY_COLUMNS>;
+    static constexpr int CHANNELS = Walk<T, V, BY_COLUMNS>::THREAD_CHANNELS;
+
+    const BackwardArgs<T, Y, EXTENDED>& args;
+    const Walk<T, V, BY_COLUMNS>& walk;
+    const Cursor<const Y, V> grad = walk.cursor(args.grad_output, args.grad_strides);
+    const Cursor<const Y, V> extra = walk.cursor(args.extra, args.extra_strides);
+    const Scale image_scale{walk, args.epilogue, EXTENDED ? args.image_scale : nullptr};
+    const Slopes<T, CHANNELS, EXTENDED> slopes{walk, args.layer, args.epilogue};
+
     struct Inputs {
-        Vector<T, V> grad, x, extra;
+        Vector<Y, V> grad;
+        Vector<T, V> x;
+        Vector<Y, V> extra;
         unsigned mask;
+        Vector<Y, 1> scale;
+
+        // No launch has both `extra` and a mask. Where registers are scarcest, they share one.
+        INLINE unsigned& mask_byte() {
+            if constexpr (EXTENDED && V > 1 && sizeof(Y) == 2) return extra.bits.x;
+            else return mask;
+        }
     };
-    const A slope = args.layer.slope;
-    const auto grad = walk.cursor(args.grad_output, args.grad_strides), x = walk.cursor(args.x);
-    const auto extra = walk.cursor(args.extra, args.extra_strides);
-    const unsigned char* mask = args.mask + (walk.origin >> 3);
-    constexpr int UNROLL = V > 1 ? 2 : 4;
-    walk.template for_each_access<UNROLL>(
-        [&](const Access& access) {
+
+    // Reads the block's tile of each input once, and calls `use(access, dv, dz, x - mean)` for each vector
+    // that has a valid element. It also adds to `slope_sums`, if they are given.
+    template <class Use>
+    INLINE void for_each(const BackwardCoefficients<A> (&coefficients)[CHANNELS],
+                         const SlopeSums<A, CHANNELS>* slope_sums, Use use) const {
+        const int activation = args.epilogue.activation;
+        const bool activation_first = EXTENDED && args.epilogue.activation_first;
+        const auto x = walk.cursor(args.x);
+        const unsigned char* mask = args.mask + (walk.origin >> 3);
+        const auto load = [&](const Access& access) {
             Inputs inputs = {};
             grad.load(inputs.grad, access);
             if (args.x) x.load(inputs.x, access);
             if (args.extra) extra.load(inputs.extra, access);
-            if (args.mask && access.valid) inputs.mask = *advance(mask, walk.mask_bit(access) >> 3);
+            if (args.mask && access.valid) inputs.mask_byte() = *advance(mask, walk.mask_bit(access) >> 3);
+            inputs.scale = image_scale.load(access);
             return inputs;
-        },
-        [&](const Access& access, const Inputs& inputs) {
-            if (!access.valid) return;
-            A dz[V], centred[V];
-            inputs.grad.get(dz);
+        };
+        const auto compute = [&](const Access& access, Inputs& inputs) {
+            // The whole warp takes part in a store of 8 floats, so there `use` also gets the empty vectors.
+            if (V <= VECTOR_SIZE<Y> && !access.valid) return;
+            A dv[V], dz[V], centred[V];
+            inputs.grad.get(dv);
             inputs.x.get(centred);
             unrolled<V>([&](int i) { centred[i] -= coefficients[i % CHANNELS].mean; });
+            if (activation_first) image_scale.multiply(dv, access, inputs.scale);
             if (args.mask) {
-                const unsigned passed = inputs.mask >> (walk.mask_bit(access) & 7);
-                unrolled<V>([&](int i) { dz[i] = passed >> i & 1 ? dz[i] : 0; });
-            } else if (args.activation != IDENTITY) {
-                A z[V];
+                const unsigned passed = inputs.mask_byte() >> (walk.mask_bit(access) & 7);
+                unrolled<V>([&](int i) { dv[i] = passed >> i & 1 ? dv[i] : 0; });
+            } else if (activation != IDENTITY) {
+                A v[V];
                 unrolled<V>([&](int i) {
-                    z[i] = centred[i] * coefficients[i % CHANNELS].scale + coefficients[i % CHANNELS].bias;
+                    const BackwardCoefficients<A>& channel = coefficients[i % CHANNELS];
+                    v[i] = centred[i] * channel.scale + channel.bias;
                 });
-                if (args.extra) {  // ReLU's output can stand in for z, since it is positive where z is.
+                if (!activation_first) image_scale.multiply(v, access, inputs.scale);
+                if (args.extra) {  // ReLU's output can stand in for v, since it is positive where v is.
                     A values[V];
                     inputs.extra.get(values);
-                    unrolled<V>([&](int i) { z[i] = args.extra_is_output ? values[i] : z[i] + values[i]; });
+                    unrolled<V>([&](int i) { v[i] = args.extra_is_output ? values[i] : v[i] + values[i]; });
                 }
-                differentiate(dz, z, args.activation, slope);
+                if (slope_sums) slope_sums->add(v, dv, access.valid);
+                differentiate<EXTENDED>(dv, v, activation, slopes);
             }
-            use(access, dz, centred);
-        },
-        [](int) {});
-}
+            unrolled<V>([&](int i) { dz[i] = dv[i]; });
+            if (!activation_first) image_scale.multiply(dz, access, inputs.scale);
+            use(access, dv, dz, centred);
+        };
+        constexpr int UNROLL = V > 1 ? 2 : 4;
+        walk.template for_each_access<UNROLL>(load, compute, [](int) {});
+    }
+};
 
 // A block owns a tile (see walk.cuh), and makes up to two loops over it, each of which reads the inputs once.
 // The first loop takes the sums, and writes the gradients that need no sums: grad_residual, and outside
@@ -146,43 +177,59 @@ INLINE void for_each_dz(const BackwardArgs<T>& args, const Walk<T, V, BY_COLUMNS
 //     NO_REDUCTION     The first loop, whose sums nobody needs.
 //
 // The vectorized column walk keeps V sets of coefficients in each thread, so it is given more registers.
-template <class T, int V, bool BY_COLUMNS>
-KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_backward(const BackwardArgs<T> args) {
+template <class T, class Y, int V, bool BY_COLUMNS, bool EXTENDED>
+KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_backward(const BackwardArgs<T, Y, EXTENDED> args) {
     using A = Acc<T>;
+    using Total = Sums<A, EXTENDED>;
     constexpr int CHANNELS = Walk<T, V, BY_COLUMNS>::THREAD_CHANNELS;
     const Walk<T, V, BY_COLUMNS> walk(args.walk);
-    const BackwardLayer<T>& layer = args.layer;
+    const BackwardLayer<T, EXTENDED>& layer = args.layer;
     const BlockReduction& teams = args.walk.reduction;
     BackwardCoefficients<A>* table = segment_table<BackwardCoefficients<A>>();
     BackwardCoefficients<A> coefficients[CHANNELS];
+    // An EXTENDED kernel sets up one reader for both loops, which frees the registers that the set-up needs.
+    // A plain kernel has those registers, and its loops are shorter if each has a reader of its own.
+    using Reader = GradientReader<T, Y, V, BY_COLUMNS, EXTENDED>;
+    const Reader common_reader{args, walk};
+    const auto reader = [&] { return EXTENDED ? common_reader : Reader{args, walk}; };
     const int c = walk.team_channel();
+    const int stage = sizeof(Y) > sizeof(T) ? NO_REDUCTION : args.stage;  // A constant removes the others.
 
-    Sums<A> means = {};  // Only leaders get them.
-    if (args.stage == MERGE_AND_APPLY) {
-        const Sums<A> total = walk.merge_partials(layer.partials + c);
+    Means<A> means = {};  // Only leaders get them.
+    if (stage == MERGE_AND_APPLY) {
+        const Total total = walk.merge_partials(layer.partials + c);
         if (walk.is_leader()) means = layer.finish(c, total, walk.is_channel_writer());
-    } else if (args.stage != APPLY) {
+    } else if (stage != APPLY) {
         // The means are still zero, and the first loop does not use the coefficients that depend on them.
         if (walk.is_leader()) table[teams.team_segment()] = layer.coefficients(c, means);
         walk.read_table(table, coefficients);
-        Sums<A> sums[CHANNELS] = {};
-        for_each_dz(args, walk, coefficients, [&](const Access& access, A(&dz)[V], A(&centred)[V]) {
+        Total sums[CHANNELS] = {};
+        const SlopeSums<A, CHANNELS> slope_sums(EXTENDED && stage != NO_REDUCTION &&
+                                                args.epilogue.activation == LEAKY_RELU);
+        const auto sum_and_store = [&](const Access& access, A(&dv)[V], A(&dz)[V], A(&centred)[V]) {
             if (access.valid != ALL_VALID<V>) {
                 unrolled<V>([&](int i) {
                     if (!(access.valid >> i & 1)) dz[i] = centred[i] = 0;
                 });
             }
-            unrolled<V>([&](int i) { sums[i % CHANNELS].merge({dz[i], dz[i] * centred[i]}); });
-            if (args.grad_residual)
-                store_rounded(walk.cursor(args.grad_residual).address(access), dz, access.valid);
+            unrolled<V>([&](int i) {
+                Total& channel = sums[i % CHANNELS];
+                channel.of[DZ] += dz[i], channel.of[PRODUCT] += dz[i] * centred[i];
+            });
+            if (args.grad_residual) {  // In a plain kernel dz is dv, and so only one has to stay live.
+                store_rounded(walk.cursor(args.grad_residual).address(access), EXTENDED ? dv : dz,
+                              access.valid);
+            }
             if (args.grad_input && !args.training) {
                 unrolled<V>([&](int i) { dz[i] *= coefficients[i % CHANNELS].scale; });
                 store_rounded(walk.cursor(args.grad_input).address(access), dz, access.valid);
             }
-        });
-        if (args.stage == NO_REDUCTION) return;
-        const Sums<A> total = teams.reduce(sums, reduction_scratch<Sums<A>, A>());
-        if (args.stage == REDUCE) {
+        };
+        reader().for_each(coefficients, &slope_sums, sum_and_store);
+        if (stage == NO_REDUCTION) return;
+        if constexpr (EXTENDED) slope_sums.move_to(sums);
+        const Total total = teams.reduce(sums, reduction_scratch<Total, A>());
+        if (stage == REDUCE) {
             if (walk.is_leader()) layer.partials[walk.partial_index()] = total;
             return;
         }
@@ -194,31 +241,34 @@ KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_backward(const BackwardArgs<T> ar
 
     if (walk.is_leader()) table[teams.team_segment()] = layer.coefficients(c, means);
     walk.read_table(table, coefficients);
-    for_each_dz(args, walk, coefficients, [&](const Access& access, A(&dz)[V], A(&centred)[V]) {
+    const auto store_grad_input = [&](const Access& access, A(&)[V], A(&dz)[V], A(&centred)[V]) {
+        A values[V];
         unrolled<V>([&](int i) {
             const BackwardCoefficients<A>& channel = coefficients[i % CHANNELS];
-            dz[i] = (dz[i] - channel.mean_dz - centred[i] * channel.projection) * channel.scale;
+            values[i] = (dz[i] - channel.mean_dz - centred[i] * channel.projection) * channel.scale;
         });
-        store_rounded(walk.cursor(args.grad_input).address(access), dz, access.valid);
-    });
+        store_rounded(walk.cursor(args.grad_input).address(access), values, access.valid);
+    };
+    reader().for_each(coefficients, /*slope_sums=*/nullptr, store_grad_input);
 }
 
-template <class T>
+template <class T, bool EXTENDED>
 struct SumsArgs {
-    BackwardLayer<T> layer;
+    BackwardLayer<T, EXTENDED> layer;
     MergePlan merge;
 };
 
 // A block owns a few channels. It reads each of their partials once, and writes the parameters' gradients and
 // the means.
-template <class T>
-KERNEL(4) batch_norm_sums(const SumsArgs<T> args) {
+template <class T, bool EXTENDED>
+KERNEL(4) batch_norm_sums(const SumsArgs<T, EXTENDED> args) {
     using A = Acc<T>;
-    const BackwardLayer<T>& layer = args.layer;
-    args.merge.template run<Sums<A>, A>(
+    using Total = Sums<A, EXTENDED>;
+    const BackwardLayer<T, EXTENDED>& layer = args.layer;
+    args.merge.template run<Total, A>(
         [&](Long i, Long c) { return layer.partials[i * layer.channels + c]; },
-        [&](Long c, const Sums<A>& total) {
-            const Sums<A> means = layer.finish(c, total);
+        [&](Long c, const Total& total) {
+            const Means<A> means = layer.finish(c, total);
             if (layer.means) layer.means[c] = means.dz, layer.means[layer.channels + c] = means.product;
         });
 }

@@ -1,65 +1,10 @@
-// Batch norm's forward pass: y = activation(z), where z = (x - mean) * scale + bias + residual.
+// Batch norm's forward pass: z = (x - mean) * scale + bias, and then the epilogue (see epilogue.cuh).
 //
 // `batch_norm_forward` does all the work on images, in the stages that plan.py describes.
 // `batch_norm_statistics` merges the partials between two of those stages, where there are many.
 
-#include "batch_norm/kernels/activation.cuh"
-#include "batch_norm/kernels/layer.cuh"
-#include "batch_norm/kernels/walk.cuh"
-
-// The mean and variance of a set of values, kept as sums of their deviations from a `centre`:
-//
-//     sum = sum of (x - centre)            mean               = centre + sum / count
-//     squares = sum of (x - centre)^2      squared deviations = squares - sum^2 / count
-//
-// That holds for any centre, but the subtraction cancels unless the centre is near the mean. So the centre
-// starts at the first value, and is moved to the mean from time to time. `sum` then holds what rounding took
-// from that mean. Unlike Welford's method, adding a value takes no division.
-template <class A>
-struct alignas(16) Moments {
-    A count, centre, sum, squares;
-    static constexpr int MERGE_UNROLL = 4;  // Sets that are merged in one call find their common mean once.
-
-    // The caller adds to `count`, which it can often do for a whole vector at once.
-    INLINE void add(A x) {
-        const A deviation = x - centre;
-        sum += deviation, squares += deviation * deviation;
-    }
-    // Every deviation grows by `shift`, so `squares` grows by 2 * shift * sum + count * shift^2.
-    INLINE void move_centre(A target) {
-        const A shift = centre - target, new_sum = sum + count * shift;
-        squares += shift * (sum + new_sum);
-        centre = target, sum = new_sum;
-    }
-    INLINE A mean() const { return centre + sum * fast_reciprocal(max_of<A>(count, 1)); }
-    INLINE void recentre() { move_centre(mean()); }
-
-    // Moves the centres of all sets to their common mean, after which their sums can simply be added.
-    template <int N>
-    INLINE void merge(Moments (&others)[N]) {
-        if (count == 0) centre = others[0].centre;
-        A total_count = count, total_sum = sum;
-        unrolled<N>([&](int i) {
-            total_count += others[i].count;
-            total_sum += others[i].sum + others[i].count * (others[i].centre - centre);
-        });
-        move_centre(centre + total_sum * fast_reciprocal(max_of<A>(total_count, 1)));
-        count = total_count;
-        unrolled<N>([&](int i) {
-            others[i].move_centre(centre);
-            sum += others[i].sum, squares += others[i].squares;
-        });
-    }
-    INLINE void merge(const Moments& other) {
-        Moments one[] = {other};
-        merge(one);
-    }
-    INLINE Moments from_lane_xor(int distance) const {
-        return {shuffle_xor(count, distance), shuffle_xor(centre, distance), shuffle_xor(sum, distance),
-                shuffle_xor(squares, distance)};
-    }
-    INLINE A squared_deviations() const { return max_of<A>(squares - sum * (sum / count), 0); }
-};
+#include "batch_norm/kernels/epilogue.cuh"
+#include "batch_norm/kernels/moments.cuh"
 
 // A channel's entry in the block's table. scale = weight / sqrt(variance + eps).
 template <class A>
@@ -75,7 +20,7 @@ struct ForwardLayer {
 
     Moments<A>* partials;  // [partial_count, C]
     A* stats;              // [3, C]: mean, inverse standard deviation and count, for the backward pass
-    PerChannel<T> weight, bias, running_mean, running_var;
+    PerChannel<T> weight, bias, slopes, running_mean, running_var;
     Long* counter;  // num_batches_tracked
     double momentum, eps, slope;
     Long channels;
@@ -141,54 +86,18 @@ struct ForwardLayer {
     }
 };
 
-template <class T>
+template <class T, class Y>
 struct ForwardArgs {
-    const T *x, *residual;
-    T* y;
+    const T* x;
+    const Y *residual, *image_scale;
+    Y* y;
     unsigned char* mask;  // one bit for each element of y, set where ReLU let its input through
     ForwardLayer<T> layer;
-    INT stage, activation;
+    INT stage;
+    EpiloguePlan epilogue;
     WalkPlan walk;
     Strides residual_strides;
 };
-
-// Reads the block's tile of x once. Each leader gets the moments of its segment.
-template <class T, int V, bool BY_COLUMNS>
-INLINE Moments<Acc<T>> tile_moments(const Walk<T, V, BY_COLUMNS>& walk, const T* x) {
-    using A = Acc<T>;
-    constexpr int CHANNELS = Walk<T, V, BY_COLUMNS>::THREAD_CHANNELS;
-    Moments<A> moments[CHANNELS] = {};
-    const auto input = walk.cursor(x);
-    walk.template for_each_access<4>(
-        [&](const Access& access) {
-            Vector<T, V> vector;
-            input.load(vector, access);
-            return vector;
-        },
-        [&](const Access& access, const Vector<T, V>& vector) {
-            A values[V];
-            vector.get(values);
-            // The fast path takes a full vector, once an earlier one has set the centres.
-            if (V > 1 && access.valid == ALL_VALID<V> && moments[0].count > 0) {
-                unrolled<V>([&](int i) { moments[i % CHANNELS].add(values[i]); });
-                unrolled<CHANNELS>([&](int i) { moments[i].count += V / CHANNELS; });
-            } else if (access.valid) {
-                unrolled<V>([&](int i) {
-                    Moments<A>& channel = moments[i % CHANNELS];
-                    if (access.valid >> i & 1) {
-                        if (channel.count == 0) channel.centre = values[i];
-                        channel.add(values[i]), channel.count += 1;
-                    }
-                });
-            }
-        },
-        // The mean moves less and less as values accumulate, so recentre only after 1, 4, 16, ... groups.
-        [&](int groups) {
-            const bool power_of_four = (groups & (groups - 1)) == 0 && groups & 0x55555555;
-            if (power_of_four) unrolled<CHANNELS>([&](int i) { moments[i].recentre(); });
-        });
-    return walk.plan.reduction.reduce(moments, reduction_scratch<Moments<A>, A>());
-}
 
 // Sets the mask's bit for each valid element of `z` that is positive or NaN. The whole warp must call it.
 //
@@ -225,8 +134,8 @@ INLINE void write_mask(unsigned char* byte, const A (&z)[V], unsigned valid) {
 //     NO_REDUCTION     Takes the running statistics.
 //
 // The vectorized column walk keeps V sets of coefficients in each thread, so it is given more registers.
-template <class T, int V, bool BY_COLUMNS>
-KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T> args) {
+template <class T, class Y, int V, bool BY_COLUMNS, bool EXTENDED>
+KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T, Y> args) {
     using A = Acc<T>;
     constexpr int CHANNELS = Walk<T, V, BY_COLUMNS>::THREAD_CHANNELS;
     const Walk<T, V, BY_COLUMNS> walk(args.walk);
@@ -234,16 +143,17 @@ KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T> args
     const BlockReduction& teams = args.walk.reduction;
     ForwardCoefficients<A>* table = segment_table<ForwardCoefficients<A>>();
     const int c = walk.team_channel();
+    const int stage = sizeof(Y) > sizeof(T) ? NO_REDUCTION : args.stage;  // A constant removes the others.
 
-    if (args.stage != APPLY && args.stage != NO_REDUCTION) {
+    if (stage != APPLY && stage != NO_REDUCTION) {
         Moments<A> total;
-        if (args.stage == MERGE_AND_APPLY) {
+        if (stage == MERGE_AND_APPLY) {
             total = walk.merge_partials(layer.partials + c);
         } else {
             total = tile_moments(walk, args.x);
             if (layer.counter && blockIdx.x == 0 && threadIdx.x == 0) *layer.counter += 1;
         }
-        if (args.stage == REDUCE) {
+        if (stage == REDUCE) {
             if (walk.is_leader()) layer.partials[walk.partial_index()] = total;
             return;
         }
@@ -251,42 +161,54 @@ KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T> args
     } else if (walk.is_leader()) {
         const bool stores = layer.stats && walk.is_channel_writer();
         table[teams.team_segment()] =
-            args.stage == APPLY
+            stage == APPLY
                 ? layer.coefficients(c, layer.stats[c], layer.stats[layer.channels + c])
                 : layer.from_variance(c, layer.running_mean.read(c, layer.has_image_dtype),
                                       layer.running_var.read(c, layer.has_image_dtype), /*count=*/A(0),
                                       stores);
     }
 
+    const Slopes<T, CHANNELS, EXTENDED> slopes(walk, layer, args.epilogue);
     ForwardCoefficients<A> coefficients[CHANNELS];
     walk.read_table(table, coefficients);
     struct Inputs {
-        Vector<T, V> x, residual;
+        Vector<T, V> x;
+        Vector<Y, V> residual;
+        Vector<Y, 1> scale;
     };
-    const A slope = layer.slope;
-    const auto x = walk.cursor(args.x), residual = walk.cursor(args.residual, args.residual_strides);
+    const ImageScale image_scale(walk, args.epilogue, EXTENDED ? args.image_scale : nullptr);
+    const bool activation_first = EXTENDED && args.epilogue.activation_first;
+    const auto x = walk.cursor(args.x);
+    const auto residual = walk.cursor(args.residual, args.residual_strides);
     const auto y = walk.cursor(args.y);
     unsigned char* mask = args.mask + (walk.origin >> 3);
-    walk.template for_each_access<4>(
+    constexpr int UNROLL = V > VECTOR_SIZE<Y> ? 2 : 4;  // 8 floats of the residual take twice the registers.
+    walk.template for_each_access<UNROLL>(
         [&](const Access& access) {
             Inputs inputs;
             x.load(inputs.x, access);
             if (args.residual) residual.load(inputs.residual, access);
+            inputs.scale = image_scale.load(access);
             return inputs;
         },
         [&](const Access& access, const Inputs& inputs) {
-            A z[V], addend[V];
+            A z[V];
             inputs.x.get(z);
             unrolled<V>([&](int i) {
                 const ForwardCoefficients<A>& channel = coefficients[i % CHANNELS];
                 z[i] = (z[i] - channel.mean) * channel.scale + channel.bias;
             });
-            if (args.residual) {
+            const auto scale_and_add = [&] {
+                image_scale.multiply(z, access, inputs.scale);
+                if (!args.residual) return;
+                A addend[V];
                 inputs.residual.get(addend);
                 unrolled<V>([&](int i) { z[i] += addend[i]; });
-            }
+            };
+            if (!activation_first) scale_and_add();
             if (V > 1 && args.mask) write_mask(advance(mask, walk.mask_bit(access) >> 3), z, access.valid);
-            activate(z, args.activation, slope);
+            activate<EXTENDED>(z, args.epilogue.activation, slopes);
+            if (activation_first) scale_and_add();
             store_rounded(y.address(access), z, access.valid);
         },
         [](int) {});

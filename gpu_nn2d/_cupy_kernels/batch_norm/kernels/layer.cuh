@@ -3,7 +3,7 @@
 #include "common/numeric.cuh"
 
 // The job of one launch. It is a run-time value, so that one compiled kernel serves all five. `Stage` in
-// plan.py has the same order, and describes them.
+// variants.py has the same order, and describes them.
 enum Stage { REDUCE, APPLY, MERGE_AND_APPLY, SINGLE_LAUNCH, NO_REDUCTION };
 
 // An optional tensor of one value per channel, such as the weight. Its elements have the images' type T if

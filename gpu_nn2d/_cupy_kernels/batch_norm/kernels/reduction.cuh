@@ -1,7 +1,7 @@
 // Adds up what the threads of a block, and then the blocks of a grid, have accumulated for each channel.
 // Everything is merged in a fixed order and without atomics, so results are the same in every run.
 //
-// The code is generic in a `Total`, which is `Moments` in forward.cu and `Sums` in backward.cu. A Total has:
+// The code is generic in a `Total`, which is `Moments` in moments.cuh and `Sums` in sums.cuh. A Total has:
 //
 //     Total{}                    the total of nothing
 //     merge(other)               adds one Total, or an array of them, to this one
@@ -12,7 +12,8 @@
 
 // A block's shared memory has two parts. First comes a table with an entry of per-channel coefficients for
 // each segment (see walk.cuh). It has room for blockDim.x entries of TABLE_VALUES accumulators. Then comes
-// the scratch space of a `BlockReduction`. `shared_bytes` in tiling.py computes the size.
+// the scratch space of a `BlockReduction`. `shared_bytes` in tiling.py computes their size. An EXTENDED
+// kernel may add its `Slopes` after both.
 constexpr int TABLE_VALUES = 5;
 
 template <class Entry>
@@ -24,6 +25,32 @@ template <class Total, class A>
 INLINE Total* reduction_scratch() {
     return reinterpret_cast<Total*>(shared_memory() + blockDim.x * TABLE_VALUES * sizeof(A));
 }
+
+// N values of a thread's own, which it keeps in shared memory for lack of registers. They need no barrier.
+// The block's values are laid out as [pieces, threads], with 16 bytes to a piece unless N is 1, which avoids
+// bank conflicts. With ordinary loads and stores, the compiler would move them to registers after all.
+template <class A, int N>
+struct SharedArray {
+    static constexpr int PIECE = N > 1 ? VECTOR_SIZE<A> : 1, PIECE_BYTES = PIECE * sizeof(A);
+    int address;
+
+    INLINE SharedArray(void* block_start)
+        : address(int(__cvta_generic_to_shared(block_start)) + threadIdx.x * PIECE_BYTES) {}
+
+    INLINE void get(A (&values)[N]) const {
+        unrolled<N / PIECE>([&](int piece) {
+            const auto bits = load_shared<PIECE_BYTES>(address + piece * blockDim.x * PIECE_BYTES);
+            memcpy(values + piece * PIECE, &bits, PIECE_BYTES);
+        });
+    }
+    INLINE void set(const A (&values)[N]) const {
+        unrolled<N / PIECE>([&](int piece) {
+            decltype(load_shared<PIECE_BYTES>(0)) bits;
+            memcpy(&bits, values + piece * PIECE, PIECE_BYTES);
+            store_shared<PIECE_BYTES>(address + piece * blockDim.x * PIECE_BYTES, bits);
+        });
+    }
+};
 
 // A segmented reduction within a block. Each thread brings N totals. Lined up in thread order, they form an
 // array [rows, segments, width], and the result is one total for each segment, over its rows and its width.

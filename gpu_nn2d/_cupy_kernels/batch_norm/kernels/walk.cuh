@@ -139,7 +139,8 @@ struct Walk {
         return {plan.dense_strides, tensor + origin, remaining};
     }
     // For an input that has strides of its own.
-    INLINE Cursor<const T, V> cursor(const T* tensor, const Strides& strides) const {
+    template <class Element>
+    INLINE Cursor<const Element, V> cursor(const Element* tensor, const Strides& strides) const {
         const Long first = strides.offset(first_image, column, first_pixel);
         return {strides, tensor + first, strides.remaining(first)};
     }
@@ -207,6 +208,12 @@ struct Walk {
 #pragma unroll
         for (int i = 0; i < THREAD_CHANNELS; ++i)
             entries[i] = table[active ? plan.reduction.width.quotient(tile_column + i) : 0];
+    }
+
+    // The channel of this thread's set number `i`. A thread that is not active gets some channel too.
+    INLINE int thread_channel(int i) const {
+        int segment = first_segment + plan.reduction.width.quotient(tile_column + i);
+        return plan.channels.divmod(segment);
     }
 
     // ---- The loop ----
