@@ -4,6 +4,7 @@ from . import functional, reference
 from ._backends.choice import use_backend
 from ._convert import convert, fuse, revert
 from ._explain import explain
+from ._fusion.declared_layers import declare_frozen_batch_norm
 from .modules import (
     AdaptiveAvgPool2d,
     BatchNorm1d,
@@ -29,6 +30,7 @@ __all__ = [
     "Softmax2d",
     "SyncBatchNorm",
     "convert",
+    "declare_frozen_batch_norm",
     "explain",
     "functional",
     "fuse",

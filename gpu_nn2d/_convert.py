@@ -6,11 +6,15 @@ from typing import NamedTuple, TypeVar
 from torch import nn
 
 from . import _fx, modules
+from ._fusion import declared_layers
 from ._fusion.forward import Fusable
+from ._fusion.frozen import Frozen
+from ._keep_dtype import KeepsDtype
 from ._marks import CONVERTED, FUSED
 from ._swap import check_model, replaced_code, set_class, swap_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_Swap = tuple[nn.Module, type[nn.Module]]  # a layer, and its new class
 
 _OURS: dict[type[nn.Module], type[nn.Module]] = {
     getattr(nn, name): getattr(modules, name) for name in modules.__all__
@@ -24,7 +28,7 @@ class _Adapters(NamedTuple):
     classes: tuple[str, ...]
 
 
-# By the module in which the library defines them. Only `fuse` swaps these.
+# By the module in which the library defines them. `declared_layers` has those of other libraries.
 _ADAPTERS = {
     "torchvision.ops.misc": _Adapters("torchvision_layers", ("FrozenBatchNorm2d",)),
     "timm.layers.norm_act": _Adapters(
@@ -33,39 +37,78 @@ _ADAPTERS = {
 }
 
 
-def convert(model: _Model, *, keep_layout: bool = False) -> _Model:
+def convert(model: _Model, *, keep_layout: bool = False, keep_dtype: bool = False) -> _Model:
     """Swap the stock layers of `model` for ours, in place, and return `model`.
 
     Subclasses of the stock layers are left alone, since they may compute something else. So are layers
     whose code has been patched. With `keep_layout`, the swapped Softmax2d, ReplicationPad2d and
-    CrossMapLRN2d keep channels_last.
+    CrossMapLRN2d keep channels_last. With `keep_dtype`, the swapped Softmax2d and LocalResponseNorm keep half
+    input in half, and so do other libraries' frozen batch norms, which are then swapped too.
     """
     check_model(model)
+    return _swap_all(model, _adapters(model, Frozen) if keep_dtype else [], keep_layout, keep_dtype)
+
+
+def fuse(model: _Model, *, keep_layout: bool = False, keep_dtype: bool = False) -> _Model:
+    """`convert` the model, let its batch norms take in the ops after them, and return it.
+
+    Each call checks whether that is safe, and runs unfused if not. `explain` shows the outcome.
+    """
+    check_model(model)
+    _swap_all(model, _adapters(model, Fusable), keep_layout, keep_dtype)
+    for module in model.modules():
+        if isinstance(module, Fusable):
+            vars(module)[FUSED] = True
+    return model
+
+
+def _swap_all(model: _Model, adapters: list[_Swap], keep_layout: bool, keep_dtype: bool) -> _Model:
+    for layer, adapter in adapters:
+        swap_class(layer, adapter)
     for module in model.modules():
         if type(module) in _OURS and not replaced_code(module):
             swap_class(module, _OURS[type(module)])
             if isinstance(module, Fusable):
                 _fx.mark_leaf(module)
-        if keep_layout and CONVERTED in vars(module) and isinstance(module, modules._KeepsLayout):
-            module.keep_layout = True
+        if CONVERTED in vars(module):
+            if keep_layout and isinstance(module, modules._KeepsLayout):
+                module.keep_layout = True
+            if keep_dtype and isinstance(module, KeepsDtype):
+                module.keep_dtype = True
     return model
 
 
-def fuse(model: _Model, *, keep_layout: bool = False) -> _Model:
-    """`convert` the model, let its batch norms take in the add and the activation after them, and return it.
+def _adapters(model: nn.Module, kind: type) -> list[_Swap]:
+    """Find our subclasses, of this kind, for other libraries' layers. It may raise, so it changes nothing."""
+    found = []
+    for name, layer in model.named_modules():
+        try:
+            adapter = adapter_for(layer)
+        except ValueError as error:
+            if not declared_layers.is_declared(type(layer)):
+                continue
+            raise ValueError(
+                f"{name or 'the model'} is a {type(layer).__name__}, which is declared a frozen batch norm, "
+                f"but {error}"
+            ) from error
+        if adapter is not None and issubclass(adapter, kind):
+            found.append((layer, adapter))
+    return found
 
-    Each call checks whether that is safe, and runs unfused if not. `explain` shows the outcome.
-    """
-    convert(model, keep_layout=keep_layout)
-    for module in model.modules():
-        if has_adapter(module) and not replaced_code(module):
-            home = importlib.import_module(
-                f"._fusion.{_ADAPTERS[type(module).__module__].module}", __package__
-            )
-            swap_class(module, getattr(home, type(module).__qualname__))
-        if isinstance(module, Fusable):
-            vars(module)[FUSED] = True
-    return model
+
+def adapter_for(layer: nn.Module) -> type[nn.Module] | None:
+    """Return our subclass of another library's batch norm, if there is one. Raise if it does not suit."""
+    cls = type(layer)
+    adapters = _ADAPTERS.get(cls.__module__)
+    is_listed = adapters is not None and cls.__qualname__ in adapters.classes
+    if is_listed or declared_layers.is_hugging_faces(cls):
+        if replaced := replaced_code(layer):
+            raise ValueError(f"{replaced} has been replaced")
+    elif not declared_layers.is_declared(cls):
+        return None
+    if adapters is None or not is_listed:
+        return declared_layers.subclass_for(layer)
+    return getattr(importlib.import_module(f"._fusion.{adapters.module}", __package__), cls.__qualname__)
 
 
 def revert(model: _Model) -> _Model:
@@ -78,12 +121,8 @@ def revert(model: _Model) -> _Model:
         if type(module).__module__.startswith(f"{__package__}.") and state.pop(CONVERTED, False):
             if isinstance(module, modules._KeepsLayout):
                 state.pop("keep_layout", None)
+            if isinstance(module, KeepsDtype):
+                state.pop("keep_dtype", None)
             state.pop(_fx.LEAF_MARK, None)
             set_class(module, type(module).__bases__[-1])  # Each of our classes names the stock one last.
     return model
-
-
-def has_adapter(module: nn.Module) -> bool:
-    """Whether this is another library's batch norm that `fuse` would swap."""
-    cls = type(module)
-    return cls.__module__ in _ADAPTERS and cls.__qualname__ in _ADAPTERS[cls.__module__].classes

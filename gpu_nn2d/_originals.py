@@ -15,6 +15,8 @@ def is_original(function: Any, name: str, package: str = "torch") -> bool:
     """Whether `package` defined this function under `name`. `functools.wraps` copies neither clue."""
     if type(function) is FunctionType:
         home = function.__globals__.get("__name__", "")
+        if home == "torch._jit_internal":  # `F.max_pool2d` is a closure that picks one of two functions.
+            return function.__name__ == name
         return function.__code__.co_name == name and f"{home}.".startswith(f"{package}.")
     return type(function) in (BuiltinFunctionType, MethodDescriptorType) and function.__name__ == name
 

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._backends.torch_ops import lrn as _torch_lrn
+from ._fusion.deferred import Deferred as _Deferred
 from ._fx import leaf_init as _leaf_init
+from ._keep_dtype import KeepsDtype as _KeepsDtype
 from ._norm_module import NormModule as _NormModule
 from ._opacus import KnownToOpacus as _KnownToOpacus
 from ._ops import lrn as _lrn
@@ -92,6 +94,19 @@ class _KeepsLayout(nn.Module):
         return ", ".join(filter(None, [stock, "keep_layout=True"])) if self.keep_layout else stock
 
 
+class _TakesKeepDtype(_KeepsDtype):
+    """For the layers whose stock form turns half input into float32 under autocast."""
+
+    def __init__(self, *args: Any, keep_dtype: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if keep_dtype:
+            self.keep_dtype = True
+
+    def extra_repr(self) -> str:
+        stock = super().extra_repr()
+        return ", ".join(filter(None, [stock, "keep_dtype=True"])) if self.keep_dtype else stock
+
+
 class CrossMapLRN2d(_KeepsLayout, nn.CrossMapLRN2d):
     """`nn.CrossMapLRN2d` with its true gradient; see `gpu_nn2d.functional.cross_map_lrn2d`."""
 
@@ -110,31 +125,39 @@ class CrossMapLRN2d(_KeepsLayout, nn.CrossMapLRN2d):
         return _torch_lrn.cross_map(input, self.size, float(self.alpha), float(self.beta), float(self.k))
 
 
-class LocalResponseNorm(nn.LocalResponseNorm):
-    """`nn.LocalResponseNorm` in one pass each way."""
+class LocalResponseNorm(_TakesKeepDtype, nn.LocalResponseNorm):
+    """`nn.LocalResponseNorm` in one pass each way. With `keep_dtype=True`, autocast does not widen half."""
+
+    def __init__(
+        self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, keep_dtype: bool = False
+    ) -> None:
+        super().__init__(size, alpha, beta, k, keep_dtype=keep_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             if not isinstance(self, LocalResponseNorm):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
-            return _lrn.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
-        return F.local_response_norm(input, self.size, float(self.alpha), float(self.beta), float(self.k))
+            return _lrn.local_response_norm(
+                input, self.size, self.alpha, self.beta, self.k, keep_dtype=self.keep_dtype
+            )
+        y = F.local_response_norm(input, self.size, float(self.alpha), float(self.beta), float(self.k))
+        return self._in_kept_dtype(y, input)
 
 
-class Softmax2d(_KeepsLayout, nn.Softmax2d):
-    """`nn.Softmax2d`. With `keep_layout=True`, channels_last input gives channels_last output."""
+class Softmax2d(_KeepsLayout, _TakesKeepDtype, nn.Softmax2d):
+    """`nn.Softmax2d`; see `gpu_nn2d.functional.softmax2d` for `keep_layout` and `keep_dtype`."""
 
-    def __init__(self, *, keep_layout: bool = False) -> None:
-        super().__init__(keep_layout=keep_layout)
+    def __init__(self, *, keep_layout: bool = False, keep_dtype: bool = False) -> None:
+        super().__init__(keep_layout=keep_layout, keep_dtype=keep_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             if not isinstance(self, Softmax2d):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
-            return _softmax.softmax2d(input, keep_layout=self.keep_layout)
+            return _softmax.softmax2d(input, keep_layout=self.keep_layout, keep_dtype=self.keep_dtype)
         if input.dim() not in (3, 4):
             raise ValueError(f"Softmax2d: expected input to be 3D or 4D, got {input.dim()}D instead")
-        return F.softmax(input, -3)
+        return self._in_kept_dtype(F.softmax(input, -3), input)
 
 
 class ReplicationPad2d(_KeepsLayout, nn.ReplicationPad2d):
@@ -158,5 +181,6 @@ class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
         if not torch.jit.is_scripting():
             if not isinstance(self, AdaptiveAvgPool2d):  # called by a wrapper, after `revert`
                 return type(self).forward(self, input)
-            return _pool.adaptive_avg_pool2d(input, self.output_size)
+            if not isinstance(input, _Deferred):  # A fused squeeze-excite module passes a stand-in.
+                return _pool.adaptive_avg_pool2d(input, self.output_size)
         return F.adaptive_avg_pool2d(input, self.output_size)

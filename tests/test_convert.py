@@ -49,7 +49,7 @@ def test_subclasses_and_other_layers_are_left_alone(change):
     class Mine(nn.BatchNorm2d):
         pass
 
-    model = nn.Sequential(Mine(2), nn.BatchNorm1d(2), nn.InstanceNorm2d(2), nn.LazyBatchNorm2d())
+    model = nn.Sequential(Mine(2), nn.InstanceNorm2d(2), nn.LazyBatchNorm2d())
     before = description(model)
     assert description(change(model)) == before
 

@@ -60,7 +60,7 @@ def test_the_table_and_its_summary():
         "layer  kind         shape    backend  fused  reason",
         f"0      BatchNorm2d  3x2x4x4  torch    relu   {on_cpu}",
         "2      BatchNorm2d  3x2x4x4  torch    -      "
-        f"nothing follows to fuse (its result goes to MaxPool2d); {on_cpu}",
+        f"nothing follows to fuse (the max_pool that follows cannot be fused there); {on_cpu}",
         f"4      BatchNorm2d  3x2x2x2  torch    -      missed tanh (its result goes to Tanh); {on_cpu}",
         "6      GroupNorm    3x2x2x2  stock    -      gpu_nn2d cannot convert this kind of norm",
         "7      Softmax2d    3x2x2x2  stock    -      convert has not been called on it",
@@ -106,8 +106,11 @@ def gated(self, x):
         (skips, ["nothing follows to fuse"]),
         (lambda self, x: F.relu(torch.cat([self.bn(x), x])), ["nothing follows to fuse"]),
         (lambda self, x: F.relu(self.bn(x) + self.bn2(x)), ["nothing follows to fuse", ""]),
-        (lambda self, x: F.mish(self.bn(x)), ["missed mish"]),
-        (lambda self, x: F.mish(self.bn(x) + x), ["missed mish"]),
+        (lambda self, x: F.elu(self.bn(x)), ["missed elu"]),
+        (lambda self, x: F.elu(self.bn(x) + x), ["missed elu"]),
+        (lambda self, x: F.max_pool2d(F.silu(self.bn(x)), 2), ["missed max_pool"]),
+        (lambda self, x: F.max_pool2d(self.bn(x).relu(), 3, 1), ["missed max_pool"]),
+        (lambda self, x: F.max_pool2d(self.bn(x), 2), ["nothing follows to fuse"]),
         (lambda self, x: F.relu(F.dropout(self.bn(x), 0.5) + x), ["missed add + relu"]),
         (gated, ["missed add + relu"]),
         (lambda self, x: self.bn(x) + 1, ["nothing follows to fuse"]),
@@ -132,21 +135,18 @@ def test_mobilenet_v4_misses_nothing():
 
 
 def test_norms_that_it_cannot_convert_are_listed():
-    detr = pytest.importorskip("transformers.models.detr.modeling_detr")
     ops = pytest.importorskip("torchvision").ops
     model = nn.Sequential(
-        detr.DetrFrozenBatchNorm2d(CHANNELS),
         ops.Conv2dNormActivation(CHANNELS, CHANNELS, norm_layer=nn.InstanceNorm2d),
         weight_norm(conv()),
         nn.Flatten(2),
-        nn.BatchNorm1d(CHANNELS),
+        nn.GroupNorm(2, CHANNELS),
         nn.LayerNorm(30),
     )
     rows = gpu_nn2d.explain(gpu_nn2d.fuse(model), torch.randn(SHAPE))
     assert [row.kind for row in rows] == [
-        "DetrFrozenBatchNorm2d",
         "InstanceNorm2d",
-        "BatchNorm1d",
+        "GroupNorm",
         "LayerNorm",
     ]
     assert {row[3:] for row in rows} == {("stock", (), "gpu_nn2d cannot convert this kind of norm")}

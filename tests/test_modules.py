@@ -15,6 +15,7 @@ from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import random
 
 KEEP_LAYOUT = ("CrossMapLRN2d", "ReplicationPad2d", "Softmax2d")
+KEEP_DTYPE = ("LocalResponseNorm", "Softmax2d")
 BATCH_NORM_OPTIONS = [
     {},
     {"eps": 1e-3, "momentum": None, "dtype": torch.float64},
@@ -34,6 +35,8 @@ def test_the_constructor_is_stocks(name):
     expected = [(p.name, p.kind, p.default) for p in stock.values() if p.name not in ("args", "kwargs")]
     if name in KEEP_LAYOUT:
         expected.append(("keep_layout", inspect.Parameter.KEYWORD_ONLY, False))
+    if name in KEEP_DTYPE:
+        expected.append(("keep_dtype", inspect.Parameter.KEYWORD_ONLY, False))
     assert [(p.name, p.kind, p.default) for p in ours.values()] == expected
 
 

@@ -31,7 +31,7 @@ class Choices:
     """What the first pass of a region did."""
 
     ran_torch_ops: bool = False
-    without_activation: set[int] = field(default_factory=set)  # ids of batch norms that fused none
+    steps: dict[int, int] = field(default_factory=dict)  # the fewest that each batch norm fused, by its id
 
 
 class Pass(NamedTuple):

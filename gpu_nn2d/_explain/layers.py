@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .. import modules
-from .._convert import has_adapter
+from .._convert import adapter_for
 from .._fusion.forward import Fusable
 from .._swap import replaced_code
 
@@ -44,10 +44,16 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def why_stock(layer: nn.Module) -> str:
-    if type(layer) in _STOCK or has_adapter(layer):
-        if replaced := replaced_code(layer):
-            return f"{replaced} has been replaced"
-        return f"{'fuse' if has_adapter(layer) else 'convert'} has not been called on it"
+    if type(layer) in _STOCK:
+        replaced = replaced_code(layer)
+        return f"{replaced} has been replaced" if replaced else "convert has not been called on it"
+    try:
+        if adapter_for(layer) is not None:
+            return "fuse has not been called on it"
+    except ValueError as error:
+        return str(error)
+    if "Frozen" in type(layer).__name__:
+        return "gpu_nn2d does not know this class; see declare_frozen_batch_norm"
     if isinstance(layer, _STOCK):
         return "gpu_nn2d has no layer for this exact class, which may compute something else"
     return "gpu_nn2d cannot convert this kind of norm"

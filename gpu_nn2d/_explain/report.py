@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# A batch norm that fused no activation has a verdict in its reason: from one of these to the first "; ".
+# A batch norm that fused no activation, or missed a step, has a verdict in its reason: from one of these to
+# the first "; ".
 NOTHING_FOLLOWS = "nothing follows to fuse"
 MISSED = "missed"
+COMPOSED = "ran as separate ops, for want of a kernel"
 
 _MAX_REASONS = 5
 
@@ -20,11 +22,11 @@ class Row(NamedTuple):
     shape: tuple[int, ...]  # of its input
     backend: str  # "triton", "cupy", "torch", or "stock" if the layer's own code ran
     fused: tuple[str, ...]  # such as ("add", "relu")
-    reason: str  # why no kernel ran or no activation was fused
+    reason: str  # why no kernel ran, or why no more was fused
 
     @property
     def missed(self) -> bool:
-        """Whether this is a batch norm of ours, and an add or an activation ran after it unfused."""
+        """Whether this is a batch norm of ours, and an op of a kind that it can fuse ran after it unfused."""
         return self.reason.startswith(MISSED)
 
 
@@ -95,3 +97,5 @@ def _losses(row: Row) -> Iterator[str]:
             yield about_fusion
     if row.backend == "torch" and about_backend:
         yield f"torch ops: {about_backend}"
+    elif about_backend.endswith(COMPOSED):
+        yield f"{row.backend}: {about_backend}"

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from .._backends import log
 from .._fusion.events import LEAVES_THE_MODEL, Event, cannot_follow, observers
 from .._fusion.forward import Fusable
+from .._fusion.steps import Role
 from .._originals import has_foreign_forward
 from .._swap import check_model
 from . import layers
 from .followers import Followers, Trail
-from .report import MISSED, NOTHING_FOLLOWS, Explanation, Row
+from .report import COMPOSED, MISSED, NOTHING_FOLLOWS, Explanation, Row
 from .snapshot import preserved
 
 _NO_KERNEL = "no kernel takes this input, or the call is transformed"
+_STAGES = Role.SQUEEZE_EXCITE, Role.SCALE, Role.MAX_POOL
 
 
 def explain(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Explanation:
@@ -68,13 +70,13 @@ class _Recorder:
         self._followers = followers
         self._thread = threading.get_ident()
         self._rows: list[Row] = []
-        # By row: what has followed a batch norm that fused no activation, and the look-ahead's reason.
-        self._unactivated: dict[int, tuple[Trail, str]] = {}
+        # By row: what has followed a batch norm that may have missed a step, and the look-ahead's reason.
+        self._unfinished: dict[int, tuple[Trail, str]] = {}
         self._reported: set[int] = set()  # the layers that have sent an event since they last started
 
     def rows(self) -> list[Row]:
         rows = self._rows.copy()
-        for index, (trail, reason) in self._unactivated.items():
+        for index, (trail, reason) in self._unfinished.items():
             if reason == cannot_follow(_call_model.__code__):
                 reason = LEAVES_THE_MODEL
             verdict = f"{MISSED} {' + '.join(trail.missed)}" if trail.missed else NOTHING_FOLLOWS
@@ -94,11 +96,23 @@ class _Recorder:
         if event.output is None:
             self._add(event.layer, event.input, "stock", (), event.reason)
             return
+        # `Followers` finds adds and activations, but only up to the first activation.
+        missed = []
+        if event.missed in _STAGES or (event.missed is Role.ADD and event.activation):
+            missed.append(event.missed.value)
         if event.activation is None:
-            self._unactivated[len(self._rows)] = self._followers.follow(event.output, has_added), event.reason
-        fused = tuple(filter(None, ["add" if has_added else None, event.activation]))
+            trail = self._followers.follow(event.output, has_added)
+            trail.missed += missed
+            self._unfinished[len(self._rows)] = trail, event.reason
+        elif missed:
+            self._unfinished[len(self._rows)] = Trail(order=0, has_added=True, missed=missed), event.reason
+
         backend, reason = (call.backend, call.reason) if call else ("torch", _NO_KERNEL)
-        self._add(event.layer, event.input, backend, fused, reason)
+        if event.backend is not None:
+            backend, reason = event.backend.name, event.backend.reason
+        if event.composed and backend != "torch":
+            reason = f"{' and '.join(event.composed)} {COMPOSED}"
+        self._add(event.layer, event.input, backend, event.fused, reason)
 
     def layer_starts(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
         if threading.get_ident() == self._thread:

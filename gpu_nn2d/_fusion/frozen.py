@@ -1,58 +1,56 @@
-"""What the frozen batch norms of torchvision and timm share."""
+"""What our subclasses of other libraries' frozen batch norms share."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends.choice import backend_for, record_torch_fallback, setting
-from .._backends.tracing import eager_signature, is_eager
+from .._backends.tracing import is_eager
+from .._keep_dtype import KeepsDtype
 from .._norm_arguments import Affine, Epilogue, Running
 from .._ops.batch_norm.checks import EVAL_ALLOWS_ZERO_EPS
-from .._ops.batch_norm.forward import apply_unfused, check
-from .._schedule import Signature
+from .._ops.batch_norm.forward import CheckedNorm
+from .._ops.batch_norm.frozen import check_frozen
+from .._schedule import Signature, signature_of
 from . import saved_tensors
 from .events import TRACED, report_stock
-from .forward import Fusable, PendingNorm
+from .forward import Fusable, run_or_defer
 
 
-class Frozen(Fusable):
+class Frozen(Fusable, KeepsDtype):
     """A batch norm that is always in eval mode, and whose weight and bias are buffers too."""
 
+    def _epsilon(self: Any) -> float:
+        return self.eps
+
     def _normalize(self, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
-        layer: Any = self
-        backend = backend_for(input, setting.name)
-        if backend.kernels is None:  # Unlike `F.batch_norm`, this formula does not save the input.
-            record_torch_fallback("batch_norm", backend.reason)
-            scale = layer.weight * (layer.running_var + layer.eps).rsqrt()
-            z = input * scale[:, None, None] + (layer.bias - layer.running_mean * scale)[:, None, None]
-            return apply_unfused(z, epilogue)
+        return saved_tensors.run_like_stock(self._check_arguments(input, signature_of(input)), epilogue)
 
-        # Stock saves only `scale`, so the model may overwrite the input, and DDP's next forward pass
-        # overwrites the buffers. What the kernels save must therefore be copies.
-        weight, bias = layer.weight, layer.bias
-        if input.requires_grad and torch.is_grad_enabled():
-            weight = weight.clone()
-            if epilogue.activation not in (None, "relu"):
-                input, bias = input.clone(), bias.clone()
-        signature, running = eager_signature(input), Running(layer.running_mean, layer.running_var)
-        assert signature is not None  # See `as_batch_norm_input`.
-        norm = check(input, signature, Affine(weight, bias), running, training=False, eps=layer.eps)
-        return saved_tensors.run_like_stock(norm, epilogue)
-
-    def _defer(self, input: Tensor, signature: Signature) -> PendingNorm:
-        backend_for(input, setting.name)  # It may raise. `as_batch_norm_input` has checked the rest.
-        return functools.partial(self._normalize, input)
+    def _check_arguments(self: Any, input: Tensor, signature: Signature) -> CheckedNorm:
+        affine, running = Affine(self.weight, self.bias), Running(self.running_mean, self.running_var)
+        return check_frozen(input, signature, affine, running, self._epsilon(), self.keep_dtype)
 
 
-def as_batch_norm_input(layer: Any, x: Tensor) -> Tensor | None:
-    """Return `x` in the dtype with which our batch norm matches the frozen layer, or None if it cannot."""
+class PlainFrozen(Frozen):
+    """For the layers whose `forward` is the batch norm and nothing more. A subclass sets `_stock_forward`."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if not isinstance(self, Frozen):  # called by a wrapper, after `revert`
+                return type(self).forward(self, x)
+            if is_batch_norm_call(self, x):
+                return run_or_defer(self, x)
+        return self._in_kept_dtype(self._stock_forward(x), x)  # type: ignore[operator]
+
+
+def is_batch_norm_call(layer: Any, x: Tensor) -> bool:
+    """Whether our batch norm gives what the frozen layer would. Stock's formula broadcasts, so takes more."""
     if not is_eager(x):
         report_stock(layer, x, TRACED)
-        return None
+        return False
     mean, var, weight, bias = layer.running_mean, layer.running_var, layer.weight, layer.bias
-    if x.dim() != 4 or x.shape[1:2] != mean.shape or torch.promote_types(x.dtype, mean.dtype) != mean.dtype:
+    eps = layer._epsilon()
+    if x.dim() != 4 or x.shape[1:2] != mean.shape or not x.is_floating_point():
         reason = "the input's shape or dtype does not suit a batch norm"
     elif not (mean.dtype is var.dtype is weight.dtype is bias.dtype):
         reason = "its buffers differ in dtype"
@@ -62,10 +60,9 @@ def as_batch_norm_input(layer: Any, x: Tensor) -> Tensor | None:
         reason = "its buffers are not on the input's device"
     elif mean.requires_grad or var.requires_grad:
         reason = "its statistics require a gradient"
-    elif layer.eps < 0 or (layer.eps == 0 and not EVAL_ALLOWS_ZERO_EPS):
-        reason = f"this torch's batch norm refuses eps={layer.eps}"
+    elif eps < 0 or (eps == 0 and not EVAL_ALLOWS_ZERO_EPS):
+        reason = f"this torch's batch norm refuses eps={eps}"
     else:
-        # Unlike a batch norm, these layers give float32 for half input.
-        return x if x.dtype is mean.dtype else x.to(mean.dtype)
+        return True
     report_stock(layer, x, reason)
-    return None
+    return False

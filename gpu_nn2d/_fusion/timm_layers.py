@@ -11,7 +11,7 @@ from .._ops.batch_norm.layers import BatchNormLayer, SyncBatchNormLayer
 from .adapters import stock_forward
 from .events import report_stock
 from .forward import Fusable, run_or_defer
-from .frozen import Frozen, as_batch_norm_input
+from .frozen import Frozen, is_batch_norm_call
 
 
 def _norm(layer: Fusable, x: Tensor) -> Tensor:
@@ -61,7 +61,6 @@ class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):
         if not torch.jit.is_scripting():
             if not isinstance(self, Frozen):  # called by a wrapper, after `revert`
                 return type(self).forward(self, x)
-            norm_input = as_batch_norm_input(self, x)
-            if norm_input is not None:
-                return self.act(self.drop(_norm(self, norm_input)))
-        return self._stock_forward(x)
+            if is_batch_norm_call(self, x):
+                return self.act(self.drop(_norm(self, x)))
+        return self._in_kept_dtype(self._stock_forward(x), x)

@@ -1,6 +1,7 @@
 """Memory layouts: which one a tensor has, and which one a result gets."""
 
 import functools
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -35,6 +36,18 @@ def layout_of_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch
 
 
 _cached_layout_of = functools.lru_cache(maxsize=1024)(layout_of_strides)
+
+
+def is_ordered_like(other: Tensor, x: Tensor) -> bool:
+    """Whether `other`'s axes lie in the order of x's layout, if perhaps with gaps, as those of a slice do."""
+    return _is_ordered(other.shape, other.stride(), layout_of(x))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_ordered(shape: tuple[int, ...], strides: tuple[int, ...], layout: torch.memory_format) -> bool:
+    outermost_first = range(len(shape)) if layout == NCHW else (0, *range(2, len(shape)), 1)
+    ordered = [strides[dim] for dim in outermost_first if shape[dim] > 1]
+    return all(outer > inner for outer, inner in pairwise([*ordered, 0]))
 
 
 def layout_for(channels_last: bool) -> torch.memory_format:

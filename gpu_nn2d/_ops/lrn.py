@@ -42,12 +42,22 @@ _calls: Cache[_PreparedCall] = Cache()
 
 
 def local_response_norm(
-    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+    input: Tensor,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 1.0,
+    *,
+    keep_dtype: bool = False,
 ) -> Tensor:
-    """Divide by `(k + alpha / size * sum(x**2)) ** beta`, summed over `size` neighbouring channels."""
+    """Divide by `(k + alpha / size * sum(x**2)) ** beta`, summed over `size` neighbouring channels.
+
+    Under CUDA's autocast the result is float32, as stock's is, unless `keep_dtype` asks for the input's.
+    """
     _check(input, size, alpha, beta, k)
     if isinstance(input, torch.fx.Proxy) or not input.is_floating_point() or _has_tensor(alpha, beta, k):
-        return F.local_response_norm(input, size, alpha, beta, k)
+        y = F.local_response_norm(input, size, alpha, beta, k)
+        return y.to(input.dtype) if keep_dtype else y
     if input.dim() < 3:
         raise ValueError(f"Expected 3D or higher dimensionality input (got {input.dim()} dimensions)")
     window = _window(
@@ -59,7 +69,7 @@ def local_response_norm(
         beta=beta,
         k=k,
     )
-    return _run(input, window, keep_layout=True, autocasts=True)
+    return _run(input, window, keep_layout=True, autocasts=not keep_dtype)
 
 
 def cross_map_lrn2d(

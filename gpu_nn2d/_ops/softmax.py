@@ -37,14 +37,15 @@ class _PreparedCall(NamedTuple):
 _calls: Cache[_PreparedCall] = Cache()
 
 
-def softmax2d(input: Tensor, *, keep_layout: bool = False) -> Tensor:
+def softmax2d(input: Tensor, *, keep_layout: bool = False, keep_dtype: bool = False) -> Tensor:
     """Softmax over the channels of a `[C, H, W]` or `[N, C, H, W]` tensor.
 
-    The result is NCHW, as stock's is, unless `keep_layout` asks for the input's layout.
+    The result is NCHW, as stock's is, unless `keep_layout` asks for the input's layout. Under CUDA's autocast
+    it is float32, as stock's is, unless `keep_dtype` asks for the input's dtype.
     """
     signature = eager_signature(input)
     if signature:
-        dtype = autocast_dtype(input) if is_any_autocast_enabled() else None
+        dtype = autocast_dtype(input) if is_any_autocast_enabled() and not keep_dtype else None
         key = signature, dtype, not keep_layout, setting.name
         call = _calls.get(key) or _calls.add(key, _prepare(input, dtype or input.dtype, keep_layout))
         record("softmax", call.context.backend)
@@ -53,9 +54,11 @@ def softmax2d(input: Tensor, *, keep_layout: bool = False) -> Tensor:
     else:
         check_tensor(input, "input")
         if isinstance(input, torch.fx.Proxy):
-            return F.softmax(input, -3)
+            return F.softmax(input, -3, dtype=input.dtype if keep_dtype else None)
         _check_rank(input)
-    y = F.softmax(input, -3)
+    y = F.softmax(
+        input, -3, dtype=input.dtype if keep_dtype else None
+    )  # Autocast leaves a given dtype alone.
     return to_layout(y, layout_of(input)) if keep_layout else y
 
 

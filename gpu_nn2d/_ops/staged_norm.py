@@ -97,6 +97,10 @@ class StagedNorm:
         return F.max_pool2d(z, window.size, stride=2, padding=window.padding, ceil_mode=window.ceil_mode)
 
 
+def has_stage_kernels(norm: CheckedNorm) -> bool:
+    return norm.prepared.backend.name == "triton"
+
+
 def split_at_gate(epilogue: Epilogue[Tensor]) -> tuple[Epilogue[Tensor], Epilogue[Tensor]]:
     """Return the part of an epilogue that comes before a squeeze-excite gate, and the part after it."""
     if not epilogue.activation_first:

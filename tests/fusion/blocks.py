@@ -29,6 +29,7 @@ def block(forward):
             self.relu, self.empty, self.drop = nn.ReLU(inplace=True), nn.Sequential(), nn.Dropout(0.0)
             self.layers = nn.ModuleList([conv(), nn.BatchNorm2d(CHANNELS), nn.Identity(), nn.GELU()])
             self.named = nn.ModuleDict({"norm": nn.BatchNorm2d(CHANNELS), "act": nn.ReLU6()})
+            self.prelu, self.pool = nn.PReLU(CHANNELS), nn.MaxPool2d(3, 2, 1)
             self.seen, self.calls, self.option = [], 0, None
 
         def helper(self, x):
@@ -89,9 +90,102 @@ def two_adds(self, x):
     return F.relu(self.bn(x) + x + x)
 
 
-@fuses("relu")
+@fuses("relu+add")
 def add_after_activation(self, x):
     return torch.relu(self.bn(x)) + x
+
+
+@fuses("mish+add")
+def in_place_add_after_activation(self, x):
+    out = F.mish(self.bn(x), inplace=True)
+    out += x
+    return out
+
+
+@fuses("silu+add")
+def slice_added_on_the_left(self, x):
+    _, half = torch.cat([x, x.sin()], 1).chunk(2, 1)
+    return half + F.silu(self.bn(x))
+
+
+@fuses("silu")
+def transpose_added_on_the_left(self, x):
+    other = x.transpose(2, 3).contiguous().transpose(2, 3)
+    return other + F.silu(self.bn(x))
+
+
+@fuses("silu+add")
+def activation_on_both_sides_of_the_add(self, x):
+    return F.relu(F.silu(self.bn(x)) + x)
+
+
+@fuses("relu")
+def activated_result_used_after_the_add(self, x):
+    out = self.relu(self.bn(x))
+    return (out + x) * out
+
+
+@fuses("silu")
+def alias_used_after_an_add_that_comes_last(self, x):
+    out = F.silu(self.bn(x))
+    alias = out
+    out += x
+    return alias
+
+
+@fuses("silu", "gelu+add")
+def two_activated_branches_in_place(self, x):
+    out = F.silu(self.bn(x))
+    out += F.gelu(self.bn2(x))
+    return out
+
+
+@fuses("add+prelu")
+def prelu_of_the_sum(self, x):
+    return self.prelu(self.bn(x) + x)
+
+
+@fuses("prelu+add")
+def prelu_as_a_function(self, x):
+    return F.prelu(self.bn(x), self.prelu.weight) + x
+
+
+@fuses("")
+def prelu_with_a_strided_weight(self, x):
+    weight = self.prelu.weight.repeat(2)[::2]
+    return F.prelu(self.bn(x), weight)
+
+
+@fuses("relu+max_pool")
+def stem(self, x):
+    out = self.relu(self.bn(x))
+    return self.pool(out)
+
+
+@fuses("relu+max_pool")
+def stem_as_functions(self, x):
+    return F.max_pool2d(F.relu_(self.bn(x)), kernel_size=(2, 2), ceil_mode=True)
+
+
+@fuses("relu")
+def skip_connection_beside_the_pool(self, x):
+    out = self.relu(self.bn(x))
+    return self.pool(out) * out.mean()
+
+
+@fuses("relu")
+def pool_with_indices(self, x):
+    return F.max_pool2d(self.relu(self.bn(x)), 2, return_indices=True)[0]
+
+
+@fuses("relu")
+def dilated_pool(self, x):
+    return F.max_pool2d(self.relu(self.bn(x)), 2, dilation=2)
+
+
+@fuses("add+relu")
+def pool_after_an_add(self, x):
+    return self.pool(self.relu(self.bn(x) + x))
 
 
 @fuses("add+relu")

@@ -2,7 +2,6 @@ import pytest
 
 from gpu_nn2d._fusion import forward
 from gpu_nn2d._fusion.lookahead import decision
-from gpu_nn2d._fusion.lookahead.facts import Facts
 
 
 @pytest.fixture(autouse=True)
@@ -11,10 +10,10 @@ def remembered(monkeypatch):
     found = []
 
     def decide(module, frame):
-        earlier = decision._remembered.get(id(module), ())
+        earlier = decision._remembered.get((id(module), module.training), ())
         decided = decision.decide(module, frame)
         assert not decided.reason.startswith(decision.FAILED)
-        assert decided == decision.look_ahead(frame, Facts(frame))
+        assert decided == decision.look_ahead(frame)[0]
         found.append(any(decided is old for _, old in earlier))
         return decided
 

@@ -66,13 +66,13 @@ def test_a_function_with_a_breakpoint_is_not_fused(monkeypatch):
     torch.testing.assert_close(seen[1], seen[0])
 
 
-def inspect_lines(model, x, look):
-    """Call `look(variables)` before each line, from a tracer that is no known debugger."""
+def inspect_lines(model, x, look, of=None):
+    """Call `look(variables)` before each line of `forward`, from a tracer that is no known debugger."""
 
     def trace(frame, event, argument):
         if event == "line":
             look(dict(frame.f_locals))
-        return trace if frame.f_code is model.forward.__code__ else None
+        return trace if frame.f_code is (of or model).forward.__code__ else None
 
     previous = sys.gettrace()
     sys.settrace(trace)

@@ -44,35 +44,71 @@ def on_meta(build, *args, **options):
 
 
 # Counted from each architecture. A block's add is one site, though two batch norms may feed it.
-RESNET_50 = {"relu": 33, "add+relu": 16, "": 4}
-EFFICIENTNET = {"silu": 33, "add": 9, "": 7}
-MOBILENET_V3 = {"relu": 11, "hardswish": 20, "add": 10, "": 5}
+RESNET_50 = {"relu+max_pool": 1, "relu": 32, "add+relu": 16, "": 4}
+REGNET = {"relu": 17, "relu+squeeze_excite": 16, "add+relu": 16, "": 4}
+EFFICIENTNET = {"silu": 17, "silu+squeeze_excite": 16, "add": 9, "": 7}
+MOBILENET_V3 = {
+    **{"relu": 8, "relu+squeeze_excite": 3, "hardswish": 15, "hardswish+squeeze_excite": 5},
+    **{"add": 10, "": 5},
+}
 SITES = {
     "resnet50": (lambda: on_meta(torchvision_model, "resnet50"), RESNET_50),
     "frozen resnet50": (lambda: on_meta(torchvision_model, "resnet50", norm_layer=frozen()), RESNET_50),
-    "regnet": (lambda: torchvision_model("regnet_y_400mf").to("meta"), RESNET_50),
-    "densenet": (lambda: on_meta(torchvision_model, "densenet121"), {"relu": 121}),
-    "vgg": (lambda: on_meta(torchvision_model, "vgg16_bn"), {"relu": 13}),
+    "regnet": (lambda: torchvision_model("regnet_y_400mf").to("meta"), REGNET),
+    "densenet": (lambda: on_meta(torchvision_model, "densenet121"), {"relu+max_pool": 1, "relu": 120}),
+    "vgg": (lambda: on_meta(torchvision_model, "vgg16_bn"), {"relu": 8, "relu+max_pool": 5}),
     "mobilenet_v2": (lambda: on_meta(torchvision_model, "mobilenet_v2"), {"relu6": 35, "add": 10, "": 7}),
     "mobilenet_v3": (lambda: on_meta(torchvision_model, "mobilenet_v3_large"), MOBILENET_V3),
     "efficientnet": (lambda: on_meta(torchvision_model, "efficientnet_b0"), EFFICIENTNET),
     "deeplabv3": (
         lambda: on_meta(torchvision_model, "deeplabv3_resnet50", weights_backbone=None),
-        {**RESNET_50, "relu": 40},
+        {**RESNET_50, "relu": 39},
     ),
     "timm resnet50": (lambda: on_meta(timm_model, "resnet50"), RESNET_50),
-    "timm regnet": (lambda: on_meta(timm_model, "regnety_004"), RESNET_50),
+    "timm features": (
+        lambda: on_meta(timm_model, "resnet50", features_only=True, out_indices=(1, 2, 3, 4)),
+        RESNET_50,
+    ),
+    "timm regnet": (lambda: on_meta(timm_model, "regnety_004"), REGNET),
     "timm efficientnet": (lambda: on_meta(timm_model, "efficientnet_b0"), EFFICIENTNET),
     "timm mobilenet_v3": (lambda: on_meta(timm_model, "mobilenetv3_large_100"), MOBILENET_V3),
     "timm resnetv2": (lambda: on_meta(timm_model, "resnetv2_50"), {"relu": 49}),
+    "timm cspdarknet": (
+        lambda: on_meta(timm_model, "cspdarknet53"),
+        {"leaky_relu": 44, "leaky_relu+add": 23},
+    ),
     "hugging face resnet": (lambda: on_meta(hugging_face_resnet), RESNET_50),
+}
+# The first block drops nothing. In the other three that have a shortcut, its batch norm takes the add.
+TRAINING_SITES = {
+    "efficientnet": (
+        lambda: on_meta(torchvision_model, "efficientnet_b0"),
+        {"silu": 17, "silu+squeeze_excite": 16, "scale+add": 9, "": 7},
+    ),
+    "timm resnet50": (
+        lambda: on_meta(timm_model, "resnet50", drop_path_rate=0.05),
+        {"relu+max_pool": 1, "relu": 32, "scale+add+relu": 12, "add+relu": 4, "scale": 3, "": 1},
+    ),
+    "timm seresnet50": (
+        lambda: on_meta(timm_model, "seresnet50", drop_path_rate=0.05),
+        {
+            **{"relu+max_pool": 1, "relu": 32, "squeeze_excite+scale+add+relu": 12},
+            **{"add+relu": 4, "squeeze_excite+scale": 3, "squeeze_excite": 1},
+        },
+    ),
+    "timm resnet with prelu": (
+        lambda: on_meta(timm_model, "resnet10t", act_layer="prelu"),
+        {"prelu": 7, "add+prelu": 4, "": 3},
+    ),
 }
 
 
-@pytest.mark.parametrize("name", SITES)
-def test_every_site_fuses(name):
-    build, expected = SITES[name]
-    model = gpu_nn2d.fuse(build()).eval()
+@pytest.mark.parametrize(
+    ("name", "training"), [*((name, False) for name in SITES), *((name, True) for name in TRAINING_SITES)]
+)
+def test_every_site_fuses(name, training):
+    build, expected = (TRAINING_SITES if training else SITES)[name]
+    model = gpu_nn2d.fuse(build()).train(training)
     assert collections.Counter(fusions(model, torch.empty(2, 3, 32, 32, device="meta"))) == expected
 
 

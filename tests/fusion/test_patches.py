@@ -190,7 +190,7 @@ def test_a_reverted_layer_drops_no_epilogue_in_silence(stock, epilogue):
     layer = gpu_nn2d.convert(stock(CHANNELS))
     our_forward = layer.forward
     gpu_nn2d.revert(layer)
-    with pytest.raises(TypeError, match="takes no residual or activation"):
+    with pytest.raises(TypeError, match="takes only an input"):
         our_forward(batch(dtype=torch.float32, device="cpu"), **epilogue)
 
 

@@ -16,6 +16,8 @@ NORMS = ["self.bn({v})", "self.bn2({v})", "self.tail({v})", "self.helper({v})", 
 EXPRESSIONS = [
     *["{v}", "{norm}", "{e} + {e}"] * 4,
     *["self.relu({e})", "F.silu({e})", "{e}.relu_()", "self.skip({e})", "torch.add({e}, {e})"],
+    *["self.drop({e})", "self.se({e})", "self.prelu({e})", "F.mish({e})"],
+    *["self.drop(self.se({norm}))", "self.se(self.relu({norm}))", "self.grow(self.pool(self.relu({e})))"],
     *[
         "{e} * 0.5",
         "({e} if self.flag else {e})",
@@ -26,6 +28,7 @@ EXPRESSIONS = [
 ]
 STATEMENTS = [
     *["{v} = {e}", "{v} = {norm}", "{v} += {e}", "{v} = self.relu({v})"] * 3,
+    *["{v} = self.drop({v})", "{v} = self.se({v})"],
     *["{v}.add_({e})", "self.relu({v})", "{v}.mul_(0.5)", "{v} = {v} = {e}", "{v}, {v} = {e}, {e}"],
     *["self.kept.append({v})", "self.flag = not self.flag", "if self.flag: return {e}"],
 ]
@@ -48,6 +51,9 @@ class Base(nn.Module):
         self.relu, self.skip = nn.ReLU(inplace=True), nn.Identity()
         self.tail = nn.Sequential(nn.Identity(), nn.BatchNorm2d(2, eps=2.0))
         self.layers = nn.Sequential(nn.BatchNorm2d(2), nn.LeakyReLU(0.5), nn.BatchNorm2d(2, eps=3.0))
+        ops = pytest.importorskip("torchvision").ops
+        self.drop, self.se = ops.StochasticDepth(0.3, "row"), ops.SqueezeExcitation(2, 2)
+        self.prelu, self.pool, self.grow = nn.PReLU(2), nn.MaxPool2d(2), nn.Upsample(scale_factor=2)
         self.flag, self.none, self.kept = False, None, []
 
     def helper(self, x):
@@ -96,6 +102,7 @@ def check(seed):
     for model in (stock, fused):
         for model.flag in (False, False, True, True):  # the second time, with remembered decisions
             changed = inputs.clone()
+            torch.manual_seed(seed)
             output = model(*changed.unbind())
             results.append([output, changed, *model.kept, *model.buffers()])
     for expected, actual in zip(chain(*results[:4]), chain(*results[4:]), strict=True):
@@ -108,4 +115,5 @@ def check(seed):
 def test_random_blocks():
     with gpu_nn2d.use_backend("torch"), torch.no_grad():
         fused = [steps for seed in range(300) for steps in check(seed)]
-    assert {"", "add", "relu", "silu", "leaky_relu", "add+relu", "add+silu"} <= set(fused)
+    assert {"", "add", "relu", "silu", "leaky_relu", "add+relu", "relu+add", "prelu", "mish"} <= set(fused)
+    assert {"relu+max_pool", "scale", "relu+squeeze_excite+add", "squeeze_excite+scale+add"} <= set(fused)

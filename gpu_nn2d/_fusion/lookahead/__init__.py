@@ -15,6 +15,6 @@ docs/architecture.md works through an example.
     bytecode.py       translates each Python version's bytecode into one small instruction set
 """
 
-from .decision import Decision, decide
+from .decision import decide
 
-__all__ = ["Decision", "decide"]
+__all__ = ["decide"]

@@ -89,11 +89,19 @@ class FunctionAnalysis:
         if self.instructions[head].op is not Op.FOR_ITER:
             return
         body = self.instructions[head + 1 : self.instructions[head].target]
-        count = body.pop(0).argument if body[0].op is Op.UNPACK else 1  # of the loop's variables
-        variables = tuple(store.argument for store in body[:count] if store.op is Op.STORE)
-        assigned = {later.argument for later in body[count:] if later.op in (Op.STORE, Op.TOUCH_LOCAL)}
+        variables: tuple[str, ...] = ()
+        count = 1  # of the loop's variables. `for i, (name, layer) in ...` unpacks twice, and has three.
+        while len(variables) < count:
+            op, argument, _, _ = body.pop(0)
+            if op is Op.UNPACK:
+                count += argument - 1
+            elif op is Op.STORE:
+                variables += (argument,)
+            else:
+                return
+        assigned = {later.argument for later in body if later.op in (Op.STORE, Op.TOUCH_LOCAL)}
         if (
-            len(variables) == count
+            variables
             and assigned.isdisjoint(variables)
             and _is_independent_of(iterable, assigned.union(variables))
         ):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..._torch_private import MODULE_CALL, MODULE_CALL_IMPL
 from ..events import LEAVES_THE_MODEL, cannot_follow
+from ..steps import Role
 from .analysis import CallSite, FunctionAnalysis, analysis_of
 from .facts import Facts
 from .scope import Scope
@@ -14,10 +15,18 @@ _HOOK_RUNNERS = [constant for constant in MODULE_CALL_IMPL.__code__.co_consts if
 
 
 class Stop(Exception):
-    """The normal end of every look-ahead that finds no activation. An add that it has found still counts.
+    """The normal end of a look-ahead that could have fused more. The steps that it has found still count.
 
     The message says why it could go no further, and `explain` shows it.
     """
+
+
+class Intercepted(Stop):
+    """A hook or a patch is in the way, which may be gone at the next call."""
+
+    def __init__(self, message: str, blocked: Role | None = None) -> None:
+        super().__init__(message)
+        self.blocked = blocked  # the step that it keeps from being fused, if that is known
 
 
 class Caller(NamedTuple):
@@ -48,7 +57,7 @@ def find_caller(frame: FrameType, facts: Facts) -> Caller:
     site = function.call_sites.get(caller.f_lasti)
     if site is None:  # as for any call with `*args`, which is how the hook runners call `forward`
         if caller.f_code in _HOOK_RUNNERS:
-            raise Stop("a hook is set on it, or on a module that returns its result")
+            raise Intercepted("a hook is set on it, or on a module that returns its result")
         raise Stop(cannot_follow(caller.f_code))
 
     # C code has no frame. In `list(map(bn, xs))` the frame above the batch norm waits on `list`, and will

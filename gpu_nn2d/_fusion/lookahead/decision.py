@@ -1,33 +1,20 @@
-"""Decides whether a batch norm may wait for an add or an activation, and remembers its decisions."""
+"""Decides which of the next ops a batch norm may wait for, and remembers its decisions."""
 
 from types import FrameType
-from typing import NamedTuple
 
 from torch import nn
 
 from ..._ops.prepared import Cache
+from ..steps import Decision, Role, is_complete
 from . import bytecode
-from .callers import Stop, find_caller
+from .callers import Intercepted, Stop, find_caller
 from .facts import Facts
 from .interpreter import Findings, Interpreter
 
 FAILED = "the look-ahead failed"
 _MAX_DECISIONS = 8  # per layer. A detector's head, for one, is called once for each level of a pyramid.
 
-
-class Decision(NamedTuple):
-    """What is certain to be done next with a batch norm's result, while nothing else reads that result."""
-
-    # An add comes next, and the batch norm may wait for it even if no activation follows.
-    can_fuse_add: bool = False
-    # An activation comes next, or an add and then an activation. The batch norm may wait for both.
-    activates: bool = False
-    # Other calls come next, and then `result += shortcut`. The batch norm has to run now.
-    awaits_shortcut: bool = False
-    reason: str = ""  # why `activates` is False
-
-
-# By the layer's id. The id only narrows the search: the facts alone say whether a decision applies.
+# By the layer's id and mode. The id only narrows the search: the facts alone say whether a decision is safe.
 _remembered: Cache[list[tuple[Facts, Decision]]] = Cache()
 
 
@@ -35,7 +22,8 @@ def decide(layer: nn.Module, frame: FrameType) -> Decision:
     """Return what will happen to the result of `layer`, which `frame` is about to return."""
     if not bytecode.IS_SUPPORTED:
         return Decision(reason="fusion does not know the bytecode of this Python")
-    earlier = _remembered.get(id(layer), ())
+    key = id(layer), layer.training
+    earlier = _remembered.get(key, ())
     for facts, decision in earlier:
         try:
             if facts.still_hold(frame):
@@ -43,24 +31,35 @@ def decide(layer: nn.Module, frame: FrameType) -> Decision:
         except Exception:  # Something that was read has changed so much that it cannot be read again.
             continue
 
-    facts = Facts(frame)
     try:
-        decision = look_ahead(frame, facts)
+        decision, facts = look_ahead(frame)
     except Exception as error:  # Nothing has run yet, so the model can always go on unfused.
         return Decision(reason=f"{FAILED} with {type(error).__name__}")
     if facts.can_be_rechecked:
-        _remembered.add(id(layer), [(facts, decision), *earlier][:_MAX_DECISIONS])
+        _remembered.add(key, [(facts, decision), *earlier][:_MAX_DECISIONS])
     return decision
 
 
-def look_ahead(frame: FrameType, facts: Facts) -> Decision:
+def look_ahead(frame: FrameType) -> tuple[Decision, Facts]:
     """Follow the value that `frame` returns, up through as many callers as return it in turn."""
-    findings, reason = Findings(), ""
+    findings, facts = Findings(), Facts(frame)
     try:
-        while not findings.activates:
+        while not is_complete(findings.steps):
             caller = find_caller(frame, facts)
             Interpreter(caller, findings).run()
             frame = caller.frame
+        return Decision(findings.steps[: findings.safe_count]), facts
     except Stop as stop:  # What was found before it still counts.
-        reason = str(stop)
-    return Decision(findings.can_fuse_add, findings.activates, findings.awaits_shortcut, reason)
+        steps, reason = findings.steps[: findings.safe_count], str(stop)
+        blocked = stop.blocked if isinstance(stop, Intercepted) else None
+        may_pass = isinstance(stop, Intercepted) and facts.can_be_rechecked
+
+    if Role.ACTIVATION not in steps:
+        return Decision(steps, findings.awaits_shortcut, reason, blocked), facts
+    # Most activations are followed by a convolution, often in another frame. Checking that again at each call
+    # would cost host time, and could only show that there is more to fuse, never less. So those facts are
+    # dropped, unless a hook ended the look-ahead.
+    if not (may_pass or findings.awaits_shortcut):
+        assert findings.facts is not None
+        facts = findings.facts
+    return Decision(steps, findings.awaits_shortcut, reason if blocked else "", blocked), facts

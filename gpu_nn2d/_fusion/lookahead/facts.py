@@ -21,6 +21,7 @@ An id may be reused once its object is freed. So facts keep the scalars that the
 weak reference to every other object whose id they store. When one of those dies, the facts no longer hold.
 """
 
+import copy
 import sys
 import weakref
 from collections.abc import Callable
@@ -63,6 +64,15 @@ class Facts:
         self._kept_alive: list[Any] = []
         self._weak_references: dict[int, Any] = {}
         self._dead_references: list[Any] = []
+
+    def copy(self) -> "Facts":
+        """Return the facts so far, which later reads will not change."""
+        other = copy.copy(self)
+        other._frames = [
+            (code, at, [*variables], [*globals]) for code, at, variables, globals in self._frames
+        ]
+        other._reads = self._reads.copy()
+        return other
 
     def caller_of(self, frame: FrameType) -> FrameType | None:
         """Return `frame.f_back`. The variables and globals that are recorded next belong to that frame."""

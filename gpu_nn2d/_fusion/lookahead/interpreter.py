@@ -11,6 +11,7 @@ table of patterns, never made. Anything else raises `Stop`. For `out = self.bn(x
     ATTRIBUTE relu          ReLU()
     LOAD_LOCAL out          ReLU(), RESULT
     CALL                    an activation takes RESULT, and `out` is never read again: the two can be fused
+    RETURN                  the activation's result is now RESULT, and the look-ahead goes on in the caller
 """
 
 import operator
@@ -20,15 +21,16 @@ from typing import Any
 
 from ..._backends.tracing import ORDINARY_TYPES
 from ..deferred import AwaitingShortcut
-from ..patterns import IN_PLACE_FUNCTIONS, TENSOR_METHODS, Role
+from ..patterns import IN_PLACE_FUNCTIONS, TENSOR_METHODS
+from ..steps import Role, Steps, can_fuse, is_complete
 from . import peek
 from .bytecode import Instruction, Op
 from .callees import OtherCode, role_of
-from .callers import Caller, Stop
-from .facts import UNKNOWN
+from .callers import Caller, Intercepted, Stop
+from .facts import UNKNOWN, Facts
 from .shortcut import only_use_is_iadd
 
-RESULT: Any = object()  # the batch norm's result or, once an add has been passed, the sum
+RESULT: Any = object()  # the batch norm's result, or that of the last step so far
 
 _MAX_JUMPS = 64  # This ends the look-ahead in a `while True: pass`.
 
@@ -50,14 +52,14 @@ def _refers_to_result(value: Any) -> bool:
 
 @dataclass
 class Findings:
-    """What the frames so far do with the result. `Decision` describes the first three fields."""
+    """What the frames so far do with the result."""
 
-    can_fuse_add: bool = False
-    activates: bool = False
-    awaits_shortcut: bool = False
-    # Whether an add has been stepped over. In `out.add_(skip); relu(out)` that is so without `can_fuse_add`,
-    # because `out` is read after the add. Such an add is fused only along with its activation.
-    saw_add: bool = False
+    steps: Steps = ()
+    # How many of them may be fused. It is one short after the add of `out.add_(skip); relu(out)`, because
+    # `out` is read again. Such an add is fused only along with its activation.
+    safe_count: int = 0
+    awaits_shortcut: bool = False  # as in `Decision`
+    facts: Facts | None = None  # as they were after the last safe step
 
 
 class Interpreter:
@@ -66,7 +68,7 @@ class Interpreter:
         self._position = caller.site.resume_at  # the index of the next instruction
         # Only the top of the stack is known. Popping more than that gives UNKNOWN.
         self._stack = [*map(caller.scope.evaluate, caller.site.stack_below), RESULT]
-        # A deferred batch norm runs, and may raise, at the add or the activation. So the `try` block around
+        # A deferred batch norm runs, and may raise, at any of its steps. So the `try` block around
         # those must be the one around the batch norm's own call.
         self._handler = caller.function.instructions[self._position - 1].handler
         self._loop_items: dict[int, list[Any]] = {}  # what each loop has yet to yield, by its FOR_ITER
@@ -74,7 +76,7 @@ class Interpreter:
         self._finished = False
 
     def run(self) -> None:
-        """Run until the frame applies an activation to the result, or returns it. Else raise `Stop`."""
+        """Run until no more can be fused, or until the frame returns the result. Else raise `Stop`."""
         while not self._finished:
             instruction = self._function.instructions[self._position]
             self._position += 1
@@ -205,19 +207,27 @@ class Interpreter:
         is_first = len(operands) > keywords and operands[0] is RESULT
         if role is Role.PASS_THROUGH and len(operands) == 1 and not keywords:
             self._stack.append(operands[0])
-        elif role is Role.ADD and uses == 1 and len(operands) == 2 and not keywords:
+        elif not uses:
+            if instruction.op is Op.CALL and Role.ADD not in self._findings.steps:
+                self._findings.awaits_shortcut = self._shortcut_follows()
+            is_other = type(role) is OtherCode
+            raise Stop(f"{role.description} runs before its result is used" if is_other else _OTHER_CODE)
+        elif type(role) is OtherCode:
+            message = f"its result goes to {role.description}"
+            if role.blocked is None:
+                raise Stop(message)
+            raise Intercepted(
+                message, role.blocked if can_fuse((*self._findings.steps, role.blocked)) else None
+            )
+        elif uses > 1:
+            raise Stop(_USED_AGAIN)
+        elif role is Role.ADD and len(operands) == 2 and not keywords:
             left, right = operands
             self._follow_add(instruction, left, right, in_place)
-        elif role is Role.ACTIVATION and uses == 1 and is_first:
-            self._follow_activation(instruction)
-        elif type(role) is not OtherCode:  # It is in the table, but is not called as a pattern needs.
-            raise Stop(_USED_AGAIN if uses > 1 else _OTHER_CODE)
-        elif uses:
-            raise Stop(f"its result goes to {role.description}")
-        else:
-            if instruction.op is Op.CALL and not self._findings.saw_add:
-                self._findings.awaits_shortcut = self._shortcut_follows()
-            raise Stop(f"{role.description} runs before its result is used")
+        elif role not in (Role.ADD, Role.PASS_THROUGH) and is_first:
+            self._take_step(instruction, role)
+        else:  # It is in the table, but is not called as a pattern needs.
+            raise Stop(_OTHER_CODE)
 
     def _follow_add(self, instruction: Instruction, left: Any, right: Any, in_place: bool) -> None:
         if left is not RESULT and right is not RESULT:  # The operand is a method, as in `x + out.relu`.
@@ -231,26 +241,27 @@ class Interpreter:
         elif left is not RESULT and in_place:
             raise Stop("its result is added into another tensor, in place")
         # An UNKNOWN operand is allowed. The stand-in checks the real one, and runs unfused if it has to.
-        self._check_handler(instruction)
-        if self._findings.saw_add:
-            raise Stop("a second add follows")
+        self._take_step(instruction, Role.ADD, in_place)
+
+    def _take_step(self, instruction: Instruction, role: Role, in_place_add: bool = False) -> None:
+        """Add an op whose operands have been popped to the findings, and push its result."""
+        findings = self._findings
+        if instruction.handler != self._handler:
+            raise Stop(_OTHER_HANDLER)
+        if role in findings.steps:
+            raise Stop(f"a second {role.value} follows")
+        if not can_fuse((*findings.steps, role)):
+            raise Stop(f"the {role.value} that follows cannot be fused there")
         # After `out += skip`, every other reference to `out` sees the sum. So those may live on until the
         # activation. After `out + skip` they would need the batch norm's own result.
         used_again = self._is_used_again()
-        if used_again and not in_place:
+        if used_again and not in_place_add:
             raise Stop(_USED_AGAIN)
-        self._findings.saw_add, self._findings.can_fuse_add = True, not used_again
+        findings.steps += (role,)
+        if not used_again:
+            findings.safe_count, findings.facts = len(findings.steps), self._scope.facts.copy()
+        self._finished = is_complete(findings.steps)
         self._stack.append(RESULT)
-
-    def _follow_activation(self, instruction: Instruction) -> None:
-        self._check_handler(instruction)
-        if self._is_used_again():
-            raise Stop(_USED_AGAIN)
-        self._findings.activates = self._finished = True
-
-    def _check_handler(self, instruction: Instruction) -> None:
-        if instruction.handler != self._handler:
-            raise Stop(_OTHER_HANDLER)
 
     def _result_variables(self) -> set[str]:
         return {name for name, value in self._scope.assigned.items() if value is RESULT}

@@ -75,26 +75,36 @@ class Scope:
         """Return the list of items that a running loop has yet to yield.
 
         The loop's iterator is on the stack, out of sight. So its position is found by searching the container
-        for the loop variable's current value, which has to occur exactly once. Three forms are known:
-        `for layer in layers`, `for i, layer in enumerate(layers)` and `for name, layer in layers.items()`.
+        for the last loop variable's current value, which has to occur exactly once.
         """
         current = self.variable(loop.variables[-1])
         if not is_tracked_by_id(current):
             self.facts.can_be_rechecked = False
-        if loop.iterable.op is not Op.CALL:
-            items = values = self.facts.read(peek.elements, self.evaluate(loop.iterable))
-        else:
-            function, *arguments = loop.iterable.operands
-            callee = self.evaluate(function)
-            if loop.iterable.argument.keywords or len(loop.variables) != 2:
-                return UNKNOWN
-            if callee is enumerate and len(arguments) == 1:
-                values = self.facts.read(peek.elements, self.evaluate(arguments[0]))
-                items = list(enumerate(values))
-            elif getattr(callee, "__func__", None) is nn.ModuleDict.items:
-                items = self.facts.read(peek.named_children, callee.__self__)
-                values = [child for _, child in items]
-            else:
-                return UNKNOWN
-        positions = [index for index, value in enumerate(values) if value is current]
-        return items[positions[0] + 1 :] if len(positions) == 1 else UNKNOWN
+        items = self._items(loop.iterable, variable_count=len(loop.variables))
+        if items is UNKNOWN:
+            return UNKNOWN
+        positions = [index for index, (_, value) in enumerate(items) if value is current]
+        return [item for item, _ in items[positions[0] + 1 :]] if len(positions) == 1 else UNKNOWN
+
+    def _items(self, iterable: Expression, variable_count: int) -> Any:
+        """Return each item of a loop, paired with the value that it gives the last of the loop's variables.
+
+        Three forms are known: `layers`, `layers.items()`, and `enumerate` of either.
+        """
+        if iterable.op is not Op.CALL:
+            return [(value, value) for value in self.facts.read(peek.elements, self.evaluate(iterable))]
+        function, *arguments = iterable.operands
+        callee = self.evaluate(function)
+        if iterable.argument.keywords or variable_count < 2:
+            return UNKNOWN
+        if callee is enumerate and len(arguments) == 1:
+            inner = self._items(arguments[0], variable_count - 1)
+            return (
+                UNKNOWN if inner is UNKNOWN else [((i, item), value) for i, (item, value) in enumerate(inner)]
+            )
+        if variable_count == 2 and getattr(callee, "__func__", None) is nn.ModuleDict.items:
+            return [
+                ((name, child), child)
+                for name, child in self.facts.read(peek.named_children, callee.__self__)
+            ]
+        return UNKNOWN
