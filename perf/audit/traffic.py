@@ -43,14 +43,15 @@ def launch_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(map(distinct_bytes, {id(tensor): tensor for tensor in tensors}.values()))
 
 
-def op_bytes(op: Any, args: Sequence[Any], result: Any) -> int:
+def op_bytes(op: Any, args: Sequence[Any], result: Any) -> int | None:
     """Return the distinct bytes that an ATen op reads, plus those that it writes.
 
-    A view moves none, and a broadcast counts its storage. `relu_(x)` moves 2X, as does `x * x`.
+    A broadcast counts its storage. `relu_(x)` moves 2X, as does `x * x`. An op that never touches memory,
+    such as a view, gives None.
     """
     name = op.overloadpacket.__name__
     if op.is_view or torch.Tag.inplace_view in op.tags or name.startswith(_OPS_WITHOUT_TRAFFIC):
-        return 0
+        return None
     written = _tensor_bytes(result)
     read = _tensor_bytes([value for index, value in enumerate(args) if index != _UNREAD_ARGUMENT.get(name)])
     if name in _GATHERS:
@@ -74,7 +75,7 @@ class TorchOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if moved := op_bytes(op, args, result):
+        if (moved := op_bytes(op, args, result)) is not None:
             self.ops.append(TorchOp(op.overloadpacket.__name__, moved))
         return result
 
