@@ -4,12 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
-from gpu_nn2d import reference
-from gpu_nn2d._norm_arguments import Affine, PoolWindow, Running
-from gpu_nn2d._ops.batch_norm import forward
-from gpu_nn2d._ops.max_pool import relu_max_pool
-from gpu_nn2d._schedule import signature_of
+from gpu_nn2d import functional, reference
+from gpu_nn2d._norm_arguments import PoolWindow
 from tests.support.checks import _case_id
 from tests.support.tensors import arrange, array, assert_fresh, assert_matches, memory_format, random
 
@@ -18,11 +16,12 @@ MOMENTUM, EPS = 0.3, 1e-3
 
 
 def fused(window, input, running_mean, running_var, weight=None, bias=None, *, training, widen=False):
-    running = Running(running_mean, running_var, momentum=MOMENTUM)
-    norm = forward.check(input, signature_of(input), Affine(weight, bias), running, training, EPS)
+    """Call the op as a user would."""
+    arguments = input, running_mean, running_var, weight, bias
+    stages = dict(activation="relu", pool=nn.MaxPool2d(**pool_options(window)))
     if widen:
-        norm.dtype = torch.float32
-    return relu_max_pool(norm, window)
+        return functional.frozen_batch_norm(*arguments, EPS, **stages)
+    return functional.batch_norm(*arguments, training, MOMENTUM, EPS, **stages)
 
 
 def pool_options(window):

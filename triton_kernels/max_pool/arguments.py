@@ -28,6 +28,7 @@ class PatchTile(NamedTuple):
     overhang: int
     rows: int  # of a patch, in windows
     columns: int
+    rows_per_step: int  # Forward loads, pools and stores this many rows before it starts on the next.
     channels_last: bool
     channel_vector: int  # the consecutive channels that a thread takes; 1 in NCHW
     channels: int  # of the tile
@@ -60,9 +61,13 @@ class Geometry(NamedTuple):
     column_stride: Int
 
 
-class Vectors(NamedTuple):
-    """What the compiler may assume about a tensor: each field is the length of aligned vectors, or 1."""
+class PatchAccess(NamedTuple):
+    """A patch's extent in one tensor, and what the compiler may assume about that tensor."""
 
-    channels: int  # along the channels, whose stride is then 1
-    columns: int  # along a row, likewise
-    adjacent_columns: bool  # whether the columns' stride is 1, so that a patch's offsets are constants
+    rows: int  # in elements, so x has twice as many as y
+    columns: int
+    halo_before: int  # the rows above the patch that are loaded, and the columns to its left: 0 or 1
+    halo_after: int
+    channel_vector: int  # If above 1, the channels' stride is 1, and this many are an aligned vector.
+    column_vector: int  # The same for the columns. One of the two is 1.
+    adjacent_columns: bool  # whether the columns' stride is 1, so that the offsets in a row are constants

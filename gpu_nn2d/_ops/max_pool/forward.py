@@ -1,7 +1,5 @@
 """Runs a checked batch norm together with the ReLU and the max-pool that follow it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,15 +18,14 @@ def relu_max_pool(norm: CheckedNorm, window: PoolWindow) -> Tensor | None:
     Return None, with nothing run, if the backend lacks the kernels or if x is too small for the window.
     """
     prepared, x, affine = norm.prepared, norm.x, norm.affine
-    calls: dict[Any, Any] = prepared.calls
-    key = "relu_max_pool", window, getattr(norm, "dtype", None), torch.is_grad_enabled()
-    call = calls.get(key)
+    key = "relu_max_pool", window, torch.is_grad_enabled()
+    call = prepared.calls.get(key)
     if call is None:
         if not hasattr(prepared.backend.kernels, "relu_max_pool_forward"):
             return None
         if min(pooled_shape(x.shape, window)) < 1:
             return None
-        call = calls[key] = prepare_pool(norm, window)
+        call = prepared.calls[key] = prepare_pool(norm, window)
     record("relu_max_pool", prepared.backend)
     if call.differentiable:
         return apply_relu_max_pool(x, affine.weight, affine.bias, norm.running, norm.peers, call)

@@ -90,7 +90,7 @@ def prepare_pool(norm: CheckedNorm, window: PoolWindow) -> PreparedPool:
         momentum = 0.0 if counter is None else None
 
     differentiable = any(context.wanted)
-    y = schedule.empty(pooled_shape(x.shape, window), getattr(norm, "dtype", x.dtype), context.layout)
+    y = schedule.empty(pooled_shape(x.shape, window), norm.dtype, context.layout)
     winners = schedule.empty((y.numel,), torch.uint8) if differentiable else None
     has_stats = context.training or differentiable
     stats = schedule.empty((3, x.shape[1]), accumulator(x.dtype)) if has_stats else None

@@ -12,15 +12,31 @@ from ... import tiles
 from ...annotations import Pointer, Tile, Tiles
 from ...batch_norm.kernels.factors import load_factors
 from ..arguments import Geometry, PatchDivisors, PatchSizes
-from .memory import load_patch, locate_corner, store_patch
-from .region import locate_patches, locate_region, spread, sum_by_channel
+from .addressing import locate_corner
+from .memory import load_rows, store_rows
+from .region import Patches, locate_patches, locate_region, spread, sum_by_channel
 
 
 @triton.jit
-def _gather(
-    grads: Tiles, winners: Tiles, ROW: tl.constexpr, COLUMN: tl.constexpr, TILE: tl.constexpr
-) -> Tile:
-    """Return `dz` of the input at this position of the patch."""
+def _load_windows(
+    pointer: Pointer, patches: Patches, geometry: Geometry, TILE: tl.constexpr, ACCESS: tl.constexpr
+) -> Tiles:
+    """Load a value for each window that covers an input of the patch."""
+    corner = locate_corner(patches, geometry, ACCESS)
+    values, _ = load_rows(
+        pointer,
+        corner,
+        FIRST=-ACCESS.halo_before,
+        STOP=ACCESS.rows + ACCESS.halo_after,
+        TILE=TILE,
+        ACCESS=ACCESS,
+    )
+    return values
+
+
+@triton.jit
+def _gather(grads: Tiles, taps: Tiles, ROW: tl.constexpr, COLUMN: tl.constexpr, TILE: tl.constexpr) -> Tile:
+    """Return `dz` of the input at this position of the patch. `taps` are the windows' winners."""
     SIZE: tl.constexpr = TILE.size
     WIDTH: tl.constexpr = TILE.overhang + TILE.columns + TILE.padding
     # The input's distance from the first tap of the first window that was loaded.
@@ -29,9 +45,10 @@ def _gather(
     dz = tl.zeros_like(grads[0])
     for tap_row in tl.static_range(DOWN % 2, SIZE, 2):
         for tap_column in tl.static_range(ACROSS % 2, SIZE, 2):
-            winner = winners[(DOWN - tap_row) // 2 * WIDTH + (ACROSS - tap_column) // 2]
+            winner = taps[(DOWN - tap_row) // 2 * WIDTH + (ACROSS - tap_column) // 2]
             grad = grads[(DOWN - tap_row) // 2 * WIDTH + (ACROSS - tap_column) // 2]
             term = tl.where(winner == tap_row * SIZE + tap_column, grad, 0.0)
+            # The compiler may not drop an addition of zero, so the first term replaces the zero.
             dz = term if tap_row < 2 and tap_column < 2 else dz + term
     return dz
 
@@ -52,64 +69,57 @@ def gradient_kernel(
     y_geometry: Geometry,
     grad_geometry: Geometry,
     TILE: tl.constexpr,
-    X: tl.constexpr,
-    Y: tl.constexpr,
-    GRAD: tl.constexpr,
+    X_ACCESS: tl.constexpr,
+    Y_ACCESS: tl.constexpr,
+    GRAD_ACCESS: tl.constexpr,
 ) -> None:
-    """A program reads its patches once, and their halos of windows from cache."""
+    """A program reads its patches once, and their halos from cache. It writes `grad_input`, if that is given.
+
+    `x` comes with one of these two, and is None without them:
+
+    - `partials`, in a first sweep. The program writes one for each of its channels, in the layout that batch
+      norm's `merge_sums_kernel` reads.
+    - `means`, in training's second sweep. They are `mean(dz)` and `mean(dz * xhat)`, as `[2, C]`. The loop
+      then starts from the last tile, which the first sweep has left in L2.
+    """
     region = locate_region(sizes, divisors, TILE)
     channel, channel_count = region.channels.number, region.channel_count
     invstd = tl.load(stats + channel_count + channel)
-    factors = load_factors(weight, None, channel, tl.load(stats + channel), invstd)
+    factors = load_factors(weight, None, channel, mean=tl.load(stats + channel), invstd=invstd)
     mean, scale = spread(factors.mean, TILE), spread(factors.scale, TILE)
     if means is not None:
         mean_dz = spread(tl.load(means + channel), TILE)
         projection = spread(tl.load(means + channel_count + channel) * invstd, TILE)
-    COLUMNS: tl.constexpr = 2 * TILE.columns
-    INPUTS: tl.constexpr = 2 * TILE.rows * COLUMNS
+    HEIGHT: tl.constexpr = X_ACCESS.rows
+    WIDTH: tl.constexpr = X_ACCESS.columns
 
     dz_total = tiles.zeros(stats, TILE.threads, TILE.channel_vector)
     dz_centred_total = dz_total
     for iteration in range(region.tile_count):
-        patches = locate_patches(
-            region, iteration if means is None else region.tile_count - 1 - iteration, TILE
-        )
-        corner = locate_corner(patches, x_geometry, 2, TILE, X)
-        grads, _ = load_patch(
-            grad_output,
-            locate_corner(patches, grad_geometry, 1, TILE, GRAD),
-            1,
-            TILE.overhang,
-            TILE.padding,
-            TILE,
-            GRAD,
-        )
-        won, _ = load_patch(
-            winners, locate_corner(patches, y_geometry, 1, TILE, Y), 1, TILE.overhang, TILE.padding, TILE, Y
-        )
+        tile_index = iteration if means is None else region.tile_count - 1 - iteration
+        patches = locate_patches(region, tile_index, TILE)
+        grads = _load_windows(grad_output, patches, grad_geometry, TILE, GRAD_ACCESS)
+        taps = _load_windows(winners, patches, y_geometry, TILE, Y_ACCESS)
+        in_x = locate_corner(patches, x_geometry, X_ACCESS)
         if x is not None:
-            inputs, _ = load_patch(x, corner, 2, 0, 0, TILE, X)
+            inputs, _ = load_rows(x, in_x, FIRST=0, STOP=HEIGHT, TILE=TILE, ACCESS=X_ACCESS)
         grads = [tiles.to_accumulator(grad) for grad in grads]
 
         results = ()
-        for i in tl.static_range(INPUTS):
-            dz = _gather(grads, won, i // COLUMNS, i % COLUMNS, TILE)
+        for i in tl.static_range(HEIGHT * WIDTH):
+            dz = _gather(grads, taps, ROW=i // WIDTH, COLUMN=i % WIDTH, TILE=TILE)
             if x is not None:
                 centred = tiles.to_accumulator(inputs[i]) - mean
-            if partials is not None:
+            if partials is not None:  # Nothing outside the plane has won a window, so its dz is zero.
                 dz_total += dz
                 dz_centred_total += dz * centred
             if means is not None:
                 dz = dz - mean_dz - centred * projection
             results += (dz * scale,)
         if grad_input is not None:
-            store_patch(grad_input, corner, results, 2, TILE, X)
+            store_rows(grad_input, in_x, results, FIRST=0, TILE=TILE, ACCESS=X_ACCESS)
 
     if partials is not None:
-        own = partials + region.partial_index * channel_count + channel
-        tl.store(own, sum_by_channel(dz_total, TILE), region.channels.mask)
-        tl.store(
-            own + region.partial_count * channel_count,
-            sum_by_channel(dz_centred_total, TILE),
-            region.channels.mask,
-        )
+        own, mask = partials + region.partial_index * channel_count + channel, region.channels.mask
+        tl.store(own, sum_by_channel(dz_total, TILE), mask)
+        tl.store(own + region.partial_count * channel_count, sum_by_channel(dz_centred_total, TILE), mask)

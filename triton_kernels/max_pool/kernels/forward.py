@@ -1,62 +1,20 @@
-"""The kernel that writes `max_pool(relu((x - mean) * scale + shift))`, and the winners.
-
-The winner is stock's. Taps are compared after ReLU and after rounding to the output's dtype. The first
-maximum in row-major order wins, but a NaN beats every number, and the last NaN wins. Where the maximum is
-zero, ReLU stops the gradient, and the winner is `NO_WINNER`. Padding counts as zero, so it never wins.
-"""
+"""The kernel that writes `y = max_pool(relu((x - mean) * scale + shift))`, and the winners."""
 
 import triton
 import triton.language as tl
 
 from ... import tiles
-from ...annotations import Float, Mask, Pointer, Tile, Tiles
+from ...annotations import Float, Pointer, Tiles
 from ...batch_norm.kernels.factors import Factors, load_factors
 from ...batch_norm.kernels.statistics import inverse_std
 from ..arguments import Geometry, PatchDivisors, PatchSizes
-from .memory import load_patch, locate_corner, store_patch
+from .addressing import locate_corner
+from .memory import LoadedRows, load_rows, store_rows
 from .region import Region, locate_patches, locate_region, spread
-
-NO_WINNER = tl.constexpr(255)
+from .winners import pool_keys, pool_values, to_key, to_value
 
 # These may be slices of one flat buffer. Their alignment gains nothing, so it must not select a variant.
 _ANY_ALIGNMENT = ["weight", "bias", "running_mean", "running_var"]
-
-
-@triton.jit
-def _maximum(a: Tile, b: Tile) -> Tile:
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def _pool_values(z: Tiles, FIRST: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> Tiles:
-    """Return the maximum and the winner of the window that starts at `z[FIRST]`, in rows of WIDTH."""
-    best = tl.zeros_like(z[FIRST])
-    winner = tl.full(best.shape, NO_WINNER, tl.int32)
-    for tap in tl.static_range(SIZE * SIZE):
-        value = z[FIRST + tap // SIZE * WIDTH + tap % SIZE]
-        winner = tl.where((value > best) | (value != value), tap, winner)
-        best = _maximum(best, value)
-    return best, winner
-
-
-@triton.jit
-def _to_key(z: Tile, inside: Mask, PLACE: tl.constexpr, DTYPE: tl.constexpr) -> Tile:
-    QUIET_NAN: tl.constexpr = 0x7FC0 if DTYPE.is_bf16() else 0x7E00
-    bits = tl.abs(_maximum(z, 0.0)).to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32)
-    nan_key = tl.where(inside, QUIET_NAN << 16 | PLACE << 8 | 255 - PLACE, 0)
-    return tl.minimum(bits << 16 | 0xFF00 | 255 - PLACE, nan_key)
-
-
-@triton.jit
-def _pool_keys(
-    keys: Tiles, FIRST: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, DTYPE: tl.constexpr
-) -> Tiles:
-    FIRST_PLACE: tl.constexpr = FIRST // WIDTH * SIZE + FIRST % WIDTH
-    best = keys[FIRST]
-    for tap in tl.static_range(1, SIZE * SIZE):
-        best = tl.maximum(best, keys[FIRST + tap // SIZE * WIDTH + tap % SIZE])
-    winner = tl.where(best < 1 << 16, NO_WINNER, 255 - FIRST_PLACE - best)
-    return (best >> 16).to(tl.uint16).to(DTYPE, bitcast=True), winner
 
 
 @triton.jit
@@ -69,19 +27,54 @@ def _channel_factors(
     eps: Float,
     region: Region,
 ) -> Factors:
-    channel, count = region.channels.number, region.channel_count
+    """Load the factors of the region's channels. `forward_kernel` says where the statistics come from."""
+    channel, channel_count = region.channels.number, region.channel_count
     if running_mean is None:
-        mean, invstd = tl.load(stats + channel), tl.load(stats + count + channel)
+        mean, invstd = tl.load(stats + channel), tl.load(stats + channel_count + channel)
     else:
         mean = tiles.to_accumulator(tl.load(running_mean + channel))
         invstd = inverse_std(tiles.to_accumulator(tl.load(running_var + channel)), eps)
-    factors = load_factors(weight, bias, channel, mean, invstd)
+    mean, scale, shift = load_factors(weight, bias, channel, mean, invstd)
     if running_mean is not None and stats is not None:
         if region.partial_index == 0:
-            tl.store(stats + channel, mean, region.channels.mask)
-            tl.store(stats + count + channel, invstd, region.channels.mask)
-            tl.store(stats + count + count + channel, tl.zeros_like(mean), region.channels.mask)
-    return factors
+            mask = region.channels.mask
+            tl.store(stats + channel, mean, mask)
+            tl.store(stats + channel_count + channel, invstd, mask)
+            tl.store(stats + channel_count + channel_count + channel, tl.zeros_like(mean), mask)
+    # Adding zero turns a bias of -0 into +0. Triton's interpreter might let -0 through ReLU, and into a key.
+    return Factors(mean, scale, shift + 0.0)
+
+
+@triton.jit
+def _add_taps(
+    taps: Tiles, x: LoadedRows, factors: Factors, KEY_DTYPE: tl.constexpr, TILE: tl.constexpr
+) -> Tiles:
+    """Normalise a patch's next rows, and append them to `taps`: as keys, or without KEY_DTYPE as values."""
+    WIDTH: tl.constexpr = TILE.padding + 2 * TILE.columns + TILE.overhang
+    for i in tl.static_range(len(x.elements)):
+        z = (tiles.to_accumulator(x.elements[i]) - factors.mean) * factors.scale + factors.shift
+        if KEY_DTYPE is None:
+            taps += (to_value(z, x.inside[i]),)
+        else:
+            taps += (to_key(z, x.inside[i], len(taps) // WIDTH * TILE.size + len(taps) % WIDTH, KEY_DTYPE),)
+    return taps
+
+
+@triton.jit
+def _pool_rows(taps: Tiles, FIRST: tl.constexpr, STOP: tl.constexpr, TILE: tl.constexpr) -> Tiles:
+    """Return a tuple of the maxima of these rows of a patch's windows, and one of their winners."""
+    WIDTH: tl.constexpr = TILE.padding + 2 * TILE.columns + TILE.overhang
+    COLUMNS: tl.constexpr = TILE.columns
+    maxima, winners = (), ()
+    for row in tl.static_range(FIRST, STOP):
+        for column in tl.static_range(COLUMNS):
+            if taps[0].dtype.is_floating():
+                pooled = pool_values(taps, FIRST=2 * (row * WIDTH + column), WIDTH=WIDTH, SIZE=TILE.size)
+            else:
+                pooled = pool_keys(taps, FIRST=2 * (row * WIDTH + column), WIDTH=WIDTH, SIZE=TILE.size)
+            maxima += (pooled.maximum,)
+            winners += (pooled.winner,)
+    return maxima, winners
 
 
 @triton.jit(do_not_specialize_on_alignment=_ANY_ALIGNMENT)
@@ -100,8 +93,8 @@ def forward_kernel(
     x_geometry: Geometry,
     y_geometry: Geometry,
     TILE: tl.constexpr,
-    X: tl.constexpr,
-    Y: tl.constexpr,
+    X_ACCESS: tl.constexpr,
+    Y_ACCESS: tl.constexpr,
 ) -> None:
     """A program reads its patches of x once, and their halos from cache. It writes y, and any `winners`.
 
@@ -109,38 +102,30 @@ def forward_kernel(
     program of each channel copies them to `stats`, if backward will need them.
     """
     region = locate_region(sizes, divisors, TILE)
-    factors = _channel_factors(stats, weight, bias, running_mean, running_var, eps, region)
-    mean, scale, shift = [spread(factor, TILE) for factor in factors]
-    DTYPE: tl.constexpr = y.dtype.element_ty
-    USES_KEYS: tl.constexpr = winners is not None and DTYPE.primitive_bitwidth == 16
-    WIDTH: tl.constexpr = TILE.padding + 2 * TILE.columns + TILE.overhang
-    WINDOWS: tl.constexpr = TILE.rows * TILE.columns
+    per_channel = _channel_factors(stats, weight, bias, running_mean, running_var, eps, region)
+    factors = Factors(*[spread(factor, TILE) for factor in per_channel])
+    # Rounding keeps the order of values. So where no winner is needed, it is enough to round the maximum.
+    ROUNDS_TAPS: tl.constexpr = winners is not None and y.dtype.element_ty.primitive_bitwidth == 16
+    ROWS: tl.constexpr = TILE.rows
+    STEP: tl.constexpr = TILE.rows_per_step
 
     for tile_index in range(region.tile_count):
         patches = locate_patches(region, tile_index, TILE)
-        values, inside = load_patch(
-            x, locate_corner(patches, x_geometry, 2, TILE, X), 2, TILE.padding, TILE.overhang, TILE, X
-        )
+        in_x = locate_corner(patches, x_geometry, X_ACCESS)
+        in_y = locate_corner(patches, y_geometry, Y_ACCESS)
+        # A large patch goes in steps. Given all its loads at once, ptxas would delay some to save registers.
         taps = ()
-        for i in tl.static_range(len(values)):
-            z = (tiles.to_accumulator(values[i]) - mean) * scale + shift
-            if USES_KEYS:
-                taps += (_to_key(z, inside[i], i // WIDTH * TILE.size + i % WIDTH, DTYPE),)
-            else:
-                taps += (tl.where(inside[i], z, 0.0),)
-        maxima, won = (), ()
-        for i in tl.static_range(WINDOWS):
-            if USES_KEYS:
-                maximum, winner = _pool_keys(
-                    taps, 2 * (i // TILE.columns * WIDTH + i % TILE.columns), WIDTH, TILE.size, DTYPE
-                )
-            else:
-                maximum, winner = _pool_values(
-                    taps, 2 * (i // TILE.columns * WIDTH + i % TILE.columns), WIDTH, TILE.size
-                )
-            maxima += (maximum,)
-            won += (winner,)
-        corner = locate_corner(patches, y_geometry, 1, TILE, Y)
-        store_patch(y, corner, maxima, 1, TILE, Y)
-        if winners is not None:
-            store_patch(winners, corner, won, 1, TILE, Y)
+        for row in tl.static_range(0, ROWS, STEP):
+            inputs = load_rows(
+                x,
+                in_x,
+                FIRST=-TILE.padding if row == 0 else 2 * row + TILE.overhang,
+                STOP=2 * (row + STEP) + TILE.overhang,
+                TILE=TILE,
+                ACCESS=X_ACCESS,
+            )
+            taps = _add_taps(taps, inputs, factors, y.dtype.element_ty if ROUNDS_TAPS else None, TILE)
+            maxima, won = _pool_rows(taps, FIRST=row, STOP=row + STEP, TILE=TILE)
+            store_rows(y, in_y, maxima, FIRST=row, TILE=TILE, ACCESS=Y_ACCESS)
+            if winners is not None:
+                store_rows(winners, in_y, won, FIRST=row, TILE=TILE, ACCESS=Y_ACCESS)
