@@ -111,3 +111,6 @@ class MaxPoolCase(NamedTuple):
             assert_matches(
                 result, expected[name], scale=max(terms.get(name, 0), np.abs(expected[name]).max())
             )
+
+
+SMALL_CASE = MaxPoolCase((2, 4, 5, 4), RESNET, torch.float64, "nhwc")

@@ -6,9 +6,10 @@ Dtypes, activations and flags are spread over them, not multiplied.
 
 import torch
 
+from gpu_nn2d._norm_arguments import PoolWindow
 from tests.support.checks import BatchNormCase as BN
 from tests.support.checks import LayerCase
-from tests.support.max_pool import GOOGLENET, RESNET, VGG, MaxPoolCase
+from tests.support.max_pool import GOOGLENET, RESNET, SMALL_CASE, VGG, MaxPoolCase
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -143,9 +144,15 @@ _POOL = [
 ]
 
 _MAX_POOL = [
-    MaxPoolCase((3, 16, 9, 30), RESNET, BF16, "nhwc"),
-    MaxPoolCase((3, 5, 12, 16), GOOGLENET, F16),
-    MaxPoolCase((2, 5, 7, 7), VGG, F64, training=False, grad_layout="nhwc"),
+    # A window that lies almost wholly in the padding. Evaluation sums and writes grad_input in one sweep.
+    MaxPoolCase((3, 12, 6, 7), PoolWindow(2, 1, True), F16, "nhwc", training=False, grad_layout="nhwc_slice"),
+    # Several programs of several tiles each, with short last patches and a part-filled tile of channels.
+    MaxPoolCase((5, 40, 17, 13), RESNET, BF16, "nhwc"),
+    MaxPoolCase((7, 5, 21, 8), GOOGLENET, F16),
+    SMALL_CASE,
+    # Frozen layers: half in and float32 out, with a last row and column in no window; and no gradient at all.
+    MaxPoolCase((2, 8, 5, 7), VGG, BF16, "nhwc", False, grad_layout="nchw", frozen="weight bias", widen=True),
+    MaxPoolCase((2, 3, 4, 7), VGG, F32, "cropped", False, parameters="", frozen="input"),
 ]
 
 CASES = {
@@ -164,5 +171,5 @@ SAMPLE = {
     "softmax": [CASES["softmax"][i] for i in (3, 6)],
     "pad": [CASES["pad"][0]],
     "pool": [CASES["pool"][i] for i in (1, 6, 10)],
-    "max_pool": [CASES["max_pool"][2]],
+    "max_pool": [CASES["max_pool"][0]],
 }

@@ -12,7 +12,8 @@ pytest.importorskip("triton")
 from gpu_nn2d import reference
 from gpu_nn2d import triton_kernels as kernels
 from gpu_nn2d._gpu import H100
-from gpu_nn2d._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
+from gpu_nn2d._norm_arguments import Affine, Epilogue, Gradients, PoolWindow, Running, Saved
+from gpu_nn2d._ops.max_pool.window import pooled_shape
 from perf.emulator import execution
 from tests.support.schedules import run
 from tests.support.tensors import array, assert_matches, memory_format, random
@@ -120,3 +121,30 @@ def test_batch_norm(image, layout):
         run(kernels, "batch_norm_backward", grad_output, *groups, training=False)
     expected = reference.batch_norm_backward(last(grad_output), last(x), array(mean), array(var), **options)
     assert_last_image(grad_input, expected.input)
+
+
+@pytest.mark.parametrize(("image", "layout"), [((4, 4, 8), "nchw"), ((8, 5, 5), "nhwc")])
+def test_relu_max_pool(image, layout):
+    shape, window = shape_of(image), PoolWindow(size=2, padding=0, ceil_mode=False)
+    x, grad_input = huge(shape, layout), huge(shape, layout, filled=False)
+    y, grad_output = (huge(pooled_shape(shape, window), layout, filled) for filled in (False, True))
+    winners = execution.untouched(torch.empty(y.numel(), dtype=torch.uint8, device="meta"))
+    stats, identity = torch.empty(3, image[0]), Running(torch.zeros(image[0]), torch.ones(image[0]))
+    saved = dict(stats=stats, winners=winners, training=False)
+
+    with both_ends():
+        run(kernels, "relu_max_pool_forward", x, y, Affine(), identity, window, eps=0.0, **saved)
+        run(
+            kernels,
+            "relu_max_pool_backward",
+            grad_output,
+            Gradients(grad_input),
+            window,
+            x=None,
+            weight=None,
+            **saved,
+        )
+    assert_last_image(y, reference.max_pool2d(last(x).clip(0), 2))
+    assert_last_image(
+        grad_input, reference.max_pool2d_backward(last(grad_output), last(x), 2) * (last(x) > 0)
+    )
