@@ -53,6 +53,37 @@ _BATCH_NORM_SINGLE_LAUNCH = [
     BN((4, 13, 7, 7), F16, "nhwc", activation="hardswish", half_parameters=True),
     BN((4, 16, 4, 4), F32, "nhwc", training=False, activation="silu", residual="nchw"),
 ]
+_EPILOGUE_SPLIT = [
+    # A scale for each image, in each view. In the last four, vectors or rows span two or more images.
+    BN((5, 2, 40, 64), BF16, activation="relu", residual="nchw", scale="image"),
+    BN((27, 24, 7, 7), BF16, activation="prelu_shared", scale="image", activation_first=True),
+    BN((5, 3, 33, 33), F16, activation="prelu", residual="nchw", scale="image"),
+    BN((21, 40, 7, 7), BF16, "nhwc", residual="nhwc", scale="image"),
+    BN(
+        (9, 27, 9, 9), F32, "nhwc", activation="prelu", scale="image"
+    ),  # so many partials that they are merged
+    BN((643, 3, 3, 3), F32, activation="mish", scale="image"),
+    # YOLO's slices, in a narrow tile.
+    BN(
+        (9, 16, 8, 8),
+        BF16,
+        "nhwc",
+        activation="silu",
+        residual="nhwc_slice",
+        grad_layout="nhwc_slice",
+        activation_first=True,
+    ),
+    # Only the slopes need a gradient.
+    BN((3, 9, 8, 16), BF16, training=False, activation="prelu", frozen="input weight bias"),
+    # Half in and float32 out: with the mask, with y in its place, and with the activation recomputed.
+    BN((3, 9, 8, 16), BF16, training=False, activation="relu", residual="nchw", widen=True),
+    BN((2, 5, 3, 3), F16, "nhwc", training=False, activation="relu", widen=True),
+    BN((9, 64, 8, 9), F16, "nhwc", training=False, activation="silu", scale="batch", widen=True),
+]
+_EPILOGUE_SINGLE_LAUNCH = [
+    BN((4, 9, 8, 8), BF16, activation="prelu", residual="nchw", scale="image", half_parameters=True),
+    BN((4, 13, 3, 3), F64, "nhwc", activation="mish", residual="nhwc", scale="image", activation_first=True),
+]
 
 
 def _lrn(shape, size, dtype, layout="nchw", beta=0.75, cross=False, **options):
@@ -158,6 +189,8 @@ _MAX_POOL = [
 CASES = {
     "batch_norm": [(case, True) for case in _BATCH_NORM_SPLIT]
     + [(case, False) for case in _BATCH_NORM_SINGLE_LAUNCH],
+    "epilogue": [(case, True) for case in _EPILOGUE_SPLIT]
+    + [(case, False) for case in _EPILOGUE_SINGLE_LAUNCH],
     "lrn": [(case, True) for case in _LRN],
     "softmax": [(case, True) for case in _SOFTMAX],
     "pad": [(case, True) for case in _PAD],
@@ -167,6 +200,7 @@ CASES = {
 # Between them these reach every kernel. They also run with 64-bit offsets, and as code for other GPUs.
 SAMPLE = {
     "batch_norm": [CASES["batch_norm"][i] for i in (4, 6, 10, 14, 27)],
+    "epilogue": [CASES["epilogue"][i] for i in (2, 4)],
     "lrn": [CASES["lrn"][i] for i in (1, 5, 7)],
     "softmax": [CASES["softmax"][i] for i in (3, 6)],
     "pad": [CASES["pad"][0]],

@@ -39,7 +39,7 @@ def batch_norm_forward(
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> Buffer | None:
     plan = plan_forward(
-        Layouts.of(x, y=y, residual=epilogue.residual, image_scale=epilogue.image_scale),
+        Layouts.of(x, epilogue, y=y),
         schedule.gpu,
         tensor_count=2 if epilogue.residual is None else 3,
         training=training,
@@ -149,25 +149,26 @@ def batch_norm_backward(
 ) -> None:
     like_x = saved.x or grads.input or grads.residual  # A frozen layer may not have kept x.
     assert like_x is not None
-    if epilogue.activation_first:  # The add plays no part then, so with no scale the two orders are the same.
-        epilogue = replace(epilogue, residual=None, activation_first=epilogue.image_scale is not None)
+    if epilogue.activation_first:  # The activation's input does not depend on the residual then.
+        epilogue = replace(epilogue, residual=None)
     two_sweeps = training and grads.input is not None
     needs_means = two_sweeps or all_reduce is not None
     sums_slopes = grads.slopes is not None
     tensors = grad_output, saved.x, saved.passed, epilogue.residual, grads.input, grads.residual
     plan = plan_backward(
-        Layouts.of(
-            like_x, grad_output=grad_output, residual=epilogue.residual, image_scale=epilogue.image_scale
-        ),
+        Layouts.of(like_x, epilogue, grad_output=grad_output),
         schedule.gpu,
         tensor_count=sum(tensor is not None and tensor.shape == like_x.shape for tensor in tensors),
         training=training,
         needs_sums=needs_means or sums_slopes or grads.weight is not None or grads.bias is not None,
+        sums_slopes=sums_slopes,
         two_sweeps=two_sweeps,
         reads_residual=epilogue.residual is not None,
         writes_grad_residual=grads.residual is not None,
         across_processes=all_reduce is not None,
     )
+    if epilogue.image_scale is None:  # Both orders have the same backward then, and can share their variants.
+        epilogue = replace(epilogue, activation_first=False)
 
     launch = functools.partial(_launch, schedule)
     any_sweep = functools.partial(launch, x=saved.x, stats=saved.stats, weight=affine.weight)

@@ -137,6 +137,7 @@ def plan_backward(
     tensor_count: int,
     training: bool,
     needs_sums: bool,
+    sums_slopes: bool,
     two_sweeps: bool,
     reads_residual: bool,
     writes_grad_residual: bool,
@@ -150,13 +151,21 @@ def plan_backward(
     if not needs_sums:
         output = split_tiling(layouts, GRADIENT_LOOP, gpu)
         return BackwardPlan(gradient=_strip_launch(gradient_kernel, output, more_registers=more_registers))
+
+    crowded = _sums_are_crowded(
+        layouts, training=training, sums_slopes=sums_slopes, reads_residual=reads_residual
+    )
     if not across_processes and (tiling := single_launch_tiling(layouts, gpu, tensor_count=tensor_count)):
-        launch = _strip_launch(kernels.single_launch_backward_kernel, tiling, more_registers=more_registers)
+        launch = _strip_launch(
+            kernels.single_launch_backward_kernel, tiling, more_registers=more_registers or crowded
+        )
         return BackwardPlan(single_launch=launch)
 
-    summing = split_tiling(layouts, GRADIENT_SUMS_LOOP, gpu)
+    summing = split_tiling(layouts, GRADIENT_SUMS_LOOP._replace(crowded=crowded), gpu)
     count = summing.partial_count
-    first_sweep = _strip_launch(gradient_kernel, summing, partial_count=count, more_registers=more_registers)
+    first_sweep = _strip_launch(
+        gradient_kernel, summing, partial_count=count, more_registers=more_registers or crowded
+    )
     finish_sums = _merge(kernels.merge_sums_kernel, layouts.x.channels, count).launch
     if not two_sweeps:
         return BackwardPlan(sums=Reduction(first_sweep, count), finish_sums=finish_sums)
@@ -177,6 +186,14 @@ def plan_backward(
         gradient_kernel, output, partial_count=sums.final_count, more_registers=more_registers
     )
     return BackwardPlan(sums=sums, gradient=second_sweep)
+
+
+def _sums_are_crowded(layouts: Layouts, *, training: bool, sums_slopes: bool, reads_residual: bool) -> bool:
+    """Whether the epilogue may take backward's first sweep past 128 registers."""
+    extra_inputs = layouts.scale_stride is not None or layouts.reads_skip_slices
+    if sums_slopes:  # A third tile of sums leaves room for nothing else.
+        return extra_inputs or reads_residual or not training or layouts.itemsize > 2
+    return extra_inputs and not training  # Evaluation also writes grad_input in this sweep.
 
 
 def _merge_if_needed(kernel: Any, summing: Tiling, max_partials: int) -> Merge | None:
@@ -210,10 +227,11 @@ def _strip_launch(
     `partial_count` describes the partials that the kernel reads or writes, if any. `more_registers` says that
     this variant of the kernel might spill if it were held to 128 registers.
     """
-    x, view, tile = tiling.layouts.x, tiling.view, tiling.tile
+    layouts, view, tile = tiling.layouts, tiling.view, tiling.tile
+    x = layouts.x
     sizes = StripSizes(
         plane_size=x.plane_size,
-        numel=tiling.layouts.numel,
+        numel=layouts.numel,
         columns=view.columns,
         rows=view.rows,
         tiles_per_strip=tiling.tiles_per_strip,
@@ -243,23 +261,23 @@ def _strip_launch(
         RESIDUAL_ACCESS=residual and _coarse_access(residual),
         IMAGES_PER_RUN=None,
     )
-    if (scale_stride := tiling.layouts.scale_stride) is not None:
+    if layouts.scale_stride is not None:
         arguments.update(
-            last_scale=unspecialized.encode((x.images - 1) * scale_stride),
+            last_scale=unspecialized.encode((x.images - 1) * layouts.scale_stride),
             image_size=unspecialized.encode(Divisor.of(x.channels * x.plane_size)),
             IMAGES_PER_RUN=_images_per_run(tiling),
         )
     # With no limit, ptxas may take a few more registers, and fewer programs than planned would fit on an SM.
     # So the simplest vectorized variants, which are known to fit in 128, are held to that.
-    fits_128 = tiling.vectorized and not (tile.ragged or view.others.strided or more_registers)
+    simple_slices = layouts.reads_skip_slices and layouts.itemsize == 2 and layouts.scale_stride is None
+    simple_strides = simple_slices or not view.others.strided
+    fits_128 = tiling.vectorized and simple_strides and not (tile.ragged or more_registers)
     return Launch.of(
         kernel,
         programs=tiling.programs,
         warps=tiling.warps,
         arguments={name: value for name, value in arguments.items() if name in kernel.arg_names},
-        registers=register_limit(
-            tiling.layouts.itemsize, int64_offsets=tile.int64_offsets, fits_128=fits_128
-        ),
+        registers=register_limit(layouts.itemsize, int64_offsets=tile.int64_offsets, fits_128=fits_128),
     )
 
 

@@ -29,7 +29,7 @@ from typing import NamedTuple
 from ..._gpu import Gpu
 from ..._plan_tools import cdiv, iterations_per_program, round_up
 from ..matrix import CHANNELS, PIXELS, VECTOR
-from ..planning import RESIDENT_WARPS, best_tile_length, needs_int64, tile_elements
+from ..planning import RESIDENT_WARPS, best_tile_length, channels_last_tile_width, needs_int64, tile_elements
 from .arguments import StripTile
 from .views import (
     COLUMN_MAJOR,
@@ -70,6 +70,7 @@ class Loop(NamedTuple):
     tiles_per_iteration: int
     half_dtype_row_multiplier: int  # In float16 and bfloat16, a tile has this many times the usual rows.
     min_iterations: int  # for a program, so that its set-up stays under about half of its instructions
+    crowded: bool = False  # whether the epilogue may take it past 128 registers a thread
 
 
 # The forward kernels read one tensor where the backward ones read two. To keep as many bytes in flight, they
@@ -236,6 +237,8 @@ def split_tiling(layouts: Layouts, loop: Loop, gpu: Gpu) -> Tiling:
     # A loop that writes no partials can do with fewer rows. That it is half as many is only a tuned choice.
     view = vectorized_view(layouts, min_rows=_MIN_ROWS if loop.sums else _MIN_ROWS // 2)
     elements = tile_elements(layouts.itemsize) // 2  # That function's tile is for 8 warps.
+    if loop.crowded and layouts.int64_offsets:  # Offsets of two registers each would make it spill.
+        elements //= 2
     columns = _tile_columns(layouts, view, elements)
     rows = max(elements // columns, 1) * (loop.half_dtype_row_multiplier if layouts.itemsize == 2 else 1)
     tiling = Tiling(layouts, view, tile_columns=columns, tile_rows=rows, warps=_WARPS)
@@ -245,11 +248,12 @@ def split_tiling(layouts: Layouts, loop: Loop, gpu: Gpu) -> Tiling:
     columns_find_channels = view.kind == ROW_MAJOR and tiling.tile.channel_vector == 1
     costly_sums = loop.sums and (columns_find_channels or view.kind == PADDED_COLUMN_MAJOR)
     column_iterations = cdiv(view.rows, rows * loop.tiles_per_iteration)  # to cover all the rows
+    resident = RESIDENT_WARPS // _WARPS  # programs on an SM, at 128 registers a thread
     iterations = iterations_per_program(
         column_iterations,
         loops=tiling.strips_across,
         sm_count=gpu.sm_count,
-        resident=range(RESIDENT_WARPS // _WARPS, 2 * RESIDENT_WARPS // _WARPS + 1),  # at 128 to 64 registers
+        resident=range(resident - loop.crowded, 2 * resident + 1),  # from 128 registers, or 168, to 64
         min_iterations=loop.min_iterations + costly_sums,
     )
     tiling = tiling._replace(tiles_per_strip=iterations * loop.tiles_per_iteration)
@@ -274,6 +278,8 @@ def _tile_columns(layouts: Layouts, view: View, elements: int) -> int:
     if view.kind == PADDED_ROW_MAJOR:
         return 32 * _WARPS * VECTOR  # Each thread keeps to one vector of a row.
     reads_channels_last = any(other.access.contiguous_axis == CHANNELS for other in view.others.strided)
+    if view.kind == ROW_MAJOR and reads_channels_last and layouts.reads_skip_slices:
+        return channels_last_tile_width(view.columns)  # A row is one pixel, of as few as 16 channels.
     if view.kind == ROW_MAJOR or reads_channels_last:
         return LINE_ELEMENTS
 

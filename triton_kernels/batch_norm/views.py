@@ -92,6 +92,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..._norm_arguments import Epilogue
 from ..._plan_tools import cdiv
 from ..._schedule import Buffer
 from ..matrix import CHANNELS, VECTOR, PixelMatrix
@@ -135,17 +136,18 @@ class Layouts(NamedTuple):
     itemsize: int  # of the widest image, since that decides how many registers a tile takes
     others: OtherInputs = OtherInputs()
     scale_stride: int | None = None  # of the image scale, if there is one
+    activation_first: bool = False
 
     @classmethod
     def of(
         cls,
         x: Buffer,
+        epilogue: Epilogue[Buffer] | None = None,
         *,
         y: Buffer | None = None,
         grad_output: Buffer | None = None,
-        residual: Buffer | None = None,
-        image_scale: Buffer | None = None,
     ) -> "Layouts":
+        epilogue = epilogue or Epilogue()
         dense = PixelMatrix.of(x.shape, x.strides)
 
         def if_different(other: Buffer | None) -> PixelMatrix | None:
@@ -155,8 +157,9 @@ class Layouts(NamedTuple):
         return cls(
             x=dense,
             itemsize=(y or grad_output or x).itemsize,
-            others=OtherInputs(if_different(grad_output), if_different(residual)),
-            scale_stride=None if image_scale is None else image_scale.strides[0],
+            others=OtherInputs(if_different(grad_output), if_different(epilogue.residual)),
+            scale_stride=None if epilogue.image_scale is None else epilogue.image_scale.strides[0],
+            activation_first=epilogue.activation_first,
         )
 
     def only_x(self) -> "Layouts":
@@ -166,6 +169,16 @@ class Layouts(NamedTuple):
     @property
     def numel(self) -> int:
         return self.x.channels * self.x.pixel_count
+
+    @property
+    def reads_skip_slices(self) -> bool:
+        """Whether this is `x + activation(z)` on vectorized slices of channels, in x's layout.
+
+        YOLO's blocks split their input and concatenate their outputs, so most of their residuals and
+        gradients are such slices. These variants have a tile and a register limit of their own.
+        """
+        accesses = {(other.access.contiguous_axis, other.access.vector) for other in self.others.strided}
+        return self.activation_first and accesses == {(self.x.access.contiguous_axis, VECTOR)}
 
     @property
     def int64_offsets(self) -> bool:

@@ -32,19 +32,26 @@ class _Normal(NamedTuple):
 class _MishTerms(NamedTuple):
     """Mish is `z * tanh(log(1 + exp(z)))`. That tanh is `n / (n + 2)`, with `n = exp(z) * (exp(z) + 2)`.
 
-    So it takes one exponential and one division, and nothing cancels for very negative z.
+    So it takes one exponential and one reciprocal, and nothing cancels for very negative z.
     """
 
     z: Tile  # at most `_MISH_LINEAR`
     exp: Tile
     n: Tile
+    inverse: Tile  # 1 / (n + 2)
 
 
 @triton.jit
 def _mish_terms(z: Tile) -> _MishTerms:
-    z = tl.where(z > _MISH_LINEAR, _MISH_LINEAR, z)
+    z = tl.minimum(z, _MISH_LINEAR, propagate_nan=tl.PropagateNan.ALL)
     exp = tl.exp2(z * LOG2_E)
-    return _MishTerms(z, exp, exp * (exp + 2))
+    n = exp * (exp + 2)
+    if z.dtype == tl.float64:
+        inverse = 1 / (n + 2)
+    else:  # A division would also test and rescale the divisor, which takes instructions and predicates.
+        root = tl.rsqrt(n + 2)
+        inverse = root * root
+    return _MishTerms(z, exp, n, inverse)
 
 
 @triton.jit
@@ -89,8 +96,8 @@ def activate(z: Tile, slope: Float, NAME: tl.constexpr) -> Tile:
     elif NAME == "gelu_tanh":
         z = z * _sigmoid((z + z * z * z * _TANH_CUBIC) * _TANH_RATE)
     elif NAME == "mish":
-        n = _mish_terms(z).n
-        z = z * (n / (n + 2))
+        terms = _mish_terms(z)
+        z = z * (terms.n * terms.inverse)
     elif NAME == "prelu":
         z = tl.where(z > 0, z, z * slope)
     else:
@@ -119,9 +126,8 @@ def activation_backward(grad: Tile, z: Tile, slope: Float, NAME: tl.constexpr) -
         sigmoid = _sigmoid((z + z * z * z * _TANH_CUBIC) * _TANH_RATE)
         grad *= sigmoid * (1 + z * (1 - sigmoid) * _TANH_RATE * (1 + z * z * (3 * _TANH_CUBIC)))
     elif NAME == "mish":
-        # With t for the tanh, the derivative is t + z * sigmoid(z) * (1 - t^2). One division serves both.
-        clamped, exp, n = _mish_terms(z)
-        inverse = 1 / (n + 2)
+        # With t for the tanh, the derivative is t + z * sigmoid(z) * (1 - t^2).
+        clamped, exp, n, inverse = _mish_terms(z)
         grad *= inverse * (n + clamped * exp * (4 * exp + 4) * inverse)
     elif NAME == "prelu":
         grad = tl.where(z > 0, grad, grad * slope)

@@ -26,7 +26,7 @@ from ...matrix import Strides
 from ..arguments import StripDivisors, StripSizes
 from .backward_strip import BackwardInputs, TrainingFactors, backward_strip
 from .column_sums import group_by_channel
-from .factors import Factors, Slopes, load_factors, per_column
+from .factors import Factors, load_factors, load_slopes, per_column
 from .image_scale import ImageScale
 from .merge_sums import parameter_gradients, store_if_wanted, store_parameter_gradients, sums_of
 from .partials import load_partials, store_partials
@@ -90,6 +90,7 @@ def gradient_kernel(
     - `means`, in the second sweep across processes. They are `mean(dz)` and `mean(dz * xhat)`, as `[2, C]`.
     """
     strip = locate_strip(sizes, divisors, TILE, REVERSE=partials is None)
+    column_slopes = None if slopes is None else load_slopes(slopes, slope_stride, strip, TILE)
     channel = strip.factor_channel
     factors = _load_forward_factors(stats, weight, bias, strip)
     invstd = tl.load(stats + strip.channel_count + channel)
@@ -127,7 +128,7 @@ def gradient_kernel(
             residual_strides,
             passed,
             slope,
-            Slopes(slopes, slope_stride),
+            column_slopes,
             ImageScale(image_scale, last_scale, image_size),
         ),
         strip,
@@ -185,6 +186,7 @@ def single_launch_backward_kernel(
 ) -> None:
     """A program owns whole channels. If `grad_input` needs the sums, it reads them twice."""
     strip = locate_strip(sizes, divisors, TILE, REVERSE=False)
+    column_slopes = None if slopes is None else load_slopes(slopes, slope_stride, strip, TILE)
     factors = _load_forward_factors(stats, weight, bias, strip)
     inputs = BackwardInputs(
         grad_output,
@@ -194,7 +196,7 @@ def single_launch_backward_kernel(
         residual_strides,
         passed,
         slope,
-        Slopes(slopes, slope_stride),
+        column_slopes,
         ImageScale(image_scale, last_scale, image_size),
     )
     sums = backward_strip(

@@ -12,7 +12,7 @@ from .activation import activation_backward, slope_gradient
 from .addressing import locate_tile
 from .bit_mask import apply_relu_mask
 from .column_sums import sum_columns
-from .factors import ColumnFactors, Slopes, column_slopes, ignoring_padding, per_element
+from .factors import ColumnFactors, ignoring_padding, per_element
 from .image_scale import ImageScale, load_image_scale
 from .memory import load_strided_tile, load_tile, store_tile
 from .merge_sums import Sums
@@ -27,7 +27,7 @@ class BackwardInputs(NamedTuple):
     residual_strides: Strides
     passed: Pointer  # shows where ReLU let its input through: the ReLU mask, or else y. None to recompute.
     slope: Float
-    slopes: Slopes
+    slopes: ColumnFactors  # PReLU's, or None
     image_scale: ImageScale
 
 
@@ -65,8 +65,7 @@ def backward_strip(
     """
     WRITES: tl.constexpr = grad_input is not None or grad_residual is not None
     SCALED: tl.constexpr = inputs.image_scale.pointer is not None
-    if ACTIVATION == "prelu":
-        slopes = column_slopes(inputs.slopes, strip, TILE)
+    NARROWS: tl.constexpr = grad_input is not None and grad_input.dtype != inputs.grad_output.dtype
     dz_total = tiles.zeros(inputs.grad_output, TILE.columns, TILE.rows)
     dz_centred_total = dz_total
     slope_total = dz_total
@@ -80,7 +79,7 @@ def backward_strip(
         else:
             mean, scale, shift = spread
         if ACTIVATION == "prelu":
-            slope = (per_element(slopes, at, TILE) if WRITES else ignoring_padding(slopes))[0]
+            slope = (per_element(inputs.slopes, at, TILE) if WRITES else ignoring_padding(inputs.slopes))[0]
         else:
             slope = inputs.slope
 
@@ -95,7 +94,7 @@ def backward_strip(
 
         if inputs.passed is not None:
             if inputs.passed.dtype.element_ty == tl.uint8:
-                grad = apply_relu_mask(inputs.passed, strip, at, grad, TILE)
+                grad = apply_relu_mask(inputs.passed, strip, at, grad, TILE, MULTIPLY=NARROWS)
             else:  # ReLU's output is positive exactly where its input is, so y serves for v.
                 grad = activation_backward(grad, load_tile(inputs.passed, at, TILE), slope, ACTIVATION)
         elif ACTIVATION is not None:

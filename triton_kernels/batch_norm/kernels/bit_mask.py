@@ -64,20 +64,30 @@ def store_relu_mask(
 
 @triton.jit
 def apply_relu_mask(
-    relu_mask: Pointer, strip: Strip, at: TileLocation, grad: Tile, TILE: tl.constexpr
+    relu_mask: Pointer, strip: Strip, at: TileLocation, grad: Tile, TILE: tl.constexpr, MULTIPLY: tl.constexpr
 ) -> Tile:
-    """Return `grad` with zeros where the mask's bits are clear."""
+    """Return `grad` with zeros where the mask's bits are clear.
+
+    MULTIPLY is for float32 `grad` of which a thread holds whole vectors, each from two loads. Selecting those
+    elements, ptxas would run out of predicates, and wait for one load before it issues the next.
+    """
     if (TILE.vector_along_row if TILE.contiguous_rows else TILE.vector_down_column) == VECTOR:
         location = _locate_bytes(strip, at.first_row, TILE)
         bytes_ = tl.load(relu_mask + location.offsets, location.readable, other=0).to(tl.int32)
-        bit = 1 << tl.arange(0, 8)
         if TILE.contiguous_rows:
-            bits = bytes_[:, None, :] & bit[None, :, None]
+            bytes_, position = bytes_[:, None, :], tl.arange(0, 8)[None, :, None]
             vectors = grad.reshape(TILE.columns // 8, 8, TILE.rows)
         else:
-            bits = bytes_[:, :, None] & bit[None, None, :]
+            bytes_, position = bytes_[:, :, None], tl.arange(0, 8)[None, None, :]
             vectors = grad.reshape(TILE.columns, TILE.rows // 8, 8)
-        grad = tl.where(bits != 0, vectors, 0.0).reshape(TILE.columns, TILE.rows)
+        if MULTIPLY:
+            # Multiply as integers, which clears NaN too. The compiler would turn a plain shift back into a
+            # selection, so `umulhi` takes its place.
+            is_set = tl.umulhi((bytes_ << (31 - position)).to(tl.uint32), 2)
+            vectors = (vectors.to(tl.uint32, bitcast=True) * is_set).to(tl.float32, bitcast=True)
+        else:
+            vectors = tl.where(bytes_ & (1 << position) != 0, vectors, 0.0)
+        grad = vectors.reshape(TILE.columns, TILE.rows)
     else:
         # Forward had a view with whole vectors, and this launch does not. Each element loads its own byte.
         bytes_ = tl.load(relu_mask + (at.offsets >> 3), at.readable, other=0).to(tl.int32)

@@ -29,13 +29,6 @@ class ColumnFactors(NamedTuple):
     next_channel: Tiles  # only for PADDED_COLUMN_MAJOR: those of the column after it
 
 
-class Slopes(NamedTuple):
-    """PReLU's weight. Both fields are None for the other activations."""
-
-    pointer: Pointer
-    stride: Int  # encoded: 1, or 0 if one slope serves all channels
-
-
 @triton.jit
 def load_factors(weight: Pointer, bias: Pointer, channel: Indices, mean: Tile, invstd: Tile) -> Factors:
     scale = invstd if weight is None else invstd * tl.load(weight + channel).to(invstd.dtype)
@@ -59,10 +52,10 @@ def per_column(strip: Strip, factors: Tiles, TILE: tl.constexpr) -> ColumnFactor
 
 
 @triton.jit
-def column_slopes(slopes: Slopes, strip: Strip, TILE: tl.constexpr) -> ColumnFactors:
-    """Load PReLU's slopes, as a tuple of one factor."""
-    stride = unspecialized.decode_int(slopes.stride, TILE.int64_offsets)
-    loaded = tiles.to_accumulator(tl.load(slopes.pointer + strip.factor_channel * stride))
+def load_slopes(slopes: Pointer, slope_stride: Int, strip: Strip, TILE: tl.constexpr) -> ColumnFactors:
+    """Load PReLU's slopes, as a tuple of one factor. The encoded stride is 0 if one slope serves all."""
+    stride = unspecialized.decode_int(slope_stride, TILE.int64_offsets)
+    loaded = tiles.to_accumulator(tl.load(slopes + strip.factor_channel * stride))
     return per_column(strip, (loaded,), TILE)
 
 

@@ -18,7 +18,7 @@ from ..arguments import StripDivisors, StripSizes
 from .activation import activate
 from .addressing import locate_tile
 from .bit_mask import store_relu_mask
-from .factors import ColumnFactors, Factors, Slopes, column_slopes, load_factors, per_column, per_element
+from .factors import ColumnFactors, Factors, load_factors, load_slopes, per_column, per_element
 from .image_scale import ImageScale, load_image_scale
 from .memory import load_strided_tile, load_tile, store_tile
 from .merge_moments import merge_for_strip
@@ -43,7 +43,7 @@ class _ForwardTensors(NamedTuple):
     residual_strides: Strides
     y: Pointer
     relu_mask: Pointer
-    slopes: Slopes
+    slopes: ColumnFactors  # PReLU's, or None
     image_scale: ImageScale
 
 
@@ -60,13 +60,11 @@ def _normalize_strip(
     IMAGES_PER_RUN: tl.constexpr,
 ) -> None:
     """Write a strip of y. The loop starts from the last tile, which the first sweep has left in L2."""
-    if ACTIVATION == "prelu":
-        slopes = column_slopes(tensors.slopes, strip, TILE)
     tile_count = (strip.stop_row - strip.start_row + TILE.rows - 1) // TILE.rows
     for iteration in range(tile_count):
         at = locate_tile(strip, strip.start_row + (tile_count - 1 - iteration) * TILE.rows, TILE)
         factors = Factors(*per_element(column_factors, at, TILE))
-        element_slope = per_element(slopes, at, TILE)[0] if ACTIVATION == "prelu" else slope
+        element_slope = per_element(tensors.slopes, at, TILE)[0] if ACTIVATION == "prelu" else slope
         if tensors.image_scale.pointer is not None:
             image_scale = load_image_scale(tensors.image_scale, strip, at, TILE, IMAGES_PER_RUN)
         z = (load_tile(tensors.x, at, TILE) - factors.mean) * factors.scale + factors.shift
@@ -134,6 +132,7 @@ def normalize_kernel(
     - `stats`, across processes. `finish_moments_kernel` has written them, and updated the running averages.
     """
     strip = locate_strip(sizes, divisors, TILE, REVERSE=True)
+    column_slopes = None if slopes is None else load_slopes(slopes, slope_stride, strip, TILE)
     running = RunningAverages(running_mean, running_var, counter, momentum)
     if partials is not None:
         statistics = statistics_of(merge_for_strip(partials, partial_count, strip, TILE), eps)
@@ -160,7 +159,7 @@ def normalize_kernel(
         residual_strides=residual_strides,
         y=y,
         relu_mask=relu_mask,
-        slopes=Slopes(slopes, slope_stride),
+        slopes=column_slopes,
         image_scale=ImageScale(image_scale, last_scale, image_size),
     )
     _normalize_strip(
@@ -207,6 +206,7 @@ def single_launch_forward_kernel(
 ) -> None:
     """A program owns whole channels. It reads them twice, the second time from cache."""
     strip = locate_strip(sizes, divisors, TILE, REVERSE=False)
+    column_slopes = None if slopes is None else load_slopes(slopes, slope_stride, strip, TILE)
     statistics = statistics_of(strip_moments(x, strip, TILE), eps)
     store_statistics(
         stats,
@@ -224,7 +224,7 @@ def single_launch_forward_kernel(
         residual_strides=residual_strides,
         y=y,
         relu_mask=relu_mask,
-        slopes=Slopes(slopes, slope_stride),
+        slopes=column_slopes,
         image_scale=ImageScale(image_scale, last_scale, image_size),
     )
     _normalize_strip(
