@@ -41,7 +41,7 @@ def _convolution(conv: Any, layout: torch.memory_format) -> Any:
         )
         return shape[0], conv.out_channels, *plane
 
-    return lambda x: _Allocate.apply(x, conv.weight, output_shape(x.shape), layout)
+    return lambda x, weight, bias: _Allocate.apply(x, weight, output_shape(x.shape), layout)
 
 
 def _linear(linear: nn.Linear) -> Any:
@@ -67,7 +67,8 @@ def allocating(name: str, layout: torch.memory_format, device: str) -> nn.Module
         model: nn.Module = _build(name)
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
-            module.forward = _convolution(module, layout)  # type: ignore[method-assign]
+            # Its `forward` stays, or `fuse` would not trust it inside a squeeze-excite block.
+            module._conv_forward = _convolution(module, layout)  # type: ignore[method-assign]
         elif isinstance(module, nn.Linear):
             module.forward = _linear(module)  # type: ignore[method-assign]
     return model.to_empty(device=device)

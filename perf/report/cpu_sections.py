@@ -108,8 +108,9 @@ def memory(models: Sequence[SavedMemory]) -> list[str]:
         "## Memory kept for backward",
         "**Counted from shapes.** These are the tensors that autograd holds after a forward pass, and not "
         "the peak on a GPU. Stock keeps a second tensor for each activation other than ReLU, which our "
-        "kernels recompute. So a model that has only ReLU saves next to nothing. It can even grow a little, "
-        "as ResNet-50 does, because each fused add with ReLU keeps a mask of one bit for every element.",
+        "kernels recompute. Nor do we keep the tensor that a squeeze-excite gate multiplies, or the "
+        "one that a fused max-pool reads. So a model that has only ReLU saves little beyond its stem, and "
+        "each fused add with ReLU keeps a mask of one bit for every element.",
         table(("Model", "Input", "Stock (MB)", "Fused (MB)", "Change"), lines),
     ]
 

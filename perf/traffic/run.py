@@ -1,6 +1,5 @@
 """Counts each model's step, stock and fused, prints the figures, and updates the stored ones."""
 
-import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -41,8 +40,7 @@ def measure(name: str, shape: Sequence[int] = (), layout: str = "nhwc") -> Count
         raise UsageError(f"stock {name} does not run on a meta tensor of {shape_text}: {cause}") from error
     moves = {STOCK: count.step(model, shape, layout)}
     moves[FUSED] = count.step(gpu_nn2d.fuse(model), shape, layout)
-    options = {"keep_dtype": True} if "keep_dtype" in inspect.signature(gpu_nn2d.fuse).parameters else {}
-    moves[KEEP_DTYPE] = count.step(gpu_nn2d.fuse(gpu_nn2d.revert(model), **options), shape, layout)
+    moves[KEEP_DTYPE] = count.step(gpu_nn2d.fuse(gpu_nn2d.revert(model), keep_dtype=True), shape, layout)
     totals = {form: sum(move.bytes for move in own) for form, own in moves.items()}
     step = StepTraffic(
         model=name,

@@ -196,10 +196,17 @@ def test_a_new_miss_in_a_models_layer_fails_until_an_update(stored):
 
 
 def test_the_models_batch_norms_are_listed_as_fuse_runs_them():
-    names = {workload.id for workload in model_layers.load()}
+    by_name = {workload.id: workload for workload in model_layers.load()}
     for images in (16, 32, 128):
         for rest in ("2048x7x7_add_relu", "2048x7x7", "16x112x112_hardswish", "1152x7x7_silu"):
-            assert f"model_bn_{images}x{rest}" in names
+            assert not by_name[f"model_bn_{images}x{rest}"].activation_first
+    gated, dropped, stem = (
+        by_name[f"model_bn_32x{rest}"]
+        for rest in ("1152x7x7_silu_squeeze_excite", "192x7x7_scale_add", "64x112x112_relu_max_pool")
+    )
+    assert (gated.activation, gated.activation_first, gated.excite) == ("silu", True, True)
+    assert dropped.drop_path and dropped.residual and dropped.activation is None
+    assert (stem.activation, stem.output_shape) == ("relu", (32, 64, 56, 56))
 
 
 @pytest.mark.parametrize(

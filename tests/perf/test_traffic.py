@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 import gpu_nn2d
 from perf.__main__ import main
 from perf.audit.traffic import TorchOps
-from perf.traffic import count, like_cuda, models, records
+from perf.traffic import count, like_cuda, models, records, run
 
 pytestmark = pytest.mark.offline
 
@@ -112,6 +112,13 @@ def test_our_own_models_have_the_published_sizes(name, millions, classes):
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
     outputs = tree_leaves(model(torch.empty(shape, device="meta")))
     assert {output.shape[1] for output in outputs} == {classes}
+
+
+def test_keep_dtype_is_counted_as_a_third_form():
+    pytest.importorskip("torchvision")
+    step, moves = run.measure("retinanet_resnet50_fpn")
+    assert step.removed(keep_dtype=True) > 0.7 > step.removed() > 0.4
+    assert [any(move.is_ours for move in own) for own in moves.values()] == [False, True, True]
 
 
 def test_a_model_of_timm_takes_arguments():
