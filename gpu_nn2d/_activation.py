@@ -40,7 +40,7 @@ class Activation(NamedTuple):
     slopes: Tensor | None = None  # of "prelu"
 
 
-_BY_NAME = {None: Activation(), **{name: Activation(name, _DEFAULT_SLOPE) for name in PUBLIC_NAMES}}
+_BY_NAME = {name: Activation(name, _DEFAULT_SLOPE if name else 0.0) for name in (None, *PUBLIC_NAMES)}
 
 
 def parse(activation: str | nn.Module | None) -> Activation:

@@ -22,6 +22,10 @@ else:  # TorchScript cannot pass modules or functions.
 
 
 class NormModule(Fusable, BatchNormLayer):
+    if TYPE_CHECKING:
+
+        def _check_input_dim(self, input: Tensor) -> None: ...
+
     def forward(
         self: Any,
         input: Tensor,
@@ -52,7 +56,7 @@ class NormModule(Fusable, BatchNormLayer):
         return torch_ops.apply_epilogue(
             z,
             residual,
-            activation,
+            activation,  # type: ignore[arg-type]
             slope=0.01,
             slopes=None,
             image_scale=scale,

@@ -99,8 +99,47 @@ def _checks() -> Iterator[tuple[str, _Check]]:
             batch_norm_backward,
         ),
     )
+    yield "BatchNorm2d + gate", _squeeze_excite_check()
+    yield "BatchNorm2d + max-pool", _max_pool_check()
     for layer, (name, args) in _LAYERS.items():
         yield layer, _bind(name, args)
+
+
+def _squeeze_excite_check() -> _Check:
+    """The planes' means serve as their own gate."""
+    options: dict[str, Any] = {"training": True, "activation": "silu", "activation_first": True}
+
+    def means(x: Any) -> Any:
+        return reference.squeeze_excite(x, 1.0, None, None, **options).means
+
+    def backward(grad: Any, x: Any) -> Any:
+        gate = means(x)
+        grad_gate = reference.squeeze_excite_backward(grad, 0 * gate, x, gate, None, None, **options).gate
+        return reference.squeeze_excite_backward(grad, grad_gate, x, gate, None, None, **options).input
+
+    return (
+        lambda x: functional.batch_norm(x, None, None, excite=lambda means: means, **options),
+        lambda x: reference.squeeze_excite(x, means(x), None, None, **options).output,
+        backward,
+    )
+
+
+def _max_pool_check() -> _Check:
+    options: dict[str, Any] = {"training": True, "activation": "relu"}
+    window: dict[str, Any] = {"kernel_size": 3, "stride": 2, "padding": 1}
+
+    def activated(x: Any) -> Any:
+        return reference.batch_norm(x, None, None, **options).output
+
+    def backward(grad: Any, x: Any) -> Any:
+        unpooled = reference.max_pool2d_backward(grad, activated(x), **window)
+        return reference.batch_norm_backward(unpooled, x, None, None, **options).input
+
+    return (
+        lambda x: functional.batch_norm(x, None, None, pool=torch.nn.MaxPool2d(**window), **options),
+        lambda x: reference.max_pool2d(activated(x), **window),
+        backward,
+    )
 
 
 def _bind(name: str, args: tuple[Any, ...]) -> _Check:

@@ -60,7 +60,7 @@ def is_hugging_faces(cls: type) -> bool:
 
 def subclass_for(layer: nn.Module) -> type[nn.Module]:
     """Return our subclass for a layer of either kind, or raise ValueError if it fails the probe."""
-    stock = type(layer)
+    stock: Any = type(layer)
     eps = _declared.get(stock, None if hasattr(layer, "eps") else _HUGGING_FACE_EPS)
     for name in _TENSOR_NAMES:
         if not isinstance(getattr(layer, name, None), Tensor):
@@ -109,7 +109,7 @@ class _Declared(PlainFrozen):
         return new_layer, self._declaration, self.__getstate__()
 
 
-def new_layer(stock: type[nn.Module], eps: float | None, keeps_dtype: bool) -> nn.Module:
+def new_layer(stock: Any, eps: float | None, keeps_dtype: bool) -> nn.Module:
     return object.__new__(_subclass(stock, eps, keeps_dtype))
 
 

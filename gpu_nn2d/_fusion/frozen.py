@@ -40,7 +40,7 @@ class PlainFrozen(Frozen):
                 return type(self).forward(self, x)
             if is_batch_norm_call(self, x):
                 return run_or_defer(self, x)
-        return self._in_kept_dtype(self._stock_forward(x), x)  # type: ignore[operator]
+        return self._in_kept_dtype(self._stock_forward(x), x)
 
 
 def is_batch_norm_call(layer: Any, x: Tensor) -> bool:

@@ -102,6 +102,35 @@ def test_a_checkpoint_may_be_fused_in_one_pass_only(world, watched, backend):
     assert_matches(torch.tensor(total), checkpointed_gradients(network(), range(3)), scale=10)
 
 
+def staged_gradients(change, ranks):
+    """A stem, a squeeze-excite and a PReLU. Return the gradients and then the buffers."""
+    from torchvision.ops import SqueezeExcitation
+
+    torch.manual_seed(0)
+    stem = nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    gated = nn.BatchNorm2d(8), nn.SiLU(), SqueezeExcitation(8, 2)
+    model = change(nn.Sequential(*stem, *gated, nn.BatchNorm2d(8), nn.PReLU(8)).double())
+    parts = torch.randn(sum(SIZES), 3, 6, 6, dtype=torch.float64).split(SIZES)
+    model(torch.cat([parts[rank] for rank in ranks])).sin().sum().backward()
+    gradients = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return array(gradients), array(torch.cat([buffer.flatten() for buffer in model.buffers()]))
+
+
+def stage_together(rank, groups):
+    with targets.activate(targets.NAMES[rank]) as target:
+        results = staged_gradients(lambda model: OURS(gpu_nn2d.fuse(model)), [rank])
+    return *results, [call.op for call in target.calls]
+
+
+def test_a_process_with_kernels_for_the_stages_pairs_up_with_those_that_have_none(world):
+    gradients, buffers, ops = zip(*world.run(stage_together), strict=True)
+    expected_gradients, expected_buffers = staged_gradients(lambda model: model, range(3))
+    assert_matches(torch.tensor(sum(gradients)), expected_gradients, scale=10)
+    for each in buffers:
+        assert_matches(torch.tensor(each), expected_buffers)
+    assert ops[0][:4] == ["relu_max_pool", "squeeze", "excite", "batch_norm"]
+
+
 @pytest.mark.parametrize(
     "steps",
     [
