@@ -89,14 +89,13 @@ struct BackwardArgs {
 template <class T, class Y, int V, bool BY_COLUMNS, bool EXTENDED>
 struct GradientReader {
     using A = Acc<T>;
-    using Scale = ImageScale<T, Y, V, BY_COLUMNS>;
     static constexpr int CHANNELS = Walk<T, V, BY_COLUMNS>::THREAD_CHANNELS;
 
     const BackwardArgs<T, Y, EXTENDED>& args;
     const Walk<T, V, BY_COLUMNS>& walk;
     const Cursor<const Y, V> grad = walk.cursor(args.grad_output, args.grad_strides);
     const Cursor<const Y, V> extra = walk.cursor(args.extra, args.extra_strides);
-    const Scale image_scale{walk, args.epilogue, EXTENDED ? args.image_scale : nullptr};
+    const ImageScale<T, Y, V, BY_COLUMNS, EXTENDED> image_scale{walk, args.epilogue, args.image_scale};
     const Slopes<T, CHANNELS, EXTENDED> slopes{walk, args.layer, args.epilogue};
 
     struct Inputs {
@@ -154,7 +153,7 @@ struct GradientReader {
                     inputs.extra.get(values);
                     unrolled<V>([&](int i) { v[i] = args.extra_is_output ? values[i] : v[i] + values[i]; });
                 }
-                if (slope_sums) slope_sums->add(v, dv, access.valid);
+                if (EXTENDED && slope_sums) slope_sums->add(v, dv, access.valid);
                 differentiate<EXTENDED>(dv, v, activation, slopes);
             }
             unrolled<V>([&](int i) { dz[i] = dv[i]; });

@@ -70,7 +70,7 @@ struct Slopes {
 //     image     | 0 0 0 0 0 0 0 0 | 0 0 0 0 1 1 1 1 | 1 1 1 1 1 1 1 1 |
 //
 // Such tensors take a slower path, which loops over the images of each vector.
-template <class T, class Y, int V, bool BY_COLUMNS>
+template <class T, class Y, int V, bool BY_COLUMNS, bool EXTENDED>
 struct ImageScale {
     static constexpr bool BY_OFFSET = BY_COLUMNS && V > 1;
 
@@ -119,4 +119,12 @@ struct ImageScale {
             left &= ~own;
         }
     }
+};
+
+// A plain kernel has no factors. This stand-in spares the compiler the time to optimise the above away.
+template <class T, class Y, int V, bool BY_COLUMNS>
+struct ImageScale<T, Y, V, BY_COLUMNS, false> {
+    INLINE ImageScale(const Walk<T, V, BY_COLUMNS>&, const EpiloguePlan&, const Y*) {}
+    INLINE Vector<Y, 1> load(const Access&) const { return {}; }
+    INLINE void multiply(Acc<Y> (&)[V], const Access&, const Vector<Y, 1>&) const {}
 };

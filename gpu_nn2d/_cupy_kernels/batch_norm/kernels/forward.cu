@@ -176,7 +176,7 @@ KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T, Y> a
         Vector<Y, V> residual;
         Vector<Y, 1> scale;
     };
-    const ImageScale image_scale(walk, args.epilogue, EXTENDED ? args.image_scale : nullptr);
+    const ImageScale<T, Y, V, BY_COLUMNS, EXTENDED> image_scale(walk, args.epilogue, args.image_scale);
     const bool activation_first = EXTENDED && args.epilogue.activation_first;
     const auto x = walk.cursor(args.x);
     const auto residual = walk.cursor(args.residual, args.residual_strides);
@@ -208,7 +208,7 @@ KERNEL(BY_COLUMNS && V > 1 ? 2 : 3) batch_norm_forward(const ForwardArgs<T, Y> a
             if (!activation_first) scale_and_add();
             if (V > 1 && args.mask) write_mask(advance(mask, walk.mask_bit(access) >> 3), z, access.valid);
             activate<EXTENDED>(z, args.epilogue.activation, slopes);
-            if (activation_first) scale_and_add();
+            if (EXTENDED && activation_first) scale_and_add();
             store_rounded(y.address(access), z, access.valid);
         },
         [](int) {});
