@@ -76,7 +76,7 @@ def _from_torchvision(name: str, **arguments: Any) -> Subject:
                 "backbone, feature pyramid and proposal head; not the proposals or the heads that take them"
             )
             return Subject(_DensePart(model.backbone, model.rpn.head), _DETECTOR_SHAPE, part)
-        part = "backbone, feature pyramid and heads; not the matching of anchors"
+        part = "backbone with any feature pyramid, and heads; not the matching of anchors"
         return Subject(_DensePart(model.backbone, model.head), _DETECTOR_SHAPE, part)
     if name in models.list_models(models.segmentation):
         return Subject(model, _SEGMENTER_SHAPE)

@@ -57,7 +57,7 @@ def test_saved_memory_is_printed_and_stored_only_on_request(stored, monkeypatch,
     path, command = stored / records.FILE_NAME, ["saved-memory", "--results", str(stored)]
     before = records.read(path)
     assert command_line.main(command) == 0
-    assert re.search(r"^resnet18 +\d+ +\d+ +[-+]\d\.\d%$", capsys.readouterr().out, re.MULTILINE)
+    assert re.search(r"^resnet18 +\d+ +\d+ +[-+]\d+\.\d%$", capsys.readouterr().out, re.MULTILINE)
     assert records.read(path) == before
     assert command_line.main([*command, "--update"]) == 0
     assert records.read(path) == [*before, saved_memory.measure("resnet18")]
