@@ -52,6 +52,8 @@ def op_bytes(op: Any, args: Sequence[Any], result: Any) -> int | None:
     name = op.overloadpacket.__name__
     if op.is_view or torch.Tag.inplace_view in op.tags or name.startswith(_OPS_WITHOUT_TRAFFIC):
         return None
+    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, result))):  # as for `promote_types`
+        return None
     written = _tensor_bytes(result)
     read = _tensor_bytes([value for index, value in enumerate(args) if index != _UNREAD_ARGUMENT.get(name)])
     if name in _GATHERS:

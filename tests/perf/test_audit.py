@@ -115,6 +115,13 @@ def test_stock_cross_map_lrn_is_extrapolated_exactly(known):
     assert traffic.eager(small, "bfloat16") == traffic._eager(small, "bfloat16")
 
 
+@pytest.mark.parametrize("name", ["bn_frozen_tail", "bn_se_r50_tail"])
+def test_only_ops_that_touch_our_tensors_count_against_us(known, name):
+    """The first asks torch to promote two dtypes, and the second calls its caller's gate."""
+    traces = passes.trace(known[name], "nhwc", "bfloat16", "triton")
+    assert [(bool(trace.launches), trace.torch_ops) for trace in traces] == [(True, [])] * 2
+
+
 def sampled_launches_of(workload, trace):
     samples = sampling.sample_all(trace.launches)
     return [passes.summarize(workload, launch, samples[id(launch)]) for launch in trace.launches]
