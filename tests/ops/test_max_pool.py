@@ -4,6 +4,10 @@ Each kernel variant takes seconds to compile, so the tests of autograd all use o
 """
 
 import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -242,3 +246,22 @@ def test_declines_before_anything_has_run(target):
     norm = forward.check(x, signature_of(x), Affine(), running, True, EPS)
     assert relu_max_pool(norm, PoolWindow(3, 0, False)) is None
     assert not (target.calls or target.launches or running.mean.any())
+
+
+_INTERPRETED = """
+import gpu_nn2d
+from tests.ops.test_max_pool import *
+with gpu_nn2d.use_backend("triton"), targets.log.recording() as calls:
+    interpreter = targets.Target("triton", torch.device("cpu"), calls, launches=[])
+    test_ties_nan_and_inf_go_as_in_stock(torch.float16, "nchw", RESNET, interpreter)
+"""
+
+
+@pytest.mark.offline
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Triton 3.6's interpreter fails under NumPy 2.4")
+def test_tritons_interpreter_finds_the_same_winners():
+    """Its NaNs may have their sign bit set, which a GPU's never have, and keys compare bits."""
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    subprocess.run(
+        [sys.executable, "-c", _INTERPRETED], env=environment, cwd=Path(__file__).parents[2], check=True
+    )

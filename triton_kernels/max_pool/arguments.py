@@ -10,7 +10,8 @@ windows of size 3, with padding 1:
     h x x x x
 
 Backward is the mirror image. A thread writes the gradients of its patch's inputs, and has a halo of windows.
-Patches are numbered through the whole batch, row by row.
+Patches are numbered through the whole batch, row by row. Tiles and accesses are fixed at compile time. Sizes
+are run-time arguments, which pass through `unspecialized`.
 """
 
 from typing import NamedTuple

@@ -23,20 +23,13 @@ def _load_windows(
 ) -> Tiles:
     """Load a value for each window that covers an input of the patch."""
     corner = locate_corner(patches, geometry, ACCESS)
-    values, _ = load_rows(
-        pointer,
-        corner,
-        FIRST=-ACCESS.halo_before,
-        STOP=ACCESS.rows + ACCESS.halo_after,
-        TILE=TILE,
-        ACCESS=ACCESS,
-    )
-    return values
+    STOP: tl.constexpr = ACCESS.rows + ACCESS.halo_after
+    return load_rows(pointer, corner, FIRST=-ACCESS.halo_before, STOP=STOP, TILE=TILE, ACCESS=ACCESS).elements
 
 
 @triton.jit
-def _gather(grads: Tiles, taps: Tiles, ROW: tl.constexpr, COLUMN: tl.constexpr, TILE: tl.constexpr) -> Tile:
-    """Return `dz` of the input at this position of the patch. `taps` are the windows' winners."""
+def _gather(grads: Tiles, won: Tiles, ROW: tl.constexpr, COLUMN: tl.constexpr, TILE: tl.constexpr) -> Tile:
+    """Return `dz` of the input at this position of the patch. `won` has the windows' winners."""
     SIZE: tl.constexpr = TILE.size
     WIDTH: tl.constexpr = TILE.overhang + TILE.columns + TILE.padding
     # The input's distance from the first tap of the first window that was loaded.
@@ -45,7 +38,7 @@ def _gather(grads: Tiles, taps: Tiles, ROW: tl.constexpr, COLUMN: tl.constexpr, 
     dz = tl.zeros_like(grads[0])
     for tap_row in tl.static_range(DOWN % 2, SIZE, 2):
         for tap_column in tl.static_range(ACROSS % 2, SIZE, 2):
-            winner = taps[(DOWN - tap_row) // 2 * WIDTH + (ACROSS - tap_column) // 2]
+            winner = won[(DOWN - tap_row) // 2 * WIDTH + (ACROSS - tap_column) // 2]
             grad = grads[(DOWN - tap_row) // 2 * WIDTH + (ACROSS - tap_column) // 2]
             term = tl.where(winner == tap_row * SIZE + tap_column, grad, 0.0)
             # The compiler may not drop an addition of zero, so the first term replaces the zero.
@@ -99,15 +92,15 @@ def gradient_kernel(
         tile_index = iteration if means is None else region.tile_count - 1 - iteration
         patches = locate_patches(region, tile_index, TILE)
         grads = _load_windows(grad_output, patches, grad_geometry, TILE, GRAD_ACCESS)
-        taps = _load_windows(winners, patches, y_geometry, TILE, Y_ACCESS)
+        won = _load_windows(winners, patches, y_geometry, TILE, Y_ACCESS)
         in_x = locate_corner(patches, x_geometry, X_ACCESS)
         if x is not None:
-            inputs, _ = load_rows(x, in_x, FIRST=0, STOP=HEIGHT, TILE=TILE, ACCESS=X_ACCESS)
+            inputs = load_rows(x, in_x, FIRST=0, STOP=HEIGHT, TILE=TILE, ACCESS=X_ACCESS).elements
         grads = [tiles.to_accumulator(grad) for grad in grads]
 
         results = ()
         for i in tl.static_range(HEIGHT * WIDTH):
-            dz = _gather(grads, taps, ROW=i // WIDTH, COLUMN=i % WIDTH, TILE=TILE)
+            dz = _gather(grads, won, ROW=i // WIDTH, COLUMN=i % WIDTH, TILE=TILE)
             if x is not None:
                 centred = tiles.to_accumulator(inputs[i]) - mean
             if partials is not None:  # Nothing outside the plane has won a window, so its dz is zero.

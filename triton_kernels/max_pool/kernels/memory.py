@@ -63,8 +63,7 @@ def _load_columns(
     pointers = pointers_at(pointer, corner, ROW, COLUMN, COUNT * TILE.channel_vector, TILE)
     vectors = tl.load(pointers, mask_at(corner, ROW, COLUMN), other=0)
     elements = (vectors,) if TILE.channels_last else _split_columns(vectors)
-    inside = inside_bits(corner, ROW, COLUMN)
-    return LoadedRows(elements, [inside for _ in elements])
+    return LoadedRows(elements, inside=(inside_bits(corner, ROW, COLUMN),) * COUNT)
 
 
 @triton.jit
