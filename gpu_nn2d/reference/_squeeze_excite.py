@@ -8,7 +8,7 @@ means are a result, so that any network can stand between them. The means do not
 gate's gradient does not depend on theirs. So call each function twice, first with any value for that one.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,7 +52,7 @@ def squeeze_excite(
     activation_first: bool = False,
 ) -> SqueezeExciteResult:
     """Return the output, the means and the new running statistics. The other arguments are `batch_norm`'s."""
-    norm: Any = input, running_mean, running_var, weight, bias, training, momentum, eps
+    norm = input, running_mean, running_var, weight, bias, training, momentum, eps
     a = batch_norm(*norm, activation=activation if activation_first else None, negative_slope=negative_slope)
     output, new_mean, new_var = batch_norm(
         *norm,
@@ -84,11 +84,9 @@ def squeeze_excite_backward(
     activation_first: bool = False,
 ) -> SqueezeExciteGradients:
     """Return all five gradients, given those of the output and of the means."""
-    norm: Any = input, running_mean, running_var, weight, bias, training
-    up_to_a: Any = dict(
-        eps=eps, activation=activation if activation_first else None, negative_slope=negative_slope
-    )
-    a, image_scale = batch_norm(*norm, **up_to_a).output, as_array(1.0 if scale is None else scale)
+    norm = input, running_mean, running_var, weight, bias, training
+    first, image_scale = activation if activation_first else None, as_array(1.0 if scale is None else scale)
+    a = batch_norm(*norm, eps=eps, activation=first, negative_slope=negative_slope).output
     through_output = batch_norm_backward(
         grad_output,
         *norm,
@@ -100,7 +98,9 @@ def squeeze_excite_backward(
         activation_first=activation_first,
     )
     spread = np.broadcast_to(as_array(grad_means), a.shape) / (a.shape[2] * a.shape[3])
-    through_means = batch_norm_backward(spread, *norm, **up_to_a)
+    through_means = batch_norm_backward(
+        spread, *norm, eps=eps, activation=first, negative_slope=negative_slope
+    )
     return SqueezeExciteGradients(
         input=through_output.input + through_means.input,
         gate=(through_output.residual * a * image_scale).sum(_PLANE, keepdims=True),

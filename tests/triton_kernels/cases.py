@@ -10,6 +10,7 @@ from gpu_nn2d._norm_arguments import PoolWindow
 from tests.support.checks import BatchNormCase as BN
 from tests.support.checks import LayerCase
 from tests.support.max_pool import GOOGLENET, RESNET, SMALL_CASE, VGG, MaxPoolCase
+from tests.support.squeeze_excite import SqueezeExciteCase as SE
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -186,6 +187,21 @@ _MAX_POOL = [
     MaxPoolCase((2, 3, 4, 7), VGG, F32, "cropped", False, parameters="", frozen="input"),
 ]
 
+_SQUEEZE_EXCITE = [
+    # These two split their planes: in channels_last, and padded.
+    SE((1, 16, 30, 30), F16, "nhwc", training=False, first="hardswish", scale="batch", parameters="bias"),
+    SE((2, 4, 37, 37), BF16, last="relu", residual="nchw", scale="image"),
+    # Small planes. In channels_last a strip spans several images, and the last one is short.
+    SE((27, 40, 7, 7), BF16, "nhwc", last="relu", residual="nhwc"),
+    SE((7, 40, 7, 7), BF16, first="silu", residual="nchw"),
+    # Aligned planes, and padded ones that recompute a last activation.
+    SE((2, 5, 8, 33), F32, first="relu"),
+    SE((5, 8, 14, 14), F32, training=False, last="leaky_relu", residual="nchw", frozen="weight bias"),
+    # Without vectors. Forward's bit mask is then read element by element.
+    SE((2, 8, 5, 5), F16, last="relu", residual="nchw", grad_layout="nhwc_slice"),
+    SE((3, 6, 4, 5), F64, "nhwc", last="mish", residual="nchw", grad_layout="expanded"),
+]
+
 CASES = {
     "batch_norm": [(case, True) for case in _BATCH_NORM_SPLIT]
     + [(case, False) for case in _BATCH_NORM_SINGLE_LAUNCH],
@@ -196,6 +212,7 @@ CASES = {
     "pad": [(case, True) for case in _PAD],
     "pool": [(case, True) for case in _POOL],
     "max_pool": [(case, True) for case in _MAX_POOL],
+    "squeeze_excite": [(case, True) for case in _SQUEEZE_EXCITE],
 }
 # Between them these reach every kernel. They also run with 64-bit offsets, and as code for other GPUs.
 SAMPLE = {
@@ -206,4 +223,5 @@ SAMPLE = {
     "pad": [CASES["pad"][0]],
     "pool": [CASES["pool"][i] for i in (1, 6, 10)],
     "max_pool": [CASES["max_pool"][0]],
+    "squeeze_excite": CASES["squeeze_excite"][:2],
 }

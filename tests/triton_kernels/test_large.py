@@ -148,3 +148,21 @@ def test_relu_max_pool(image, layout):
     assert_last_image(
         grad_input, reference.max_pool2d_backward(last(grad_output), last(x), 2) * (last(x) > 0)
     )
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_squeeze_excite(layout):
+    shape = shape_of((8, 7, 7))
+    x, grad_output = (huge(shape, layout) for _ in range(2))
+    y, gate = huge(shape, layout, filled=False), huge((*shape[:2], 1, 1), "nchw")
+    grad_gate = huge(gate.shape, "nchw", filled=False)
+    mean, var = random([8]), random([8]).abs() + 1
+    stats = torch.stack([mean, (var + 1e-5).rsqrt(), torch.zeros(8)])
+    arguments = last(x), last(gate), array(mean), array(var)
+
+    with both_ends():
+        run(kernels, "excite_forward", x, y, Affine(), Epilogue(), stats=stats, gate=gate, want_mask=False)
+        groups, outputs = (Saved(stats, x), Affine(), Epilogue()), dict(grad_v=None, handover=None)
+        run(kernels, "excite_backward", grad_output, *groups, gate=gate, grad_gate=grad_gate, **outputs)
+    assert_last_image(y, reference.squeeze_excite(*arguments).output)
+    assert_last_image(grad_gate, reference.squeeze_excite_backward(last(grad_output), 0.0, *arguments).gate)

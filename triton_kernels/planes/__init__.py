@@ -10,4 +10,5 @@ channels_last. It has no kernel and no op's formulas: `../squeeze_excite/` shows
     memory.py      loading and storing a tile, and spreading each plane's factors over it
     bit_mask.py    one bit for each element of a tile
     sums.py        summing each plane, and adding up the partials of planes that were split
+    moments.py     the mean and the variance of each plane
 """

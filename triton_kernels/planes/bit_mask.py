@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..annotations import Mask, Pointer, Tile
-from .strip import VECTOR, PlaneLocation, PlaneStrip, locate_vectors
+from .strip import VECTOR, PlaneLocation, PlaneStrip, locate_bytes
 
 
 @triton.jit
@@ -22,16 +22,16 @@ def store_bits(bits: Pointer, strip: PlaneStrip, at: PlaneLocation, values: Mask
     """Store a boolean tile, which must be made of whole vectors. Each becomes a byte."""
     bit = 1 << tl.arange(0, VECTOR)[None, None, None, :]
     bytes_ = tl.sum(tl.where(_by_vector(values, TILE), bit, 0), 3)
-    vectors = locate_vectors(strip, at, TILE)
-    tl.store(bits + (vectors.offsets >> 3), bytes_.to(tl.uint8), vectors.writable)
+    location = locate_bytes(strip, at, TILE)
+    tl.store(bits + location.offsets, bytes_.to(tl.uint8), location.writable)
 
 
 @triton.jit
 def where_bits(bits: Pointer, strip: PlaneStrip, at: PlaneLocation, tile: Tile, TILE: tl.constexpr) -> Tile:
     """Return `tile` with zeros where the bits are clear."""
     if TILE.channel_vector == VECTOR or TILE.pixel_vector == VECTOR:
-        vectors = locate_vectors(strip, at, TILE)
-        bytes_ = tl.load(bits + (vectors.offsets >> 3), vectors.readable, other=0).to(tl.int32)
+        location = locate_bytes(strip, at, TILE)
+        bytes_ = tl.load(bits + location.offsets, location.readable, other=0).to(tl.int32)
         is_set = bytes_[:, :, :, None] & (1 << tl.arange(0, VECTOR)[None, None, None, :]) != 0
         kept = tl.where(is_set, _by_vector(tile, TILE), 0.0)
         if TILE.channels_last:

@@ -43,7 +43,7 @@ class PlaneLocation(NamedTuple):
 
     first_pixel: Int
     pixel: Indices
-    offsets: Indices  # in x
+    offsets: Indices  # in x, or in the bit mask
     # The three masks differ only where planes are padded.
     readable: Mask  # the same for all elements of a vector, so that loads vectorize
     writable: Mask  # the readable vectors, except one that starts in the previous plane
@@ -107,23 +107,32 @@ def over_tile(values: Indices) -> Indices:
 
 
 @triton.jit
+def count_before(strip: PlaneStrip, tile_index: Int, TILE: tl.constexpr) -> Indices:
+    """Return how many of each plane's own elements lie in the strip's tiles before this one."""
+    padding = strip.planes.start & (VECTOR - 1) if TILE.padded else tl.zeros_like(strip.planes.start)
+    stop = tl.minimum(strip.start_pixel + tile_index * (TILE.steps * TILE.pixels) - padding, strip.plane_size)
+    return tl.maximum(stop - tl.maximum(strip.start_pixel - padding, 0), 0)
+
+
+@triton.jit
 def locate_tile(strip: PlaneStrip, index: Int, TILE: tl.constexpr) -> PlaneLocation:
     """Locate the strip's tile number `index`."""
     TILE_LENGTH: tl.constexpr = TILE.steps * TILE.pixels
     first_pixel = (strip.start_pixel // TILE_LENGTH + index) * TILE_LENGTH
-    return _locate(strip, strip.planes, first_pixel, TILE, PIXEL_SPACING=1)
+    return _locate(strip, strip.planes, first_pixel, TILE, BYTES=False)
 
 
 @triton.jit
-def locate_vectors(strip: PlaneStrip, at: PlaneLocation, TILE: tl.constexpr) -> PlaneLocation:
-    """Locate only the first element of each vector of a tile."""
-    return _locate(strip, strip.vector_planes, at.first_pixel, TILE, PIXEL_SPACING=TILE.pixel_vector)
+def locate_bytes(strip: PlaneStrip, at: PlaneLocation, TILE: tl.constexpr) -> PlaneLocation:
+    """Locate the bytes of a tile's bit mask: one for each vector."""
+    return _locate(strip, strip.vector_planes, at.first_pixel, TILE, BYTES=True)
 
 
 @triton.jit
 def _locate(
-    strip: PlaneStrip, planes: Planes, first_pixel: Int, TILE: tl.constexpr, PIXEL_SPACING: tl.constexpr
+    strip: PlaneStrip, planes: Planes, first_pixel: Int, TILE: tl.constexpr, BYTES: tl.constexpr
 ) -> PlaneLocation:
+    PIXEL_SPACING: tl.constexpr = TILE.pixel_vector if BYTES else 1
     step_start = first_pixel + tl.arange(0, TILE.steps) * TILE.pixels
     in_step = tl.arange(0, TILE.pixels // PIXEL_SPACING) * PIXEL_SPACING
     pixel = step_start[:, None, None] + in_step[None, None, :]
@@ -131,22 +140,31 @@ def _locate(
 
     if TILE.padded:
         # The 7x7 plane at offset 49 has one element of padding before it. Its own are pixels 1..49, it reads
-        # pixels 0..55, and it writes 8..55.
+        # pixels 0..55, and it writes 8..55. As much as possible is computed once for each vector. An element
+        # then takes one comparison with a constant, and only those of a tile's first step take two.
+        vector_start = step_start[:, None, None] + (in_step // VECTOR * VECTOR)[None, None, :]
+        in_vector = (in_step % VECTOR)[None, None, :]
         padding = start & (VECTOR - 1)
-        size = tl.where(exists, strip.plane_size, 0)
+        leading = tl.where(vector_start == 0, padding, 0)
+        remaining = tl.where(exists, padding + strip.plane_size, 0) - vector_start
         offsets = (start >> 3) * VECTOR + pixel
-        readable = pixel < tl.where(exists, (padding + size + VECTOR - 1) >> 3, 0) * VECTOR
-        writable = readable & ~(pixel < ((padding + VECTOR - 1) >> 3) * VECTOR)
-        # One unsigned comparison tests both ends of the plane, since a negative position becomes huge.
-        summed = (pixel - padding).to(tl.uint64 if TILE.int64_offsets else tl.uint32) < size
-        before_next_plane = pixel < padding + size
+        readable = remaining > 0
+        writable = readable & (leading == 0)
+        before_next_plane = in_vector < remaining
+        summed = before_next_plane & (in_vector >= leading)
     else:
-        if TILE.channels_last:
-            offsets = start + pixel * strip.channel_count
-            if TILE.channel_vector == 1:  # Lay a warp's lanes along the channels. See `tiles.offsets`.
-                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, 1)), (1, 2, 1))
-        else:
-            offsets = start + pixel
+        offsets = start + (pixel * strip.channel_count if TILE.channels_last else pixel)
         readable = exists & (pixel < strip.plane_size // TILE.pixel_vector * TILE.pixel_vector)
         writable, summed, before_next_plane = readable, readable, readable
+    if BYTES:
+        offsets >>= 3
+
+    # Triton spreads threads over the axes in order of their contiguity, and its versions break ties in
+    # different ways. These hints put the steps last, so that a thread has all of its own. They claim no more
+    # alignment than there is, so they vectorize only what really is a vector.
+    V: tl.constexpr = 1 if BYTES else TILE.channel_vector * TILE.pixel_vector
+    if TILE.channels_last:
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, 8, 2))
+    else:
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (1, 2, 8))
     return PlaneLocation(first_pixel, pixel, offsets, readable, writable, summed, before_next_plane)

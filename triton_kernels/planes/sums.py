@@ -1,7 +1,7 @@
 """Sums each plane of a strip, and adds up the small tables that such sums fill.
 
-A sweep keeps each sum as one step, `[planes, pixels]`, so that threads exchange nothing until after its loop.
-It then writes a row of a *table*, `[field, split, plane]`. With one split that is the result. With several, a
+Each thread of a sweep keeps its own sums, so that threads exchange nothing until after the loop. The program
+then writes a row of a *table*, `[field, split, plane]`. With one split that is the result. With several, a
 second launch adds up the rows, in a fixed order. The same code adds up a `[field, image, channel]` table.
 """
 
@@ -18,13 +18,16 @@ from .strip import PlaneStrip
 
 @triton.jit
 def zero_sum(x: Pointer, TILE: tl.constexpr) -> Tile:
-    return tiles.zeros(x, TILE.planes, TILE.pixels)
+    """Return `[planes, threads on each plane]` zeros. In NCHW, a thread's 16 bytes are of one plane."""
+    ADJACENT: tl.constexpr = min(TILE.pixel_vector, 128 // x.dtype.element_ty.primitive_bitwidth)
+    return tiles.zeros(x, TILE.planes, TILE.pixels // ADJACENT)
 
 
 @triton.jit
 def add_tile(total: Tile, tile: Tile) -> Tile:
-    """Add a tile's steps to a sum. The tile must be zero outside `PlaneLocation.summed`."""
-    return total + tl.sum(tile, 0)
+    """Add a tile to a sum. The tile must be zero outside `PlaneLocation.summed`."""
+    by_thread = tl.sum(tile, 0).reshape(total.shape[0], total.shape[1], tile.shape[2] // total.shape[1])
+    return total + tl.sum(by_thread, 2)
 
 
 @triton.jit

@@ -29,18 +29,23 @@ import math
 from typing import Any, NamedTuple
 
 from ..._gpu import Gpu
-from ..._plan_tools import cdiv, iterations_per_program, round_up
+from ..._plan_tools import SECTOR_BYTES, cdiv, iterations_per_program, round_up
 from ..._schedule import Buffer
 from .. import unspecialized
 from ..division import Divisor
 from ..matrix import CHANNELS, VECTOR, PixelMatrix
-from ..planning import RESIDENT_WARPS, Launch, best_tile_length, needs_int64, register_limit
+from ..planning import RESIDENT_WARPS, Launch, best_tile_length, needs_int64
 from .arguments import ImageStrides, PlaneDivisors, PlaneSizes, PlaneTile, TableSizes, TableTile
 
 _WARP_ELEMENTS = 32 * VECTOR  # in one step
-_MIN_UTILIZATION = 0.85  # the fraction of the tiles' pixels that should lie inside the plane
-# The tiles that add up a table, as columns and rows: for many rows, and for few. Both give each thread eight.
-_TALL_TABLE_TILE, _WIDE_TABLE_TILE, _TABLE_WARPS = (8, 128), (128, 8), 4
+_SETUP_STEPS = 2  # A thread's work before and after its loop takes about as many instructions as these.
+_HIGH_EFFICIENCY = 0.85  # see `Loop.min_efficiency`
+# Planes that already make this many waves of programs are not split for a sum. A fuller last wave would gain
+# less than the launch that adds up the partials costs.
+_UNSPLIT_WAVES = 1.5
+# The tiles that add up a table, as columns and rows. Each serves tables of up to twice its rows, and the last
+# one any number.
+_TABLE_TILES, _TABLE_WARPS = ((512, 1), (128, 8), (8, 128)), 4
 
 
 class Loop(NamedTuple):
@@ -48,7 +53,11 @@ class Loop(NamedTuple):
 
     sums: int  # how many it takes of each plane
     half_dtype_steps: int  # of a tile in float16 and bfloat16. Larger types take as many bytes, or one step.
-    min_steps: int  # for a program, so that its set-up stays well under half of its instructions
+    min_steps: int  # for a program of a plane that is split
+    # The fraction of the instructions that should go to the plane's own pixels, and not to the set-up or to
+    # the empty part of a tile. It is high for a loop that has few instructions to spare.
+    min_efficiency: float
+    resident_warps: int = RESIDENT_WARPS  # that an SM is assumed to hold, given the loop's registers
 
 
 class _Step(NamedTuple):
@@ -66,6 +75,11 @@ class PlaneTiling(NamedTuple):
     tile: PlaneTile
     length: int  # of a plane, with any padding
     strip_length: int
+    has_strided_input: bool  # whether another input has strides of its own
+
+    @property
+    def warps(self) -> int:
+        return _Step(self.tile.planes, self.tile.pixels).warps
 
     @property
     def plane_count(self) -> int:
@@ -93,7 +107,7 @@ class PlaneTiling(NamedTuple):
             ImageStrides(image=matrix.image_stride, channel=matrix.channel_stride, pixel=matrix.pixel_stride)
         )
 
-    def launch(self, kernel: Any, *, fits_128: bool) -> Launch:
+    def launch(self, kernel: Any, *, registers: int) -> Launch:
         """Plan one program for each strip. The kernel's last parameters are `sizes`, `divisors` and TILE."""
         tile = self.tile
         sizes = PlaneSizes(self.plane_count, self.x.plane_size, self.length, self.strip_length, self.splits)
@@ -101,14 +115,17 @@ class PlaneTiling(NamedTuple):
         return Launch.of(
             kernel,
             programs=self.splits * self.strips_across,
-            warps=_Step(tile.planes, tile.pixels).warps,
+            warps=self.warps,
             arguments=dict(
                 sizes=unspecialized.encode(sizes), divisors=unspecialized.encode(divisors), TILE=tile
             ),
-            registers=register_limit(
-                self.itemsize, int64_offsets=tile.int64_offsets, fits_128=fits_128 and self.vectorized
-            ),
+            registers=registers,
         )
+
+
+def is_channels_last(x: Buffer) -> bool:
+    """Whether a dense tensor's channels are adjacent, as they also are for NCHW planes of 1x1."""
+    return PixelMatrix.of(x.shape, x.strides).access.contiguous_axis == CHANNELS
 
 
 def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> PlaneTiling:
@@ -116,7 +133,7 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
     matrix = PixelMatrix.of(x.shape, x.strides)
     strided = [found for other in others if (found := _if_different(other, matrix))]
     plane_count, plane_size = matrix.images * matrix.channels, matrix.plane_size
-    channels_last = matrix.access.contiguous_axis == CHANNELS
+    channels_last = is_channels_last(x)
     # A padded plane's vectors must span at most two planes, lie inside the tensor, and suit every input.
     padded = (
         not channels_last
@@ -128,18 +145,20 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
     length = matrix.padded_plane_size if padded else plane_size
 
     steps = max(loop.half_dtype_steps * 2 // x.itemsize, 1)
-    shapes = _channels_last_steps(plane_count) if channels_last else _NCHW_STEPS
-    step = _choose_step(shapes, length, steps, loop)
-    tile_length = steps * step.pixels
-    resident = RESIDENT_WARPS // step.warps
-    iterations = iterations_per_program(
-        cdiv(length, tile_length),
-        loops=cdiv(plane_count, step.planes),
-        sm_count=gpu.sm_count,
-        resident=range(resident, 2 * resident + 1),  # at 128 to 64 registers
-        min_iterations=cdiv(loop.min_steps, steps),
-    )
-    partials_size = loop.sums * plane_count * cdiv(length, iterations * tile_length)
+    if padded and not loop.sums:  # Each element selects its factors, which takes registers.
+        steps = min(steps, 2)
+    shapes = _channels_last_steps(matrix, x.itemsize) if channels_last else _NCHW_STEPS
+    choices = [(step, steps) for step in shapes]
+    if loop.sums and plane_count >= shapes[-1].planes * RESIDENT_WARPS * gpu.sm_count:
+        # A small plane fills a shorter tile better. That keeps fewer loads in flight for each warp, so it
+        # needs a GPU full of warps.
+        choices.append((shapes[-1], cdiv(steps, 2)))
+    # More threads on a plane save partials and, in NCHW, cache lines. Otherwise they are worth no set-up.
+    enough = loop.min_efficiency if loop.sums or not channels_last else _HIGH_EFFICIENCY
+    step, steps = max(choices, key=lambda choice: min(_efficiency(length, *choice), enough))
+
+    strip_length = _strip_length(length, cdiv(plane_count, step.planes), step, steps, loop, gpu)
+    partials_size = loop.sums * plane_count * cdiv(length, strip_length)
     tile = PlaneTile(
         steps=steps,
         planes=step.planes,
@@ -150,7 +169,21 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
         pixel_vector=VECTOR if not channels_last and length % VECTOR == 0 else 1,
         int64_offsets=needs_int64(x.numel, partials_size, *(other.max_offset for other in strided)),
     )
-    return PlaneTiling(matrix, x.itemsize, tile, length, strip_length=iterations * tile_length)
+    return PlaneTiling(matrix, x.itemsize, tile, length, strip_length, has_strided_input=bool(strided))
+
+
+def _strip_length(length: int, strips_across: int, step: _Step, steps: int, loop: Loop, gpu: Gpu) -> int:
+    """Split the planes as far as is needed to fill the GPU."""
+    tile_length, resident = steps * step.pixels, loop.resident_warps // step.warps
+    if loop.sums and strips_across >= _UNSPLIT_WAVES * resident * gpu.sm_count:
+        return round_up(length, tile_length)
+    return tile_length * iterations_per_program(
+        cdiv(length, tile_length),
+        loops=strips_across,
+        sm_count=gpu.sm_count,
+        resident=range(resident, 2 * resident + 1),  # The kernel may take as few as half the registers.
+        min_iterations=cdiv(loop.min_steps, steps),
+    )
 
 
 def _if_different(other: Buffer | None, x: PixelMatrix) -> PixelMatrix | None:
@@ -159,26 +192,30 @@ def _if_different(other: Buffer | None, x: PixelMatrix) -> PixelMatrix | None:
 
 
 # From the most threads on a plane to the fewest. There are few shapes, so a new image size rarely compiles.
-_NCHW_STEPS = _Step(planes=4, pixels=256), _Step(planes=16, pixels=64), _Step(planes=16, pixels=16)
+_NCHW_STEPS = (
+    _Step(planes=4, pixels=256),
+    _Step(planes=4, pixels=64),
+    _Step(planes=8, pixels=32),
+    _Step(planes=16, pixels=16),
+)
 
 
-def _channels_last_steps(plane_count: int) -> tuple[_Step, ...]:
-    planes = best_tile_length(plane_count, (64, 32, 16), min_utilization=0.7)
+def _channels_last_steps(x: PixelMatrix, itemsize: int) -> tuple[_Step, ...]:
+    # 64 planes of a half type fill a cache line. If pixels do not start on sectors, as with 72 channels, each
+    # end of a tile's row wastes part of one, so the tile is wider.
+    widths = (128, 64, 16) if x.channels * itemsize % SECTOR_BYTES else (64, 32, 16)
+    planes = best_tile_length(x.images * x.channels, widths, min_utilization=0.7)
     return tuple(_Step(planes, pixels=warps * _WARP_ELEMENTS // planes) for warps in (4, 1))
 
 
-def _choose_step(shapes: tuple[_Step, ...], length: int, steps: int, loop: Loop) -> _Step:
-    """Put as many threads on a plane as have enough steps to take, in tiles that are full enough."""
-    for step in shapes[:-1]:
-        utilization = length / round_up(length, steps * step.pixels)
-        if length >= loop.min_steps * step.pixels and utilization >= _MIN_UTILIZATION:
-            return step
-    return shapes[-1]
+def _efficiency(length: int, step: _Step, steps: int) -> float:
+    """See `Loop.min_efficiency`. The first choice that has enough wins, or else the one with the most."""
+    return length / (round_up(length, steps * step.pixels) + _SETUP_STEPS * step.pixels)
 
 
 def table_launch(kernel: Any, *, columns: int, rows: int, fields: int) -> Launch:
     """Plan a kernel whose programs each add up all the rows of some columns, in `fields` tables."""
-    tile = _WIDE_TABLE_TILE if rows <= 2 * _WIDE_TABLE_TILE[1] else _TALL_TABLE_TILE
+    tile = next((tile for tile in _TABLE_TILES if rows <= 2 * tile[1]), _TABLE_TILES[-1])
     return Launch.of(
         kernel,
         programs=cdiv(columns, tile[0]),

@@ -1,14 +1,4 @@
-"""Adds squeeze-excite's launches to a schedule. The table leaves `_kernel` off the kernels' names.
-
-    squeeze, evaluation    means, [finish_means]
-    squeeze, training      batch norm's moments and finish_moments, then as in evaluation
-    excite                 excite
-    excite's backward      plane_sums, [finish_plane_sums]
-    squeeze's backward     channel_sums, gradient
-
-A launch in brackets runs only if there are too few planes to fill the GPU, so that they were split. Across
-processes, the all-gather comes before `finish_moments`, and the all-reduce before `gradient`.
-"""
+"""Adds squeeze-excite's launches to a schedule. `plan.py` has the table of them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,18 +9,14 @@ from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv
 from ..._schedule import Buffer, Schedule
 from .. import unspecialized
-from ..batch_norm import add_statistics
-from ..planes.tiling import Loop, plane_tiling, table_launch
+from ..batch_norm.kernels import merge_moments_kernel
+from ..batch_norm.launch import _running_averages, add_statistics
+from ..batch_norm.plan import _merge, plan_finish_moments
+from ..planes.tiling import table_launch
 from ..planning import Launch
-from . import kernels
+from . import kernels, plan
 
 _PLANE_SUMS = len(kernels.PlaneSums._fields)
-
-# A loop that reads one tensor takes twice the steps of one that reads two, to keep as many bytes in flight.
-_MEANS_LOOP = Loop(sums=1, half_dtype_steps=4, min_steps=12)
-_EXCITE_LOOP = Loop(sums=0, half_dtype_steps=4, min_steps=8)
-_PLANE_SUMS_LOOP = Loop(sums=_PLANE_SUMS + 1, half_dtype_steps=2, min_steps=12)
-_GRADIENT_LOOP = Loop(sums=0, half_dtype_steps=2, min_steps=6)
 
 
 def squeeze_forward(
@@ -46,14 +32,17 @@ def squeeze_forward(
     eps: float,
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> None:
+    if training and epilogue.activation is None:
+        _squeeze_by_moments(schedule, x, means, affine, running, stats=stats, eps=eps, all_gather=all_gather)
+        return
     if training:
         add_statistics(schedule, x, running, stats=stats, eps=eps, all_gather=all_gather)
-    tiling = plane_tiling(x, _MEANS_LOOP, schedule.gpu)
+    sweep, tiling = plan.plan_means(x, epilogue, schedule.gpu)
     splits, plane_count = tiling.splits, tiling.plane_count
     partials = schedule.empty((splits, plane_count), stats.dtype) if splits > 1 else None
     _launch(
         schedule,
-        tiling.launch(kernels.means_kernel, fits_128=True),
+        sweep,
         x=x,
         means=partials or means,
         stats=stats,
@@ -70,6 +59,64 @@ def squeeze_forward(
         _launch(schedule, finish, partials=partials, means=means)
 
 
+def _squeeze_by_moments(
+    schedule: Schedule,
+    x: Buffer,
+    means: Buffer,
+    affine: Affine[Buffer],
+    running: Running[Buffer],
+    *,
+    stats: Buffer,
+    eps: float,
+    all_gather: Callable[[Buffer], Buffer] | None,
+) -> None:
+    sweep, tiling = plan.plan_moments(x, schedule.gpu)
+    splits, plane_count = tiling.splits, tiling.plane_count
+    partials = schedule.empty((3, splits * plane_count), stats.dtype)
+    _launch(schedule, sweep, x=x, partials=partials, counter=running.counter)
+    _finish_statistics(schedule, partials, running, stats=stats, eps=eps, all_gather=all_gather)
+    _launch(
+        schedule,
+        table_launch(kernels.means_from_moments_kernel, columns=plane_count, rows=splits, fields=2),
+        partials=partials.view((2, splits * plane_count), partials.strides),
+        means=means,
+        stats=stats,
+        weight=affine.weight,
+        bias=affine.bias,
+        encoded_channel_count=unspecialized.encode(x.shape[1]),
+        inverse_plane_size=1 / tiling.x.plane_size,
+    )
+
+
+def _finish_statistics(
+    schedule: Schedule,
+    partials: Buffer,
+    running: Running[Buffer],
+    *,
+    stats: Buffer,
+    eps: float,
+    all_gather: Callable[[Buffer], Buffer] | None,
+) -> None:
+    """Turn `partials[3, partial_count * C]` into `stats` and the running averages, as batch norm does."""
+    channels = stats.shape[1]
+    partial_count = partials.shape[1] // channels
+    if all_gather is not None:  # Each process sends a single partial.
+        merged = schedule.empty((3, channels), stats.dtype)
+        merge = _merge(merge_moments_kernel, channels, partial_count).launch
+        _launch(schedule, merge, partials=partials, merged=merged)
+        partials = all_gather(merged)
+        partial_count = partials.shape[0]
+    _launch(
+        schedule,
+        plan_finish_moments(channels, partial_count),
+        partials=partials,
+        stats=stats,
+        eps=eps,
+        GATHERED=all_gather is not None,
+        **_running_averages(running),
+    )
+
+
 def excite_forward(
     schedule: Schedule,
     x: Buffer,
@@ -81,14 +128,13 @@ def excite_forward(
     gate: Buffer,
     want_mask: bool,
 ) -> Buffer | None:
-    tiling = plane_tiling(x, _EXCITE_LOOP, schedule.gpu, epilogue.residual)
+    sweep, tiling = plan.plan_excite(x, epilogue, schedule.gpu)
     relu_mask = None
     if want_mask and tiling.vectorized:
         relu_mask = schedule.empty((cdiv(x.numel, 8),), torch.uint8)
-    residual_strides = tiling.strides_of(epilogue.residual)
     _launch(
         schedule,
-        tiling.launch(kernels.excite_kernel, fits_128=residual_strides is None),
+        sweep,
         x=x,
         y=y,
         relu_mask=relu_mask,
@@ -96,7 +142,7 @@ def excite_forward(
         weight=affine.weight,
         bias=affine.bias,
         gate=gate,
-        residual_strides=residual_strides,
+        residual_strides=tiling.strides_of(epilogue.residual),
         **_epilogue_arguments(epilogue),
     )
     return relu_mask
@@ -115,7 +161,9 @@ def excite_backward(
     handover: Buffer | None,
 ) -> None:
     assert saved.x is not None
-    tiling = plane_tiling(saved.x, _PLANE_SUMS_LOOP, schedule.gpu, grad_output, epilogue.residual)
+    sweep, tiling = plan.plan_plane_sums(
+        saved.x, grad_output, epilogue, schedule.gpu, has_mask=saved.passed is not None
+    )
     splits, plane_count = tiling.splits, tiling.plane_count
     plane_factors, plane_sums = _parts_of(handover) if handover else (None, None)
     gate_partials = sum_partials = None
@@ -124,10 +172,9 @@ def excite_backward(
         scratch = schedule.scratch(saved.stats.dtype, *shapes)
         gate_partials, sum_partials = grad_gate and scratch[0], plane_sums and scratch[1]
 
-    grad_strides, residual_strides = tiling.strides_of(grad_output), tiling.strides_of(epilogue.residual)
     _launch(
         schedule,
-        tiling.launch(kernels.plane_sums_kernel, fits_128=not (grad_strides or epilogue.residual)),
+        sweep,
         grad_output=grad_output,
         x=saved.x,
         relu_mask=saved.passed,
@@ -139,8 +186,8 @@ def excite_backward(
         grad_gate=gate_partials or grad_gate,
         plane_sums=sum_partials or plane_sums,
         plane_factors=plane_factors,
-        grad_strides=grad_strides,
-        residual_strides=residual_strides,
+        grad_strides=tiling.strides_of(grad_output),
+        residual_strides=tiling.strides_of(epilogue.residual),
         **_epilogue_arguments(epilogue),
     )
     if gate_partials or sum_partials:
@@ -193,11 +240,10 @@ def squeeze_backward(
     if grads.input is None:
         return
 
-    tiling = plane_tiling(x, _GRADIENT_LOOP, schedule.gpu, grad_v)
-    grad_strides = tiling.strides_of(grad_v)
+    sweep, tiling = plan.plan_gradient(x, grad_v, epilogue, schedule.gpu)
     _launch(
         schedule,
-        tiling.launch(kernels.gradient_kernel, fits_128=grad_strides is None),
+        sweep,
         grad_v=grad_v,
         x=x,
         grad_input=grads.input,
@@ -207,14 +253,14 @@ def squeeze_backward(
         plane_factors=grad_v and plane_factors,
         grad_means=grad_means,
         channel_means=channel_means,
-        grad_strides=grad_strides,
+        grad_strides=tiling.strides_of(grad_v),
         slope=epilogue.slope,
         ACTIVATION=epilogue.activation,
     )
 
 
-def _launch(schedule: Schedule, plan: Launch, **arguments: Any) -> None:
-    schedule.launch(plan, *plan.leading_arguments(**arguments))
+def _launch(schedule: Schedule, launch: Launch, **arguments: Any) -> None:
+    schedule.launch(launch, *launch.leading_arguments(**arguments))
 
 
 def _epilogue_arguments(epilogue: Epilogue[Buffer]) -> dict[str, Any]:

@@ -32,7 +32,9 @@ from ..autograd import backward_runner, direct_apply
 from ..batch_norm.autograd import running_fields, unpack_passed
 from ..batch_norm.peers import Peers
 from ..layout import to_layout
-from .schedules import ExciteCall, ExciteContext, SqueezeCall, plan_excite_backward, plan_squeeze_backward
+from .backward_schedules import plan_excite_backward, plan_squeeze_backward
+from .contexts import ExciteContext, SqueezeContext
+from .schedules import ExciteCall, SqueezeCall
 
 _AFTER_TORCH_OPS = Backend("torch", None, "the gradient comes from a backward pass in torch ops")
 
@@ -78,17 +80,30 @@ class SqueezeFunction(torch.autograd.Function):
         else:
             record("squeeze_backward", _AFTER_TORCH_OPS)
 
-        terms = [] if grad_a is None else [grad_a]
-        if grad_v is not None and handover is not None:
-            terms.append(grad_v * handover[0, :, :, None, None])
-        if grad_means is not None:
-            terms.append(
-                to_accumulator(grad_means).expand(context.shape) / (context.shape[2] * context.shape[3])
-            )
-        return *_norm_backward(context, sum(terms[1:], terms[0]), saved, ctx.peers), None, None, None
+        grad_a = _total_gradient(context, grad_means, grad_a, grad_v, handover)
+        return *_norm_backward(context, grad_a, saved, ctx.peers), None, None, None
 
 
-def _norm_backward(context: Any, grad_a: Tensor, saved: tuple[Any, ...], peers: Peers | None) -> list[Any]:
+def _total_gradient(
+    context: SqueezeContext,
+    grad_means: Tensor | None,
+    grad_a: Tensor | None,
+    grad_v: Tensor | None,
+    handover: Tensor | None,
+) -> Tensor:
+    """Return the gradient of `a`, from whichever of its parts have arrived."""
+    parts = [] if grad_a is None else [grad_a]
+    if grad_v is not None and handover is not None:
+        parts.append(grad_v * handover[0, :, :, None, None])
+    if grad_means is not None:
+        _, _, height, width = context.shape
+        parts.append((to_accumulator(grad_means) / (height * width)).expand(context.shape))
+    return sum(parts[1:], start=parts[0])
+
+
+def _norm_backward(
+    context: SqueezeContext, grad_a: Tensor, saved: tuple[Any, ...], peers: Peers | None
+) -> list[Tensor | None]:
     x, stats, weight, bias = saved
     grads = torch_ops.backward(
         grad_a,
@@ -148,6 +163,7 @@ def _excite_backward(
         z = (to_accumulator(x) - mean) * (invstd if weight is None else invstd * weight[:, None, None])
         a = activations.forward(z if bias is None else z + bias[:, None, None], norm.activation, norm.slope)
     if a_token is not None and torch.is_grad_enabled():
+        # The copy has the token's place in the graph, and is then given its values behind autograd's back.
         values, a = a, a_token.clone(memory_format=norm.layout)
         a.detach().copy_(values)
 

@@ -26,7 +26,7 @@ class Squeezed:
     x: Tensor
     stats: Tensor
     affine: Affine[Tensor]
-    tokens: Sequence[Tensor | None]
+    tokens: Sequence[Tensor | None] | None  # see autograd.py. None once `excite` has used them.
     call: SqueezeCall
 
 
@@ -38,7 +38,7 @@ def squeeze(norm: CheckedNorm, activation: str | None, slope: float) -> Squeezed
     backend, x, affine = norm.prepared.backend, norm.x, norm.affine
     if norm.dtype is not x.dtype:
         return None
-    calls: dict[Hashable, Any] = norm.prepared.calls
+    calls = norm.prepared.calls
     key = "squeeze", activation, slope, torch.is_grad_enabled()
     call = calls.get(key)
     if call is None:
@@ -62,6 +62,9 @@ def excite(squeezed: Squeezed, gate: Tensor, epilogue: Epilogue[Tensor]) -> Tens
     ordinary ones of x's dtype and device: the gate `[N, C, 1, 1]`, the residual of x's shape, and the image
     scale `[N, 1, 1, 1]` or `[1, 1, 1, 1]`, with no need of a gradient. Any strides will do.
     """
+    tokens, squeezed.tokens = squeezed.tokens, None
+    if tokens is None:  # Autograd would add up the tokens' gradients, which would be wrong.
+        raise RuntimeError("excite may be called only once for each call of squeeze")
     x, stats, affine, squeeze_call = squeezed.x, squeezed.stats, squeezed.affine, squeezed.call
     residual, image_scale, norm = epilogue.residual, epilogue.image_scale, squeeze_call.context
     key = (
@@ -80,7 +83,7 @@ def excite(squeezed: Squeezed, gate: Tensor, epilogue: Epilogue[Tensor]) -> Tens
     record("excite", norm.backend)
     if call.differentiable:
         others = x, stats, affine.weight, affine.bias, image_scale
-        return apply_excite(*squeezed.tokens, gate, residual, others, call)
+        return apply_excite(*tokens, gate, residual, others, call)
     return call.forward(x, stats, affine.weight, affine.bias, gate, image_scale, residual)
 
 

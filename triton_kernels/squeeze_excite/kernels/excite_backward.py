@@ -21,7 +21,7 @@ from ...planes import sums
 from ...planes.arguments import ImageStrides, PlaneDivisors, PlaneSizes, TableSizes
 from ...planes.bit_mask import where_bits
 from ...planes.memory import load_strided_tile, load_tile, per_element, store_tile
-from ...planes.strip import locate_strip, locate_tile
+from ...planes.strip import count_before, locate_strip, locate_tile
 from .factors import ANY_ALIGNMENT, GatedFactors, GateTensors, NormTensors, load_gated_factors
 
 
@@ -99,26 +99,33 @@ def plane_sums_kernel(
         centred = tl.where(at.summed, centred, 0.0)
         if TILE.padded:
             dv = tl.where(at.summed, dv, 0.0)
-        a = centred * factors.scale + factors.shift
-        u = at.summed.to(a.dtype)
-        through = dv
         if ACTIVATION_FIRST:
-            u = activation_backward(u, a, slope, ACTIVATION)
-            through = activation_backward(dv, a, slope, ACTIVATION)
-            a = activate(a, slope, ACTIVATION)
-        dv_a = sums.add_tile(dv_a, dv * a)
-        dv_u = sums.add_tile(dv_u, through)
-        dv_u_centred = sums.add_tile(dv_u_centred, through * centred)
-        u_total = sums.add_tile(u_total, u)
-        u_centred = sums.add_tile(u_centred, u * centred)
+            z = centred * factors.scale + factors.shift
+            u = activation_backward(tl.full(z.shape, 1, z.dtype), z, slope, ACTIVATION)
+            dv_a = sums.add_tile(dv_a, dv * activate(z, slope, ACTIVATION))
+            u_total = sums.add_tile(u_total, tl.where(at.summed, u, 0.0))
+            u_centred = sums.add_tile(u_centred, u * centred)
+            dv = activation_backward(dv, z, slope, ACTIVATION)
+        else:
+            u_centred = sums.add_tile(u_centred, centred)
+        dv_u = sums.add_tile(dv_u, dv)
+        dv_u_centred = sums.add_tile(dv_u_centred, dv * centred)
 
+    # What only the results need is loaded now, so as to take no registers during the loop.
+    own = load_gated_factors(norm, gating, strip, strip.planes, TILE)
+    dv_u_sum, dv_u_centred_sum = sums.sum_of_planes(dv_u), sums.sum_of_planes(dv_u_centred)
+    if ACTIVATION_FIRST:
+        dv_a_sum, u_sum = sums.sum_of_planes(dv_a), sums.sum_of_planes(u_total)
+    else:  # u is 1, and `a` is linear in `centred`.
+        dv_a_sum = dv_u_centred_sum * own.scale + dv_u_sum * own.shift
+        u_sum = count_before(strip, strip.tile_count, TILE).to(dv_u_sum.dtype)
     if grad_gate is not None:
-        sums.store_sums(grad_gate, strip, (sums.sum_of_planes(dv_a) * own.image_scale,))
+        sums.store_sums(grad_gate, strip, (dv_a_sum * own.image_scale,))
     if plane_sums is not None:
         fields = PlaneSums(
-            gated=sums.sum_of_planes(dv_u) * own.factor,
-            gated_centred=sums.sum_of_planes(dv_u_centred) * own.factor,
-            u=sums.sum_of_planes(u_total),
+            gated=dv_u_sum * own.factor,
+            gated_centred=dv_u_centred_sum * own.factor,
+            u=u_sum,
             u_centred=sums.sum_of_planes(u_centred),
         )
         sums.store_sums(plane_sums, strip, fields)

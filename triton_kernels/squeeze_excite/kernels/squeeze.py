@@ -1,16 +1,22 @@
-"""The kernels that write the mean of each plane of `a`."""
+"""The kernels that write the mean of each plane of `a`.
+
+With an activation, `a` has to be computed for every element, after a sweep for the statistics. Without one,
+`a` is linear in x. Then a single sweep takes the moments of each plane, which give both the statistics and
+the means.
+"""
 
 import triton
 import triton.language as tl
 
-from ... import tiles
-from ...annotations import Pointer
+from ... import tiles, unspecialized
+from ...annotations import Int, Pointer
 from ...batch_norm.kernels.activation import activate
 from ...batch_norm.kernels.factors import load_factors
-from ...batch_norm.kernels.statistics import inverse_std
+from ...batch_norm.kernels.statistics import increment_counter, inverse_std
 from ...planes import sums
 from ...planes.arguments import PlaneDivisors, PlaneSizes, TableSizes
 from ...planes.memory import load_tile
+from ...planes.moments import plane_moments
 from ...planes.strip import locate_strip, locate_tile, over_tile
 from .factors import ANY_ALIGNMENT, NormTensors, load_norm_factors
 
@@ -62,3 +68,49 @@ def finish_means_kernel(partials: Pointer, means: Pointer, sizes: TableSizes, TI
     planes = sums.locate_columns(sizes, TILE)
     (total,) = sums.add_up_rows(partials, planes, TILE, FIELDS=1)
     tl.store(means + planes.number, total.to(means.dtype.element_ty), planes.exists)
+
+
+@triton.jit(do_not_specialize_on_alignment=["counter"])
+def plane_moments_kernel(
+    x: Pointer,
+    partials: Pointer,
+    counter: Pointer,
+    sizes: PlaneSizes,
+    divisors: PlaneDivisors,
+    TILE: tl.constexpr,
+) -> None:
+    """A program reads its strip once, and writes its planes' moments to `partials[3, split, plane]`.
+
+    That is also the layout of batch norm's partials, with one for each image in each split.
+    """
+    strip = locate_strip(sizes, divisors, TILE, REVERSE=False)
+    sums.store_sums(partials, strip, plane_moments(x, strip, TILE))
+    increment_counter(counter)
+
+
+@triton.jit(do_not_specialize_on_alignment=ANY_ALIGNMENT)
+def means_from_moments_kernel(
+    partials: Pointer,
+    means: Pointer,
+    stats: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    encoded_channel_count: Int,
+    inverse_plane_size: tl.float64,
+    sizes: TableSizes,
+    TILE: tl.constexpr,
+) -> None:
+    """A program reads the counts and means in a few planes' partials once, and normalises their mean."""
+    planes = sums.locate_columns(sizes, TILE)
+    channel_count = unspecialized.decode_int(encoded_channel_count, TILE.int64_offsets)
+    channel = planes.number % channel_count
+    invstd = tl.load(stats + channel_count + channel)
+    factors = load_factors(weight, bias, channel, mean=tl.load(stats + channel), invstd=invstd)
+
+    centred = tiles.zeros(partials, TILE.columns, TILE.rows)
+    for first_split in range(0, planes.row_count, TILE.rows):
+        count, mean = sums.load_rows(partials, planes, sums.locate_rows(planes, first_split, TILE), FIELDS=2)
+        centred += count * (mean - factors.mean[:, None])
+    centred_mean = tl.sum(centred, 1) * tl.full((), inverse_plane_size, centred.dtype)
+    result = centred_mean * factors.scale + factors.shift
+    tl.store(means + planes.number, result.to(means.dtype.element_ty), planes.exists)

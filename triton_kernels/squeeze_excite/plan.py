@@ -1,0 +1,101 @@
+"""Plans squeeze-excite's sweeps. The table of launches leaves `_kernel` off the kernels' names.
+
+    squeeze
+      evaluation                    means, [finish_means]
+      training, with an activation  batch norm's moments and finish_moments, means, [finish_means]
+      training, without one         plane_moments, batch norm's finish_moments, means_from_moments
+    excite                          excite
+    excite's backward               plane_sums, [finish_plane_sums]
+    squeeze's backward              channel_sums, gradient
+
+A launch in brackets runs only if the planes were split, because they were too few to fill the GPU. Across
+processes, the all-gather comes before `finish_moments`, and the all-reduce before `gradient`.
+"""
+
+from typing import Any, NamedTuple
+
+from ..._gpu import Gpu
+from ..._norm_arguments import Epilogue
+from ..._schedule import Buffer
+from ..planes.tiling import Loop, PlaneTiling, is_channels_last, plane_tiling
+from ..planning import MAX_REGISTERS, Launch
+from . import kernels
+
+# A loop that reads one tensor takes twice the steps of one that reads two, to keep as many bytes in flight.
+# A loop that computes an activation and only reads has the fewest instructions to spare.
+_MEANS_LOOP = Loop(sums=1, half_dtype_steps=4, min_steps=12, min_efficiency=0.85)
+_MOMENTS_LOOP = Loop(sums=3, half_dtype_steps=4, min_steps=12, min_efficiency=0.8)
+_EXCITE_LOOP = Loop(sums=0, half_dtype_steps=4, min_steps=8, min_efficiency=0.6)
+_TWO_INPUT_LOOP = Loop(sums=0, half_dtype_steps=2, min_steps=6, min_efficiency=0.6)
+_ACTIVATED_SUMS_LOOP = Loop(sums=5, half_dtype_steps=2, min_steps=12, min_efficiency=0.88)
+_LINEAR_SUMS_LOOP = _ACTIVATED_SUMS_LOOP._replace(min_efficiency=0.6)
+# A sweep that computes an activation and sums spills at 128 registers under some compilers. The next step in
+# occupancy is 168, or 12 warps on an SM. Only channels_last comes near that: there a thread has 8 planes,
+# whose five sums and three factors alone take 64 registers.
+_ACTIVATED_SUMS_REGISTERS = 168
+_CHANNELS_LAST_ACTIVATED_SUMS_LOOP = _ACTIVATED_SUMS_LOOP._replace(resident_warps=12)
+
+# With these, and with vectors, the sweeps are known to fit in the registers that the functions below name.
+_SMALL_ACTIVATIONS = (None, "relu", "relu6", "silu", "hardswish")
+
+
+class Sweep(NamedTuple):
+    launch: Launch
+    tiling: PlaneTiling
+
+
+def plan_means(x: Buffer, epilogue: Epilogue[Buffer], gpu: Gpu) -> Sweep:
+    return _sweep(kernels.means_kernel, plane_tiling(x, _MEANS_LOOP, gpu), epilogue, fits=96)
+
+
+def plan_moments(x: Buffer, gpu: Gpu) -> Sweep:
+    return _sweep(
+        kernels.plane_moments_kernel, plane_tiling(x, _MOMENTS_LOOP, gpu), Epilogue(), fits=MAX_REGISTERS
+    )
+
+
+def plan_excite(x: Buffer, epilogue: Epilogue[Buffer], gpu: Gpu) -> Sweep:
+    residual = epilogue.residual
+    tiling = plane_tiling(x, _EXCITE_LOOP if residual is None else _TWO_INPUT_LOOP, gpu, residual)
+    return _sweep(kernels.excite_kernel, tiling, epilogue, fits=96)
+
+
+def plan_plane_sums(
+    x: Buffer, grad_output: Buffer | None, epilogue: Epilogue[Buffer], gpu: Gpu, *, has_mask: bool
+) -> Sweep:
+    loop = _LINEAR_SUMS_LOOP
+    if epilogue.activation_first:
+        loop = _CHANNELS_LAST_ACTIVATED_SUMS_LOOP if is_channels_last(x) else _ACTIVATED_SUMS_LOOP
+    tiling = plane_tiling(x, loop, gpu, grad_output, epilogue.residual)
+    if epilogue.activation is None or has_mask:
+        fits = 128
+    elif not epilogue.activation_first:  # The loop also holds the gate, and perhaps the residual.
+        fits = MAX_REGISTERS
+    elif tiling.tile.steps == 1 and tiling.warps == 1 and tiling.tile.channels_last and x.itemsize == 2:
+        fits = 96
+    else:
+        fits = _ACTIVATED_SUMS_REGISTERS
+    return _sweep(kernels.plane_sums_kernel, tiling, epilogue, fits=fits)
+
+
+def plan_gradient(x: Buffer, grad_v: Buffer | None, epilogue: Epilogue[Buffer], gpu: Gpu) -> Sweep:
+    return _sweep(kernels.gradient_kernel, plane_tiling(x, _TWO_INPUT_LOOP, gpu, grad_v), epilogue, fits=96)
+
+
+def _sweep(kernel: Any, tiling: PlaneTiling, epilogue: Epilogue[Buffer], *, fits: int) -> Sweep:
+    """`fits` is how many registers suffice: at 128 and up for a simple variant, and below for the simplest.
+
+    A variant is held to 128 where it can be, so that an SM holds 16 warps. Less pays only for small planes of
+    a half type in channels_last, whose programs are single warps and too short to split. EfficientNet's
+    128 x 1152 planes of 7x7 make 17.5 of those for each SM of an H100. At 96 registers, 20 fit in one wave.
+    """
+    tile = tiling.tile
+    is_simple = (
+        tiling.vectorized
+        and not (tiling.has_strided_input or tile.int64_offsets)
+        and tiling.itemsize < 8
+        and epilogue.activation in _SMALL_ACTIVATIONS
+    )
+    if not (tiling.itemsize == 2 and tile.channels_last and tiling.warps == 1):
+        fits = max(fits, 128)
+    return Sweep(tiling.launch(kernel, registers=fits if is_simple else MAX_REGISTERS), tiling)
