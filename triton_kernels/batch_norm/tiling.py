@@ -240,7 +240,10 @@ def split_tiling(layouts: Layouts, loop: Loop, gpu: Gpu) -> Tiling:
     if loop.crowded and layouts.int64_offsets:  # Offsets of two registers each would make it spill.
         elements //= 2
     columns = _tile_columns(layouts, view, elements)
-    rows = max(elements // columns, 1) * (loop.half_dtype_row_multiplier if layouts.itemsize == 2 else 1)
+    rows = max(elements // columns, 1)
+    # An image scale and a strided residual both find each row's image, which would spill with more rows.
+    if layouts.itemsize == 2 and not (layouts.scale_stride is not None and view.others.strided):
+        rows *= loop.half_dtype_row_multiplier
     tiling = Tiling(layouts, view, tile_columns=columns, tile_rows=rows, warps=_WARPS)
 
     # Sums cost more to set up if each column has to work out its channel, and more to take if they must mask

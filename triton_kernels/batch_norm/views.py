@@ -177,8 +177,12 @@ class Layouts(NamedTuple):
         YOLO's blocks split their input and concatenate their outputs, so most of their residuals and
         gradients are such slices. These variants have a tile and a register limit of their own.
         """
-        accesses = {(other.access.contiguous_axis, other.access.vector) for other in self.others.strided}
-        return self.activation_first and accesses == {(self.x.access.contiguous_axis, VECTOR)}
+        if not (self.activation_first and self.others.strided):
+            return False
+        if self.x.access.contiguous_axis == CHANNELS:
+            accesses = (other.access for other in self.others.strided)
+            return all(access.contiguous_axis == CHANNELS and access.vector == VECTOR for access in accesses)
+        return all(_is_aligned_slice(other, self.x) for other in self.others.strided)
 
     @property
     def int64_offsets(self) -> bool:
