@@ -40,7 +40,7 @@ _AXES = (0, 2, 3)
 
 @pytest.fixture
 def triton():
-    with targets.activate("triton") as target:
+    with targets.activate("triton", small_device=True) as target:
         yield target
 
 

@@ -180,7 +180,7 @@ _MAX_POOL = [
     MaxPoolCase((3, 12, 6, 7), PoolWindow(2, 1, True), F16, "nhwc", training=False, grad_layout="nhwc_slice"),
     # Several programs of several tiles each, with short last patches and a part-filled tile of channels.
     MaxPoolCase((5, 40, 17, 13), RESNET, BF16, "nhwc"),
-    MaxPoolCase((7, 5, 21, 8), GOOGLENET, F16),
+    MaxPoolCase((7, 5, 21, 16), GOOGLENET, F16),
     SMALL_CASE,
     # Frozen layers: half in and float32 out, with a last row and column in no window; and no gradient at all.
     MaxPoolCase((2, 8, 5, 7), VGG, BF16, "nhwc", False, grad_layout="nchw", frozen="weight bias", widen=True),

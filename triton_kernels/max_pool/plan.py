@@ -12,8 +12,8 @@ For half tensors the patches are, in rows by columns of windows:
                                   forward, size 3   otherwise
     channels_last                 4 x 1             1 x 1
     NCHW, rows of 112 inputs      2 x 8             1 x 8
-    NCHW, rows of 56              2 x 4             1 x 4
-    NCHW, rows of 147             2 x 2             4 x 1
+    NCHW, rows of 56              4 x 4             1 x 4
+    NCHW, rows of 147             4 x 1             4 x 1
 """
 
 import math
@@ -42,6 +42,7 @@ _MIN_OUTPUTS = 4
 # Forward normalises the halo too. With windows of size 3, a patch of one window does that to 9 inputs for
 # each output. A column of this many does it to 6.75, which leaves a half output under 7 instructions a byte.
 _SHARING_ROWS = 4
+_MAX_WINDOWS = 16  # in a patch. Its code is unrolled, and one of this size takes seconds to compile.
 
 
 class _Grid(NamedTuple):
@@ -62,13 +63,11 @@ class Sweep(NamedTuple):
 
 def plan_forward(x: Buffer, y: Buffer, window: PoolWindow, gpu: Gpu) -> Launch:
     tile = _smallest_tile(x, y, window, int64_offsets=_needs_int64(x, y))
-    if window.size == 3 and tile.channels_last:
-        tile = tile._replace(rows=_SHARING_ROWS)
+    if window.size == 3:
+        tile = tile._replace(rows=min(_SHARING_ROWS, _MAX_WINDOWS // tile.columns))
         grid = _grid(tile, *y.shape)
         if 2 * grid.patch_tiles * grid.channel_tiles < gpu.sm_count:  # Over half of the SMs would be idle.
             tile = tile._replace(rows=max(_SHARING_ROWS // 2, tile.rows_per_step))
-    elif window.size == 3:  # The columns of a patch share inputs too, so two rows are enough.
-        tile = tile._replace(rows=2, columns=max(tile.columns, 2), rows_per_step=min(tile.rows_per_step, 2))
     operands = _operand("x", x, tile, scale=2, halo=(tile.padding, tile.overhang)) | _operand(
         "y", y, tile, scale=1
     )
