@@ -28,6 +28,7 @@ from tests.support.max_pool import (
     MOMENTUM,
     RESNET,
     SMALL_CASE,
+    VGG,
     fused,
     pool_options,
     reference_results,
@@ -164,6 +165,18 @@ def test_only_wanted_gradients_are_computed(wanted, triton):
     frozen = " ".join({"input", "weight", "bias"} - set(wanted.split()))
     SMALL_CASE._replace(frozen=frozen).check(triton)
     assert len(triton.launches) == 3 + (3 if wanted == "input" else 2)
+
+
+def test_inference_is_one_launch_that_passes_nan_on(triton):
+    x = ties_and_specials((2, 4, 5, 4)).to(triton.device, torch.float16)
+    mean, var, weight, bias = (tensor.float() for tensor in small_tensors()[1:])
+    with torch.inference_mode():
+        ours, theirs = (
+            function(VGG, x, mean, var, weight, bias, training=False) for function in (fused, stock)
+        )
+    assert_matches(ours, array(theirs))
+    triton.assert_ran("relu_max_pool")
+    assert len(triton.launches) == 1
 
 
 def test_saved_tensors_may_come_back_in_other_layouts(triton):

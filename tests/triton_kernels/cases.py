@@ -182,9 +182,10 @@ _MAX_POOL = [
     MaxPoolCase((5, 40, 17, 13), RESNET, BF16, "nhwc"),
     MaxPoolCase((7, 5, 21, 16), GOOGLENET, F16),
     SMALL_CASE,
-    # Frozen layers: half in and float32 out, with a last row and column in no window; and no gradient at all.
+    # A frozen layer: half in and float32 out. The last row and column are in no window.
     MaxPoolCase((2, 8, 5, 7), VGG, BF16, "nhwc", False, grad_layout="nchw", frozen="weight bias", widen=True),
-    MaxPoolCase((2, 3, 4, 7), VGG, F32, "cropped", False, parameters="", frozen="input"),
+    # With no gradient there are no winners.
+    MaxPoolCase((2, 3, 4, 7), VGG, F32, "cropped", parameters="", frozen="input"),
 ]
 
 _SQUEEZE_EXCITE = [
