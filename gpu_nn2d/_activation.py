@@ -46,9 +46,8 @@ _BY_NAME = {name: Activation(name, _DEFAULT_SLOPE if name else 0.0) for name in 
 def parse(activation: str | nn.Module | None) -> Activation:
     if activation is None or isinstance(activation, str):
         if activation not in _BY_NAME:
-            raise ValueError(
-                f"activation must be None, a module or one of {PUBLIC_NAMES}, not {activation!r}"
-            )
+            choices = f"None, a module such as nn.PReLU(), or one of {PUBLIC_NAMES}"
+            raise ValueError(f"activation must be {choices}, not {activation!r}")
         return _BY_NAME[activation]
     name = _MODULE_NAMES.get(type(activation))
     if name is None:

@@ -10,6 +10,6 @@ class KeepsDtype(nn.Module):
     def _in_kept_dtype(self, y: Tensor, x: Tensor) -> Tensor:
         """Apply `keep_dtype` to the result of stock's code. TorchScript does not see the class default."""
         if hasattr(self, "keep_dtype"):  # noqa: SIM102
-            if self.keep_dtype:
+            if self.keep_dtype and x.is_floating_point():
                 return y.to(x.dtype)
         return y

@@ -10,6 +10,7 @@ Pickled models hold this module's name, and the name and arguments of `new_layer
 import copy
 import functools
 import inspect
+import itertools
 import numbers
 import weakref
 from typing import Any, TypeVar
@@ -19,12 +20,21 @@ from torch import Tensor, nn
 
 from .._backends.torch_ops import batch_norm as torch_ops
 from .._norm_arguments import Affine, Running
-from .adapters import stock_forward
+from .adapters import forward_like, stock_forward
 from .frozen import PlainFrozen
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
 
 _TENSOR_NAMES = ("weight", "bias", "running_mean", "running_var")
+_OUR_NAMES = (
+    "_normalize",
+    "_check_arguments",
+    "_epsilon",
+    "_in_kept_dtype",
+    "_stock_forward",
+    "_declaration",
+    "keep_dtype",
+)
 _HUGGING_FACE_EPS = 1e-5  # It is a literal in their `forward`.
 
 # Each declared class's eps. None: each layer has it as an attribute.
@@ -32,7 +42,7 @@ _declared: "weakref.WeakKeyDictionary[type, float | None]" = weakref.WeakKeyDict
 
 
 def declare_frozen_batch_norm(cls: _Class, *, eps: float | None = None) -> _Class:
-    """Let `fuse` treat layers of exactly this class as frozen batch norms. It returns `cls`, so can decorate.
+    """Let `fuse` treat layers of exactly this class as frozen batch norms, and return `cls`.
 
     The class's `forward(x)` must compute `(x - running_mean) / sqrt(running_var + eps) * weight + bias` from
     its attributes of those names, in both modes. Give `eps` if the layers have no such attribute. `fuse`
@@ -62,6 +72,9 @@ def subclass_for(layer: nn.Module) -> type[nn.Module]:
     """Return our subclass for a layer of either kind, or raise ValueError if it fails the probe."""
     stock: Any = type(layer)
     eps = _declared.get(stock, None if hasattr(layer, "eps") else _HUGGING_FACE_EPS)
+    for name in _OUR_NAMES:
+        if hasattr(layer, name):
+            raise ValueError(f"it has an attribute {name}, which gpu_nn2d's subclass needs for itself")
     for name in _TENSOR_NAMES:
         if not isinstance(getattr(layer, name, None), Tensor):
             raise ValueError(f"it has no tensor named {name}")
@@ -71,8 +84,14 @@ def subclass_for(layer: nn.Module) -> type[nn.Module]:
     return _subclass(stock, eps, _probe(layer, float(layer_eps)))
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
+@torch.autocast("cpu", enabled=False)
 def _probe(layer: Any, eps: float) -> bool:
-    """Run the layer's `forward` on a copy with other tensors. Return whether it keeps half input in half."""
+    """Run the layer's `forward` on copies with other tensors. Return whether it keeps half input in half.
+
+    It may branch on its mode, on the input's dtype or, as detectron2's does, on `requires_grad`.
+    """
     channels = layer.weight.numel()
     ramp = torch.linspace(1, 2, channels, dtype=torch.float32, device="cpu")
     # The variance is as small as eps, so that a wrong eps shows.
@@ -80,21 +99,29 @@ def _probe(layer: Any, eps: float) -> bool:
     x = torch.linspace(-1, 2, 2 * channels * 6, dtype=torch.float32, device="cpu").view(2, channels, 2, 3)
     affine, running = Affine(ramp, -ramp), Running(tensors["running_mean"], tensors["running_var"])
     expected = torch_ops.frozen(x, affine, running, eps, torch.float32)
+    tolerance = 1e-4 * float(expected.abs().max())
 
     double = object.__new__(type(layer))
     state = {name: vars(layer)[name] for name in ("_parameters", "_buffers", "_modules")}
     vars(double).update(vars(layer), **copy.deepcopy(state | tensors))  # A wrong class may change them.
-    try:
-        with torch.autocast("cpu", enabled=False):
-            results = [type(layer).forward(double, x.clone()) for double.training in (True, False)]
-            half = type(layer).forward(double, x.bfloat16())
-    except Exception as error:
-        raise ValueError(f"its forward fails on a small CPU tensor ({error})") from error
-    tolerance = 1e-4 * float(expected.abs().max())
-    for y in results:
+
+    def call(dtype: torch.dtype, requires_grad: bool) -> Any:
+        try:
+            return type(layer).forward(double, x.to(dtype).detach().requires_grad_(requires_grad).clone())
+        except Exception as error:
+            raise ValueError(f"its forward fails on a small CPU tensor ({error})") from error
+
+    for double.training, requires_grad in itertools.product((True, False), repeat=2):
+        y = call(torch.float32, requires_grad)
         if not (isinstance(y, Tensor) and y.shape == x.shape and (y - expected).abs().max() <= tolerance):
             raise ValueError(f"its forward is not a frozen batch norm with eps={eps}")
-    return half.dtype is torch.bfloat16
+        if requires_grad and not y.requires_grad:
+            raise ValueError("its forward passes no gradient back")
+    halves = itertools.product((torch.bfloat16, torch.float16), (True, False))
+    keeps = {call(dtype, requires_grad).dtype is dtype for dtype, requires_grad in halves}
+    if len(keeps) > 1:
+        raise ValueError("its forward keeps half input in half only some of the time")
+    return keeps.pop()
 
 
 class _Declared(PlainFrozen):
@@ -119,6 +146,7 @@ def _subclass(stock: type[nn.Module], eps: float | None, keeps_dtype: bool) -> t
         "__module__": __name__,
         "_declaration": (stock, eps, keeps_dtype),
         "_stock_forward": stock_forward(stock),
+        "forward": forward_like(stock, PlainFrozen.forward),
         "keep_dtype": keeps_dtype,
     }
     return type(stock.__name__, (_Declared, stock), attributes)

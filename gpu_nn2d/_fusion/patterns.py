@@ -76,8 +76,14 @@ def _is_inactive(rate: str) -> Callable[[Any], bool]:
     return lambda module: not (module.training and getattr(module, rate))
 
 
+def _pools_with(module: Any, name: str) -> bool:
+    """Whether this child, which gets the stand-in, is still the usual pooling layer."""
+    return name not in module.__dict__ and isinstance(module._modules.get(name), nn.AdaptiveAvgPool2d)
+
+
 def _has_torchvisions_gate(module: Any) -> bool:
-    return "_scale" not in module.__dict__ and is_original(type(module)._scale, "_scale", "torchvision")
+    is_own = "_scale" not in module.__dict__ and is_original(type(module)._scale, "_scale", "torchvision")
+    return is_own and _pools_with(module, "avgpool")
 
 
 def _only_averages(module: Any) -> bool:
@@ -201,8 +207,13 @@ PATTERNS = (
             KnownModule(
                 "transformers.models.efficientnet.modeling_efficientnet.EfficientNetSqueezeExciteLayer",
                 via=None,
+                only_if=lambda module: _pools_with(module, "squeeze"),
             ),
-            KnownModule("transformers.models.regnet.modeling_regnet.RegNetSELayer", via=None),
+            KnownModule(
+                "transformers.models.regnet.modeling_regnet.RegNetSELayer",
+                via=None,
+                only_if=lambda module: _pools_with(module, "pooler"),
+            ),
         ),
         originals=Originals("mul Tensor.mul Tensor.__mul__ Tensor.mean nn.functional.adaptive_avg_pool2d"),
     ),

@@ -39,6 +39,7 @@ from .._ops.batch_norm.autograd import gradients, running_fields
 from .._ops.batch_norm.forward import CheckedNorm, apply_unfused, check, run_checked
 from .._ops.batch_norm.peers import Peers
 from .._ops.batch_norm.schedules import PreparedCall
+from .._ops.staged_norm import StagedNorm
 from .._schedule import signature_of
 from .._torch_private import saved_tensor_hooks
 from .steps import Decision, Role
@@ -66,7 +67,7 @@ def within_checkpoint(layer: nn.Module, decision: Decision) -> Decision:
     return Decision(steps[:count], reason="both passes of a checkpoint must save the same tensors")
 
 
-def needs_gradient(norm: CheckedNorm) -> bool:
+def _needs_gradient(norm: CheckedNorm) -> bool:
     return norm.x.requires_grad or _trains(norm.affine.weight) or _trains(norm.affine.bias)
 
 
@@ -100,11 +101,19 @@ def with_copies(norm: CheckedNorm, recomputes: bool) -> CheckedNorm:
 
 
 def run_like_stock(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> Tensor:
-    """`run_checked`, for an epilogue that the look-ahead has found."""
+    """`run_checked`, for an epilogue that the look-ahead has found. The first line that applies decides:
+
+    nothing is saved, or the backend is torch        fused as it is
+    only a later op needs a gradient                 the norm alone, and then separate ops
+    no activation                                    fused
+    in a checkpoint, if it can save as stock does    fused, through `CheckpointedBatchNormFunction`
+    in a checkpoint otherwise                        fused up to the activation, and then separate ops
+    any other call                                   fused, with copies of what stock would not save
+    """
     if norm.prepared.prepare is None or not torch.is_grad_enabled():  # It is stock's ops, or saves nothing.
         return run_checked(norm, epilogue)
     residual, activation = epilogue.residual, epilogue.activation
-    if not needs_gradient(norm):
+    if not _needs_gradient(norm):
         # Stock's norm saves nothing. If another tensor needs a gradient, only later ops may save anything.
         if _trains(residual) or _trains(epilogue.slopes):
             return apply_unfused(run_checked(norm, Epilogue()), epilogue)
@@ -130,7 +139,20 @@ def run_like_stock(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> Tensor:
 
     if saves_residual and residual is not None:  # case 1 above
         epilogue = replace(epilogue, residual=residual.clone())
+    if epilogue.slopes is not None and not _trains(norm.affine.weight):  # Under autocast, stock saves a cast.
+        epilogue = replace(epilogue, slopes=epilogue.slopes.clone())
     return run_checked(with_copies(norm, recomputes), epilogue)
+
+
+def excite_like_stock(norm: CheckedNorm, staged: StagedNorm, gate: Tensor, rest: Epilogue[Tensor]) -> Tensor:
+    """`run_like_stock`, for the second half of a squeeze-excite. `rest` is what follows the gate."""
+    residual = rest.residual
+    if torch.is_grad_enabled() and not staged.composed:
+        if not _needs_gradient(norm) and (gate.requires_grad or _trains(residual)):  # Stock does not save x.
+            return apply_unfused(staged.before_gate() * gate, rest)
+        if residual is not None and rest.activation not in (None, "relu"):
+            rest = replace(rest, residual=residual.clone())
+    return staged.excite(gate, rest)
 
 
 class CheckpointedBatchNormFunction(torch.autograd.Function):

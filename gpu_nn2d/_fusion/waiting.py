@@ -14,8 +14,8 @@ from .._activation import Activation
 from .._backends.tracing import is_ordinary
 from .._norm_arguments import Epilogue, PoolWindow
 from .._ops.batch_norm.checks import is_image_scale, is_like
-from .._ops.batch_norm.forward import CheckedNorm, apply_unfused, kernels_take_slopes
-from .._ops.layout import is_ordered_like
+from .._ops.batch_norm.forward import CheckedNorm, kernels_take_slopes
+from .._ops.layout import is_ordered, norm_layout
 from .._ops.staged_norm import StagedNorm, has_stage_kernels, is_plain_relu, split_at_gate
 from .._torch_private import saved_tensor_hooks
 from . import saved_tensors
@@ -61,7 +61,9 @@ class WaitingNorm:
         x = self.norm.x
         if self.expects is not Role.ADD or not is_like(residual, (x.shape,), self.norm.prepared.dtype, x):
             return False
-        if is_left_operand and not is_ordered_like(residual, x):  # A sum has its left operand's layout.
+        if is_left_operand and not is_ordered(
+            residual, norm_layout(x)
+        ):  # A sum is laid out as its left side.
             return False
         self._epilogue.residual = residual
         return self._advance()
@@ -118,21 +120,10 @@ class WaitingNorm:
         elif self._gate is None:
             y = staged.before_gate()
         else:
-            y = self._excite(staged, self._gate, split_at_gate(epilogue)[1])
+            y = saved_tensors.excite_like_stock(self.norm, staged, self._gate, split_at_gate(epilogue)[1])
         if observers:
             self._report(y, staged, refusal)
         return y
-
-    def _excite(self, staged: StagedNorm, gate: Tensor, rest: Epilogue[Tensor]) -> Tensor:
-        """`saved_tensors.run_like_stock`, for the second half of a squeeze-excite."""
-        residual = rest.residual
-        if torch.is_grad_enabled() and not staged.composed:
-            others_train = gate.requires_grad or (residual is not None and residual.requires_grad)
-            if others_train and not saved_tensors.needs_gradient(self.norm):  # Stock does not save x.
-                return apply_unfused(staged.before_gate() * gate, rest)
-            if residual is not None and rest.activation not in (None, "relu"):
-                rest.residual = residual.clone()
-        return staged.excite(gate, rest)
 
     def _report(self, y: Tensor, staged: StagedNorm | None, refusal: str) -> None:
         fused = fused_names(self._epilogue, excites=self._gate is not None, pools=self._window is not None)

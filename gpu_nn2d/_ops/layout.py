@@ -38,9 +38,19 @@ def layout_of_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch
 _cached_layout_of = functools.lru_cache(maxsize=1024)(layout_of_strides)
 
 
-def is_ordered_like(other: Tensor, x: Tensor) -> bool:
-    """Whether `other`'s axes lie in the order of x's layout, if perhaps with gaps, as those of a slice do."""
-    return _is_ordered(other.shape, other.stride(), layout_of(x))
+def norm_layout(x: Tensor) -> torch.memory_format:
+    """Return the layout of a batch norm's output. In 3D, CHANNELS_LAST means a transposed `[N, L, C]`.
+
+    Stock keeps those strides in bfloat16, for which it never uses cuDNN. cuDNN's result is contiguous.
+    """
+    if x.dim() == 3 and x.dtype is torch.bfloat16 and not x.is_contiguous() and is_ordered(x, CHANNELS_LAST):
+        return CHANNELS_LAST
+    return layout_of(x)
+
+
+def is_ordered(x: Tensor, layout: torch.memory_format) -> bool:
+    """Whether x's axes lie in the order of this layout, if perhaps with gaps, as those of a slice do."""
+    return _is_ordered(x.shape, x.stride(), layout)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,4 +76,6 @@ def to_layout(y: Tensor, layout: torch.memory_format) -> Tensor:
         return y
     if not torch.compiler.is_compiling() and is_legacy_batched_tensor(y):
         return y
+    if layout == CHANNELS_LAST and y.dim() == 3:  # See `norm_layout`.
+        return y.transpose(1, 2).contiguous().transpose(1, 2)
     return y.contiguous(memory_format=layout)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from .. import _activation
 from .._backends.tracing import eager_signature
 from .._norm_arguments import Affine, Epilogue, Running
+from .arguments import check_tensor
 from .batch_norm.forward import check, run
 from .batch_norm.frozen import check_frozen, run_frozen
 from .staged_norm import Excite, StagedNorm, check_stages
@@ -77,8 +78,8 @@ def frozen_batch_norm(
 
     That is float32 for half input with float32 statistics. With `keep_dtype` it is the input's.
     """
-    if running_var is None:
-        raise TypeError("running_var must be a Tensor, not NoneType")
+    check_tensor(running_mean, "running_mean")
+    check_tensor(running_var, "running_var")
     affine, running = Affine(weight, bias), Running(running_mean, running_var)
     epilogue = epilogue_of(residual, activation, scale, activation_first)
     if excite is None and pool is None:

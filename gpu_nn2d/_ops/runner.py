@@ -37,6 +37,7 @@ from .._schedule import (
     Shape,
     Upcoming,
     Variable,
+    dense_strides,
 )
 from .._torch_private import cuda_calls, dispatch_mode_count
 
@@ -140,7 +141,8 @@ def _view(tensor: Tensor, buffer: Buffer) -> Tensor:
 
 
 def _copy(source: Tensor, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
-    return source.to(dtype, memory_format=layout, copy=True)
+    strides = dense_strides(source.shape, layout)
+    return source.new_empty_strided(source.shape, strides, dtype=dtype).copy_(source)
 
 
 def _device_functions(device: torch.device) -> dict[str, Any]:

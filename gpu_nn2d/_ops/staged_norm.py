@@ -46,8 +46,13 @@ class StagedNorm:
         """Run everything that `functional.batch_norm` takes. `check_stages` has seen the arguments."""
         if excite is not None:
             first, rest = split_at_gate(epilogue)
-            gate = excite(self.squeeze(first))
+            means = self.squeeze(first)
+            gate = excite(means)
             check_tensor(gate, "the result of excite")
+            if not isinstance(means, torch.fx.Proxy) and gate.dim() != means.dim():
+                raise ValueError(
+                    f"excite must return a gate like its {tuple(means.shape)} input, not {tuple(gate.shape)}"
+                )
             y = self.excite(gate, rest)
         elif (window := window_of_module(pool)) is not None:
             return self.max_pool(epilogue, window)
@@ -66,6 +71,8 @@ class StagedNorm:
                 return self._squeezed.means
         self.composed += ("squeeze_excite",)
         z = self._activated = self._normalize(first)
+        if isinstance(z, torch.fx.Proxy):  # Its rank is not known.
+            return z.flatten(2).mean(2).reshape(z.shape[:2] + (1,) * (z.dim() - 2))
         if z.dim() == 4 and not is_traced():
             return adaptive_avg_pool2d(z, 1)
         return z.mean(tuple(range(2, z.dim())), keepdim=True)

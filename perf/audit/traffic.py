@@ -58,6 +58,10 @@ def op_bytes(op: Any, args: Sequence[Any], result: Any) -> int | None:
     read = _tensor_bytes([value for index, value in enumerate(args) if index != _UNREAD_ARGUMENT.get(name)])
     if name in _GATHERS:
         read -= max(_tensor_bytes(args[0]) - written, 0)
+    if (
+        name == "max_pool2d_with_indices_backward"
+    ):  # On CUDA, a launch of its own first zero-fills the result.
+        written *= 2
     # In training, batch norm reads its inputs twice in each direction: once for its sums, and once to apply
     # them. `training` is the sixth argument of the forward op, and the eighth of the backward.
     reads_twice = name.startswith("native_batch_norm") and args[7 if name.endswith("backward") else 5]
@@ -85,7 +89,7 @@ class TorchOps(TorchDispatchMode):
 def eager(workload: Workload, dtype: str) -> list[EagerCost]:
     """Return the cost of the stock layer's forward pass, and then of its backward pass.
 
-    These are lower bounds: copies, zero-fills and further passes inside an op cannot be seen.
+    These are lower bounds: copies, zero-fills and further passes inside an op are mostly not seen.
     """
     if workload.layer != "CrossMapLRN2d":
         return _eager(workload, dtype)

@@ -172,15 +172,45 @@ def subclass(base, **methods):
     return type("Mine", (base,), methods)
 
 
+def wrapping(change):
+    """Return a class whose `forward` is `change(the right forward, x)`."""
+    return subclass(HalfPreserving, forward=lambda self, x: change(HalfPreserving.forward.__get__(self), x))
+
+
+def test_the_input_keeps_its_name():
+    cls = subclass(HalfPreserving, forward=lambda self, input: HalfPreserving.forward(self, input))
+    with torch.inference_mode():
+        stock, fused = twins(gpu_nn2d.declare_frozen_batch_norm(cls)(CHANNELS))
+    x = batch()
+    assert type(fused) is not cls
+    with activate("torch"):
+        torch.testing.assert_close(fused(input=x), stock(input=x))
+
+
+@pytest.mark.parametrize("kind", ["torchvision", "timm", "detr"])
+def test_keep_dtype_leaves_integers_alone(kind):
+    stock, kept = twins(model_of(kind), torch.float32, change=lambda m: gpu_nn2d.fuse(m, keep_dtype=True))
+    x = batch().abs().to(torch.uint8)
+    torch.testing.assert_close(kept(x), stock(x))
+
+
 WRONG = {
     "eps": (lambda: subclass(HalfPreserving), 1e-5, "not a frozen batch norm with eps=1e-05"),
     "no eps": (lambda: subclass(detr()), None, "no number named eps"),
     "batch statistics": (lambda: subclass(nn.BatchNorm2d), None, "not a frozen batch norm"),
-    "activation": (
-        lambda: subclass(HalfPreserving, forward=lambda self, x: HalfPreserving.forward(self, x).relu()),
+    "activation": (lambda: wrapping(lambda stock, x: stock(x).relu()), None, "not a frozen batch norm"),
+    "one branch": (
+        lambda: wrapping(lambda stock, x: stock(x) + x.requires_grad),
         None,
         "not a frozen batch norm",
     ),
+    "no gradient": (lambda: wrapping(lambda stock, x: stock(x).detach()), None, "passes no gradient"),
+    "one half type": (
+        lambda: wrapping(lambda stock, x: stock(x if x.dtype == torch.float16 else x.float())),
+        None,
+        "only some of the time",
+    ),
+    "name": (lambda: subclass(HalfPreserving, _normalize=abs), None, "has an attribute _normalize"),
     "rank": (lambda: subclass(nn.BatchNorm1d), None, "fails on a small CPU tensor"),
     "no buffers": (lambda: subclass(nn.LayerNorm), None, "no tensor named running_mean"),
 }

@@ -145,6 +145,7 @@ UNUSUAL = {
     "overridden gate": (lambda: Tail(OwnGate(CHANNELS, 2)), ""),
     "unknown child": (lambda: Tail(changed(timm_se(), gate=nn.Softmax(1))), ""),
     "no global pool": (lambda: Tail(changed(torchvision_se(), avgpool=nn.AdaptiveAvgPool2d((5, 1)))), ""),
+    "another pool": (lambda: Tail(changed(torchvision_se(), avgpool=nn.Sequential(nn.Tanh()))), ""),
     "one gate for all channels": (lambda: Tail(changed(timm_se(), fc2=nn.Conv2d(2, 1, 1))), ""),
     "one draw for the batch": (lambda: Tail(drop=ops.StochasticDepth(0.1, "batch")), "scale+add+relu"),
     "everything dropped": (lambda: Tail(drop=layers.DropPath(1.0)), "scale+add+relu"),
@@ -327,6 +328,31 @@ def test_prelu_has_stocks_dtype_or_stocks_error(dtype, autocast, expected):
         else:
             torch.testing.assert_close(fused(x), stock(x))
             assert fusions(fused, x) == [expected]
+
+
+def test_prelus_weight_may_change_before_backward_where_autocast_allows_that():
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            out = self.act(self.bn(x))
+        with torch.no_grad():
+            self.act.weight += 1
+        return out.float()
+
+    stock = type("Block", (Tail,), {"forward": forward})(act=nn.PReLU(CHANNELS))
+    stock.bn.requires_grad_(False)
+    x = batch(dtype=torch.bfloat16)
+    with activate("triton") as target:
+        expected, actual = (step(model, x)["act.weight.grad"] for model in twins(stock, torch.float32))
+    target.assert_ran("batch_norm", "batch_norm_backward")
+    torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02 * expected.abs().max().item())
+
+
+def test_a_block_that_was_first_called_alone_still_fuses_its_callers_add():
+    inner = nn.Sequential(nn.BatchNorm2d(CHANNELS), nn.SiLU())
+    outer = type("Block", (nn.Sequential,), {"forward": lambda self, x: x + self[0](x)})(inner)
+    _, fused = twins(outer)
+    with activate("torch"):
+        assert (fusions(fused[0], batch()), fusions(fused, batch())) == (["silu"], ["silu+add"])
 
 
 @pytest.mark.parametrize("tool", ["compile", "export"])

@@ -11,6 +11,7 @@ from torch import nn
 
 import gpu_nn2d
 from gpu_nn2d import functional
+from perf.audit.traffic import TorchOps
 from tests.ops.test_batch_norm import assert_same_state, pair
 from tests.support import torchscript
 from tests.support.checks import BatchNormCase as Case
@@ -145,6 +146,54 @@ def test_a_frozen_norm_has_the_dtype_of_its_formula(target, dtype, vector_dtype,
     exact = F.batch_norm(*(tensor.double() for tensor in (x, mean, var, weight, bias)))
     torch.testing.assert_close(y.half(), exact.half(), rtol=5e-3, atol=5e-3 * exact.abs().max().item())
     assert y.requires_grad == trains
+
+
+def test_a_frozen_norm_takes_vectors_of_any_shape(target):
+    x, vectors = random(ODD, device=target.device), random((4, 5), device=target.device).abs()
+    shaped = (vector.view(1, -1, 1, 1) for vector in vectors)
+    torch.testing.assert_close(functional.frozen_batch_norm(x, *shaped), F.batch_norm(x, *vectors))
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "frozen_batch_norm"])
+def test_fx_traces_the_functions(name):
+    pool = nn.MaxPool2d(2)
+
+    def call(x, mean, var):
+        return getattr(functional, name)(x, mean, var, excite=torch.sigmoid, activation="mish", pool=pool)
+
+    inputs = random(ODD), *random((2, 5)).abs()
+    with gpu_nn2d.use_backend("torch"):
+        torch.testing.assert_close(torch.fx.symbolic_trace(call)(*inputs), call(*inputs))
+
+
+def test_autocast_does_not_narrow_prelu(target):
+    (ours, _), prelu = pair(target), nn.PReLU(5).to(target.device)
+    x = random(ODD, device=target.device)
+    with target.autocast():
+        y = ours(x, activation=prelu)
+    torch.testing.assert_close(y, prelu(ours(x)))
+
+
+def test_a_transposed_sequence_in_bfloat16_keeps_its_strides_and_is_not_copied(target):
+    x = random((3, 8, 9), torch.bfloat16, target.device, "nhwc").requires_grad_()
+    layer = gpu_nn2d.BatchNorm1d(8).to(target.device)
+    with TorchOps() as seen:
+        y = layer(x, x, "relu")
+    assert y.stride() == x.stride()
+    assert target.name == "torch" or not seen.ops
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
+        offloaded = layer(x, x, "relu")
+    plain = layer(x.contiguous(), x, "relu")
+    grad = random(x.shape, x.dtype, target.device)
+    expected = plain, *torch.autograd.grad(plain, x, grad)
+    for output, create_graph in [(y, False), (offloaded, False), (y, True)]:
+        gradients = torch.autograd.grad(output, x, grad, retain_graph=True, create_graph=create_graph)
+        torch.testing.assert_close((output, *gradients), expected, rtol=0.02, atol=0.02)
+
+
+def test_a_gate_of_another_rank_is_refused(target):
+    with pytest.raises(ValueError, match=r"excite must return a gate like its \(3, 5, 1, 1\) input"):
+        pair(target)[0](random(ODD, device=target.device), excite=lambda means: means.flatten(1))
 
 
 BAD_CALLS = {

@@ -27,7 +27,13 @@ def forward(z: Tensor, name: str | None, slope: float, slopes: Tensor | None = N
     if name == "mish":
         return F.mish(z)
     if name == "prelu" and slopes is not None:
-        return torch.prelu(z, slopes.to(z.dtype)).to(z.dtype)  # Autocast would make float32 half.
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if z.dtype == torch.float32 and (
+                torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+            ):
+                # Autocast would run PReLU in half.
+                return torch.where(z > 0, z, z * slopes.to(z.dtype).reshape([-1] + [1] * (z.dim() - 2)))
+        return torch.prelu(z, slopes.to(z.dtype))
     raise ValueError(f"unknown activation {name}")
 
 

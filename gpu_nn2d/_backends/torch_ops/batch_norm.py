@@ -106,10 +106,12 @@ def frozen(
 ) -> Tensor:
     """The formula of the frozen batch norms. Unlike `F.batch_norm`, it does not save its input."""
     assert running.mean is not None and running.var is not None
-    scale = (running.var + eps).rsqrt()
-    scale = scale if affine.weight is None else affine.weight * scale
-    shift = -running.mean * scale if affine.bias is None else affine.bias - running.mean * scale
-    return (x * along_channels(scale, x) + along_channels(shift, x)).to(dtype)
+    shape = [-1] + [1] * (x.dim() - 2)  # In this form, fx can trace it.
+    scale = (running.var.reshape(shape) + eps).rsqrt()
+    scale = scale if affine.weight is None else affine.weight.reshape(shape) * scale
+    offset = running.mean.reshape(shape) * scale
+    shift = -offset if affine.bias is None else affine.bias.reshape(shape) - offset
+    return (x * scale + shift).to(dtype)
 
 
 def apply_epilogue(

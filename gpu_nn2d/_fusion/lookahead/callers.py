@@ -21,8 +21,8 @@ class Stop(Exception):
     """
 
 
-class Intercepted(Stop):
-    """A hook or a patch is in the way, which may be gone at the next call."""
+class Obstructed(Stop):
+    """A hook, a patch or an odd child is in the way of a known module, and may be gone at the next call."""
 
     def __init__(self, message: str, blocked: Role | None = None) -> None:
         super().__init__(message)
@@ -57,7 +57,7 @@ def find_caller(frame: FrameType, facts: Facts) -> Caller:
     site = function.call_sites.get(caller.f_lasti)
     if site is None:  # as for any call with `*args`, which is how the hook runners call `forward`
         if caller.f_code in _HOOK_RUNNERS:
-            raise Intercepted("a hook is set on it, or on a module that returns its result")
+            raise Obstructed("a hook is set on it, or on a module that returns its result")
         raise Stop(cannot_follow(caller.f_code))
 
     # C code has no frame. In `list(map(bn, xs))` the frame above the batch norm waits on `list`, and will

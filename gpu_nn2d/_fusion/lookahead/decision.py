@@ -7,7 +7,7 @@ from torch import nn
 from ..._ops.prepared import Cache
 from ..steps import Decision, Role, is_complete
 from . import bytecode
-from .callers import Intercepted, Stop, find_caller
+from .callers import Obstructed, Stop, find_caller
 from .facts import Facts
 from .interpreter import Findings, Interpreter
 
@@ -50,16 +50,23 @@ def look_ahead(frame: FrameType) -> tuple[Decision, Facts]:
             frame = caller.frame
         return Decision(findings.steps[: findings.safe_count]), facts
     except Stop as stop:  # What was found before it still counts.
-        steps, reason = findings.steps[: findings.safe_count], str(stop)
-        blocked = stop.blocked if isinstance(stop, Intercepted) else None
-        may_pass = isinstance(stop, Intercepted) and facts.can_be_rechecked
+        return _stopped(findings, facts, stop)
 
-    if Role.ACTIVATION not in steps:
-        return Decision(steps, findings.awaits_shortcut, reason, blocked), facts
+
+def _stopped(findings: Findings, facts: Facts, stop: Stop) -> tuple[Decision, Facts]:
+    steps = findings.steps[: findings.safe_count]
+    blocked = stop.blocked if isinstance(stop, Obstructed) else None
+    is_activated = Role.ACTIVATION in steps  # To end there needs no reason, unless a step was blocked.
+    decision = Decision(
+        steps, findings.awaits_shortcut, "" if is_activated and not blocked else str(stop), blocked
+    )
+    may_change = isinstance(stop, Obstructed) and facts.can_be_rechecked
+    if not is_activated or may_change or findings.awaits_shortcut:
+        return decision, facts
+
     # Most activations are followed by a convolution, often in another frame. Checking that again at each call
-    # would cost host time, and could only show that there is more to fuse, never less. So those facts are
-    # dropped, unless a hook ended the look-ahead.
-    if not (may_pass or findings.awaits_shortcut):
-        assert findings.facts is not None
-        facts = findings.facts
-    return Decision(steps, findings.awaits_shortcut, reason if blocked else "", blocked), facts
+    # would cost host time, and could only show that there is more to fuse, never less. So of all that was
+    # read after the last step, only the call sites are kept.
+    assert findings.facts is not None
+    findings.facts.add_call_sites(facts)
+    return decision, findings.facts

@@ -74,6 +74,10 @@ class Facts:
         other._reads = self._reads.copy()
         return other
 
+    def add_call_sites(self, later: "Facts") -> None:
+        """Also require the further frames of `later` to wait where they did. That is cheap to check."""
+        self._frames += [(code, at, [], []) for code, at, _, _ in later._frames[len(self._frames) :]]
+
     def caller_of(self, frame: FrameType) -> FrameType | None:
         """Return `frame.f_back`. The variables and globals that are recorded next belong to that frame."""
         caller = frame.f_back

@@ -26,7 +26,7 @@ from ..steps import Role, Steps, can_fuse, is_complete
 from . import peek
 from .bytecode import Instruction, Op
 from .callees import OtherCode, role_of
-from .callers import Caller, Intercepted, Stop
+from .callers import Caller, Obstructed, Stop
 from .facts import UNKNOWN, Facts
 from .shortcut import only_use_is_iadd
 
@@ -216,7 +216,7 @@ class Interpreter:
             message = f"its result goes to {role.description}"
             if role.blocked is None:
                 raise Stop(message)
-            raise Intercepted(
+            raise Obstructed(
                 message, role.blocked if can_fuse((*self._findings.steps, role.blocked)) else None
             )
         elif uses > 1:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._backends.torch_ops import batch_norm as torch_ops
 from ..._norm_arguments import Affine, Epilogue, Running, Saved
+from ..._schedule import dense_strides
 from ..autograd import backward_runner, direct_apply
 from ..layout import to_layout
 from .peers import Peers
@@ -81,5 +82,4 @@ def unpack_passed(passed: Tensor, shape: torch.Size, layout: torch.memory_format
     if passed.dtype != torch.uint8:
         return ~(passed <= 0)
     bits = passed[:, None] >> torch.arange(8, dtype=torch.uint8, device=passed.device)
-    strides = torch.empty(shape, device="meta", memory_format=layout).stride()
-    return (bits & 1).bool().as_strided(shape, strides)
+    return (bits & 1).bool().as_strided(shape, dense_strides(shape, layout))

@@ -25,7 +25,7 @@ from ..._backends.tracing import ORDINARY_TYPES, eager_signature, is_traced
 from ..._norm_arguments import Affine, Epilogue, Running
 from ..._schedule import ALIGNMENT, Signature
 from ..arguments import check_tensor
-from ..layout import layout_of
+from ..layout import norm_layout, to_layout
 from ..prepared import Cache
 from .autograd import apply_batch_norm, running_fields
 from .checks import check_arguments, check_epilogue, check_scalars, is_image_scale, is_like
@@ -253,9 +253,7 @@ def _run_on_torch(norm: CheckedNorm) -> Tensor:
     if norm.prepared.is_frozen:
         return torch_ops.frozen(x, norm.affine, norm.running, norm.eps, norm.dtype)
     z = _untraced_torch_norm(x, norm.affine, norm.running, norm.training, norm.eps)
-    return z.contiguous(
-        memory_format=layout_of(x)
-    )  # torch's CUDA code would keep a transposed input's strides.
+    return to_layout(z, norm_layout(x))  # torch's CUDA code would keep any transposed input's strides.
 
 
 def _untraced_torch_norm(

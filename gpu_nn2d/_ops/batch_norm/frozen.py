@@ -51,9 +51,10 @@ def check_frozen(
 
 def _result_dtype(x: Tensor, running: Running[Tensor], keep_dtype: bool) -> torch.dtype:
     mean = running.mean
-    if not isinstance(mean, Tensor):
-        raise TypeError(f"running_mean must be a Tensor, not {type(mean).__name__}")
-    return x.dtype if keep_dtype and x.is_floating_point() else torch.promote_types(x.dtype, mean.dtype)
+    assert mean is not None
+    if keep_dtype and (isinstance(x, torch.fx.Proxy) or x.is_floating_point()):
+        return x.dtype
+    return torch.promote_types(x.dtype, mean.dtype)
 
 
 def _kernels_widen(x: Tensor, affine: Affine[Tensor], dtype: torch.dtype) -> bool:

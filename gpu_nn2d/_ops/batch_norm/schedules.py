@@ -10,7 +10,7 @@ from ..._backends.protocol import Backend, Kernels
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._schedule import Buffer, Schedule, Shape, Signature, Variable, accumulator, signature_of
 from ..buffers import as_image, as_saved, dense
-from ..layout import layout_of
+from ..layout import norm_layout
 from ..runner import Runner, runner
 from .peers import Peers
 
@@ -69,7 +69,7 @@ def context_of(
     parameter = next((tensor for tensor in tensors[2:] if tensor is not None), x)
     return Context(
         backend=backend,
-        layout=layout_of(x),
+        layout=norm_layout(x),
         input_dtype=x.dtype,
         parameter_dtype=parameter.dtype,
         wanted=Wanted(

@@ -15,6 +15,7 @@ from ..._backends.torch_ops import sync_batch_norm as torch_ops
 from ..._backends.tracing import eager_signature
 from ..._norm_arguments import Affine, Epilogue, Running
 from ..._schedule import Signature
+from ..layout import to_layout
 from .autograd import BatchNormFunction
 from .checks import check_epilogue, check_per_channel, check_scalars
 from .forward import (
@@ -114,7 +115,7 @@ def _torch_forward(
 
     z, stats = torch_ops.forward(x, Affine(weight, bias), Running(*fields), context.eps, all_gather)
     epilogue = Epilogue(residual, context.activation, context.slope, slopes, scale, context.activation_first)
-    y = apply_unfused(z, epilogue).to(x.dtype).contiguous(memory_format=context.layout)
+    y = to_layout(apply_unfused(z, epilogue).to(x.dtype), context.layout)
     if context.activation is None:
         return y, x, None, None, stats, weight, None, None, scale
     if context.activation_first:
