@@ -27,7 +27,7 @@ class BackwardInputs(NamedTuple):
     residual_strides: Strides
     passed: Pointer  # shows where ReLU let its input through: the ReLU mask, or else y. None to recompute.
     slope: Float
-    slopes: ColumnFactors  # PReLU's, or None
+    slopes: ColumnFactors | None  # PReLU's
     image_scale: ImageScale
 
 

@@ -43,7 +43,7 @@ class _ForwardTensors(NamedTuple):
     residual_strides: Strides
     y: Pointer
     relu_mask: Pointer
-    slopes: ColumnFactors  # PReLU's, or None
+    slopes: ColumnFactors | None  # PReLU's
     image_scale: ImageScale
 
 
