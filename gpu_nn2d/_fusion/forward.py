@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends.protocol import Backend
 from .._backends.tracing import eager_signature
 from .._marks import FUSED
 from .._norm_arguments import Epilogue
 from .._ops.batch_norm.layers import NormLayer
-from .._ops.staged_norm import Excite, StagedNorm, check_stages
+from .._ops.staged_norm import Excite, run_stages
 from .._originals import has_foreign_forward
 from .._torch_private import saved_tensor_hooks
 from . import saved_tensors
@@ -72,15 +73,13 @@ def run_by_hand(
     layer: Fusable, x: Tensor, epilogue: Epilogue[Tensor], excite: Excite | None, pool: Any
 ) -> Tensor:
     """Run the layer with the keyword arguments that its caller gave."""
-    checked = staged = None
+    backend: Backend | None = None
+    composed: tuple[str, ...] = ()
     if excite is None and pool is None:
         y = layer._normalize(x, epilogue)
     else:
-        check_stages(x, epilogue, excite, pool)
-        signature = eager_signature(x)
-        checked = layer._check_arguments(x, signature) if signature else None
-        staged = StagedNorm(functools.partial(layer._normalize, x), checked)
-        y = staged.run(epilogue, excite, pool)
+        halves = functools.partial(layer._normalize, x), functools.partial(layer._check_arguments, x)
+        y, backend, composed = run_stages(*halves, x, epilogue, excite, pool)
     if not torch.compiler.is_compiling() and observers:
         report(
             Event(
@@ -91,8 +90,8 @@ def run_by_hand(
                 activation=epilogue.activation,
                 reason="",
                 fused=fused_names(epilogue, excites=excite is not None, pools=pool is not None),
-                backend=checked.prepared.backend if checked else None,
-                composed=staged.composed if staged else (),
+                backend=backend,
+                composed=composed,
             )
         )
     return y

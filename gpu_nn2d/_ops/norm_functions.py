@@ -1,16 +1,16 @@
 """The public functions of batch norm."""
 
 import functools
+from typing import Any
 
 from torch import Tensor, nn
 
 from .. import _activation
-from .._backends.tracing import eager_signature
 from .._norm_arguments import Affine, Epilogue, Running
 from .arguments import check_tensor
 from .batch_norm.forward import check, run
 from .batch_norm.frozen import check_frozen, run_frozen
-from .staged_norm import Excite, StagedNorm, check_stages
+from .staged_norm import Excite, run_stages
 
 
 def batch_norm(
@@ -51,11 +51,11 @@ def batch_norm(
     if excite is None and pool is None:
         return run(input, affine, running, epilogue, training=training, eps=eps)
 
-    check_stages(input, epilogue, excite, pool)
-    signature = eager_signature(input)
-    checked = check(input, signature, affine, running, training, eps) if signature else None
+    norm: Any = dict(affine=affine, running=running, training=training, eps=eps)
     normalize = functools.partial(run, input, affine, running, training=training, eps=eps)
-    return StagedNorm(normalize, checked).run(epilogue, excite, pool)
+    return run_stages(
+        normalize, functools.partial(check, input, **norm), input, epilogue, excite, pool
+    ).output
 
 
 def frozen_batch_norm(
@@ -85,11 +85,10 @@ def frozen_batch_norm(
     if excite is None and pool is None:
         return run_frozen(input, affine, running, epilogue, eps=eps, keep_dtype=keep_dtype)
 
-    check_stages(input, epilogue, excite, pool)
-    signature = eager_signature(input)
-    checked = check_frozen(input, signature, affine, running, eps, keep_dtype) if signature else None
+    norm: Any = dict(affine=affine, running=running, eps=eps, keep_dtype=keep_dtype)
     normalize = functools.partial(run_frozen, input, affine, running, eps=eps, keep_dtype=keep_dtype)
-    return StagedNorm(normalize, checked).run(epilogue, excite, pool)
+    check_norm = functools.partial(check_frozen, input, **norm)
+    return run_stages(normalize, check_norm, input, epilogue, excite, pool).output
 
 
 def epilogue_of(

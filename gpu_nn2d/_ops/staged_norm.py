@@ -4,19 +4,22 @@ Triton has kernels for both, in `squeeze_excite/` and `max_pool/`. Wherever thos
 *composed*: the batch norm runs with as much of its epilogue as comes before the stage, and other ops follow.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._backends.tracing import is_traced
+from .._backends.protocol import Backend
+from .._backends.tracing import eager_signature, is_traced
 from .._norm_arguments import Epilogue, PoolWindow
+from .._schedule import Signature
 from . import squeeze_excite
 from .arguments import check_tensor
 from .batch_norm.checks import check_epilogue, is_like
-from .batch_norm.forward import CheckedNorm, apply_unfused, kernels_take
+from .batch_norm.forward import CheckedNorm, apply_unfused, kernels_take, run_checked
 from .max_pool import relu_max_pool
 from .pool import adaptive_avg_pool2d
 
@@ -24,6 +27,12 @@ from .pool import adaptive_avg_pool2d
 Excite = Callable[[Tensor], Tensor]
 
 _POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)  # Exact types, because a subclass may compute anything.
+
+
+class StagedResult(NamedTuple):
+    output: Tensor
+    backend: Backend | None  # None if the call is traced
+    composed: tuple[str, ...]  # as in `StagedNorm`
 
 
 class StagedNorm:
@@ -36,14 +45,14 @@ class StagedNorm:
 
     def __init__(self, normalize: Callable[[Epilogue[Tensor]], Tensor], checked: CheckedNorm | None) -> None:
         self._normalize = normalize
-        self._checked = checked if checked is not None and checked.x.dim() == 4 else None
+        self._checked = checked if checked is not None and has_stage_kernels(checked) else None
         # After `squeeze`, one of these two is set.
         self._squeezed: squeeze_excite.Squeezed | None = None
         self._activated: Tensor | None = None
         self.composed: tuple[str, ...] = ()  # the stages that have run as separate ops, for `explain`
 
     def run(self, epilogue: Epilogue[Tensor], excite: Excite | None, pool: Any) -> Tensor:
-        """Run everything that `functional.batch_norm` takes. `check_stages` has seen the arguments."""
+        """Run everything that `functional.batch_norm` takes. `run_stages` has checked the arguments."""
         if excite is not None:
             first, rest = split_at_gate(epilogue)
             means = self.squeeze(first)
@@ -73,7 +82,7 @@ class StagedNorm:
         z = self._activated = self._normalize(first)
         if isinstance(z, torch.fx.Proxy):  # Its rank is not known.
             return z.flatten(2).mean(2).reshape(z.shape[:2] + (1,) * (z.dim() - 2))
-        if z.dim() == 4 and not is_traced():
+        if z.dim() == 4:
             return adaptive_avg_pool2d(z, 1)
         return z.mean(tuple(range(2, z.dim())), keepdim=True)
 
@@ -104,8 +113,27 @@ class StagedNorm:
         return F.max_pool2d(z, window.size, stride=2, padding=window.padding, ceil_mode=window.ceil_mode)
 
 
+def run_stages(
+    normalize: Callable[[Epilogue[Tensor]], Tensor],
+    check: Callable[[Signature], CheckedNorm | None],
+    x: Tensor,
+    epilogue: Epilogue[Tensor],
+    excite: Excite | None,
+    pool: Any,
+) -> StagedResult:
+    """Run a call with `excite=` or `pool=`. `check` is the norm's first half, and `normalize` both halves."""
+    _check_types(x, excite, pool)
+    signature = eager_signature(x)
+    if signature or not (isinstance(x, torch.fx.Proxy) or is_traced()):
+        _check_shapes(x, epilogue, excite, pool)
+    checked = check(signature) if signature else None
+    staged = StagedNorm(functools.partial(run_checked, checked) if checked else normalize, checked)
+    y = staged.run(epilogue, excite, pool)
+    return StagedResult(y, checked.prepared.backend if checked else None, staged.composed)
+
+
 def has_stage_kernels(norm: CheckedNorm) -> bool:
-    return norm.prepared.backend.name == "triton"
+    return norm.prepared.backend.name == "triton" and norm.x.dim() == 4
 
 
 def split_at_gate(epilogue: Epilogue[Tensor]) -> tuple[Epilogue[Tensor], Epilogue[Tensor]]:
@@ -151,8 +179,7 @@ def _square(value: Any) -> int:
     return value if type(value) is int else -1
 
 
-def check_stages(x: Tensor, epilogue: Epilogue[Tensor], excite: Any, pool: Any) -> None:
-    """Raise now what a later stage would raise only after the running statistics have changed."""
+def _check_types(x: Tensor, excite: Any, pool: Any) -> None:
     if excite is not None and not callable(excite):
         raise TypeError(f"excite must be a function of the planes' means, not {type(excite).__name__}")
     if pool is not None and type(pool) not in _POOLS:
@@ -160,8 +187,10 @@ def check_stages(x: Tensor, epilogue: Epilogue[Tensor], excite: Any, pool: Any) 
     if pool is not None and pool.return_indices:
         raise ValueError("pool must not have return_indices=True")
     check_tensor(x, "input")
-    if isinstance(x, torch.fx.Proxy) or is_traced():
-        return
+
+
+def _check_shapes(x: Tensor, epilogue: Epilogue[Tensor], excite: Any, pool: Any) -> None:
+    """Raise now what a later stage would raise only after the running statistics have changed."""
     if excite is not None and x.dim() < 3:
         raise ValueError(f"excite needs an input with planes to average, but its shape is {tuple(x.shape)}")
     check_epilogue(x, epilogue)

@@ -115,11 +115,16 @@ def _check_operand(x: Tensor, operand: Tensor, name: str) -> None:
     check_tensor(operand, name)
     if operand.device != x.device and not (operand.is_cpu and operand.dim() == 0):
         raise RuntimeError(f"{name} is on {operand.device}, but input is on {x.device}")
-    sizes = zip(reversed(x.shape), reversed(operand.shape), strict=False)
-    if operand.shape != x.shape and not all(ours == its or 1 in (ours, its) for ours, its in sizes):
+    if not _broadcasts(x.shape, operand.shape):
         raise RuntimeError(
             f"{name} of shape {tuple(operand.shape)} does not broadcast with input of shape {tuple(x.shape)}"
         )
+
+
+def _broadcasts(shape: torch.Size, other: torch.Size) -> bool:
+    if shape == other:
+        return True
+    return all(size == its or 1 in (size, its) for size, its in zip(shape[::-1], other[::-1], strict=False))
 
 
 def is_like(tensor: object, shapes: tuple[tuple[int, ...], ...], dtype: torch.dtype, x: Tensor) -> bool:
