@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import gpu_nn2d
 from gpu_nn2d import reference
 from gpu_nn2d._backends.tracing import eager_signature
 from gpu_nn2d._norm_arguments import Affine, Epilogue, Running
-from gpu_nn2d._ops.batch_norm import sync
+from gpu_nn2d._ops.batch_norm import layers, sync
 from gpu_nn2d._ops.batch_norm.peers import Peers
 from gpu_nn2d._ops.squeeze_excite import excite, squeeze
 from tests.support import targets
@@ -265,6 +266,33 @@ def test_statistics_and_gradients_span_processes(triton, case, monkeypatch):
     wanted = expected.output[:2], expected.means[:2], *expected[2:], joined.input[:2], joined.gate[:2]
     for tensor, values in zip(results, (*wanted, local.weight, local.bias), strict=True):
         assert_matches(tensor, values)
+
+
+@pytest.mark.parametrize("activation_first", [True, False])
+def test_a_second_backward_pass_makes_the_collectives_of_separate_ops(activation_first, monkeypatch):
+    """Other processes may have no kernels. Here the one other process has the same data as this one."""
+    shapes = []
+
+    def all_reduce(sums, group):
+        shapes[-1].append(sums.shape)
+        sums *= 2
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    monkeypatch.setattr(Peers, "all_gather", lambda peers, gathered, local: gathered.copy_(local))
+    monkeypatch.setattr(layers, "peers_of", lambda group: Peers(group, size=2))
+    x = random(SHAPE, torch.float64, targets.DEVICE).requires_grad_()
+    results, first_ops = [], []
+    for backend in ("triton", "torch"):
+        shapes.append([])
+        layer = gpu_nn2d.SyncBatchNorm(SHAPE[1], momentum=None).to(x)
+        with targets.activate(backend) as target:
+            y = layer(x, activation="silu", activation_first=activation_first, excite=torch.sigmoid)
+            (grad,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+            results.append(torch.autograd.grad((y + grad).square().sum(), (x, *layer.parameters())))
+        first_ops.append(target.calls[0].op)
+    assert first_ops == ["squeeze", "batch_norm"]
+    assert shapes[0] == shapes[1] != []
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("backend", ["cupy", "torch"])

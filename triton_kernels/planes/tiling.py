@@ -149,9 +149,10 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
         steps = min(steps, 2)
     shapes = _channels_last_steps(matrix, x.itemsize) if channels_last else _NCHW_STEPS
     choices = [(step, steps) for step in shapes]
-    if loop.sums and plane_count >= shapes[-1].planes * RESIDENT_WARPS * gpu.sm_count:
-        # A small plane fills a shorter tile better. That keeps fewer loads in flight for each warp, so it
-        # needs a GPU full of warps.
+    # A small plane fills a shorter tile better. A single step keeps few loads in flight, and pays only where
+    # it saves a wave: in channels_last it takes fewer registers, so that more programs fit.
+    saves_wave = channels_last and plane_count > shapes[-1].planes * loop.resident_warps * gpu.sm_count
+    if loop.sums and (steps > 2 or saves_wave):
         choices.append((shapes[-1], cdiv(steps, 2)))
     # More threads on a plane save partials and, in NCHW, cache lines. Otherwise they are worth no set-up.
     enough = loop.min_efficiency if loop.sums or not channels_last else _HIGH_EFFICIENCY

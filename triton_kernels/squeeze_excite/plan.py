@@ -27,7 +27,7 @@ _MEANS_LOOP = Loop(sums=1, half_dtype_steps=4, min_steps=12, min_efficiency=0.85
 _MOMENTS_LOOP = Loop(sums=3, half_dtype_steps=4, min_steps=12, min_efficiency=0.8)
 _EXCITE_LOOP = Loop(sums=0, half_dtype_steps=4, min_steps=8, min_efficiency=0.6)
 _TWO_INPUT_LOOP = Loop(sums=0, half_dtype_steps=2, min_steps=6, min_efficiency=0.6)
-_ACTIVATED_SUMS_LOOP = Loop(sums=5, half_dtype_steps=2, min_steps=12, min_efficiency=0.88)
+_ACTIVATED_SUMS_LOOP = Loop(sums=5, half_dtype_steps=2, min_steps=16, min_efficiency=0.88)
 _LINEAR_SUMS_LOOP = _ACTIVATED_SUMS_LOOP._replace(min_efficiency=0.6)
 # A sweep that computes an activation and sums spills at 128 registers under some compilers. The next step in
 # occupancy is 168, or 12 warps on an SM. Only channels_last comes near that: there a thread has 8 planes,

@@ -32,7 +32,11 @@ def excite_kernel(
     divisors: PlaneDivisors,
     TILE: tl.constexpr,
 ) -> None:
-    """A program reads and writes its strip once. It starts from the end, which squeeze has left in L2."""
+    """A program reads and writes its strip once.
+
+    Squeeze took the strips from last to first, and the tiles of each from first to last. This sweep goes the
+    other way in both, so that it starts with what is still in L2.
+    """
     strip = locate_strip(sizes, divisors, TILE, REVERSE=False)
     norm, gating = NormTensors(stats, weight, bias), GateTensors(gate, image_scale, image_scale_stride)
     own = load_gated_factors(norm, gating, strip, strip.planes, TILE)

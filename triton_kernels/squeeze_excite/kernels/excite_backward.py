@@ -95,16 +95,21 @@ def plane_sums_kernel(
         if grad_v is not None:
             store_tile(grad_v, at, dv)
 
-        # Padding may hold anything, even NaN. Other elements outside the plane were loaded as zeros.
-        centred = tl.where(at.summed, centred, 0.0)
+        # Every product needs one factor that is zero outside the plane. dv was loaded so, except in padding,
+        # which may hold anything. A masked u could stand in for a masked `centred`, and save an instruction.
+        # Only channels_last does that, because in NCHW it makes ptxas issue some loads late.
+        MASKS_CENTRED: tl.constexpr = not (TILE.channels_last and ACTIVATION_FIRST)
+        if MASKS_CENTRED:
+            centred = tl.where(at.summed, centred, 0.0)
         if TILE.padded:
             dv = tl.where(at.summed, dv, 0.0)
         if ACTIVATION_FIRST:
             z = centred * factors.scale + factors.shift
             u = activation_backward(tl.full(z.shape, 1, z.dtype), z, slope, ACTIVATION)
             dv_a = sums.add_tile(dv_a, dv * activate(z, slope, ACTIVATION))
-            u_total = sums.add_tile(u_total, tl.where(at.summed, u, 0.0))
-            u_centred = sums.add_tile(u_centred, u * centred)
+            masked_u = tl.where(at.summed, u, 0.0)
+            u_total = sums.add_tile(u_total, masked_u)
+            u_centred = sums.add_tile(u_centred, (u if MASKS_CENTRED else masked_u) * centred)
             dv = activation_backward(dv, z, slope, ACTIVATION)
         else:
             u_centred = sums.add_tile(u_centred, centred)

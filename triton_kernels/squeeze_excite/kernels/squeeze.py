@@ -83,7 +83,7 @@ def plane_moments_kernel(
 
     That is also the layout of batch norm's partials, with one for each image in each split.
     """
-    strip = locate_strip(sizes, divisors, TILE, REVERSE=False)
+    strip = locate_strip(sizes, divisors, TILE, REVERSE=True)
     sums.store_sums(partials, strip, plane_moments(x, strip, TILE))
     increment_counter(counter)
 
