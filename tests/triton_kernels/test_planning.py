@@ -3,11 +3,15 @@
 import random
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
+from gpu_nn2d._gpu import H100
+from gpu_nn2d._schedule import Buffer
 from gpu_nn2d.triton_kernels import unspecialized
 from gpu_nn2d.triton_kernels.division import Divisor
+from gpu_nn2d.triton_kernels.planes.tiling import Loop, plane_tiling
 
 
 def test_the_multiplier_divides_exactly():
@@ -23,3 +27,13 @@ def test_the_multiplier_divides_exactly():
 
 def test_sizes_never_look_special_to_triton():
     assert all(value != 1 and value % 16 for value in map(unspecialized.encode, range(-64, 65)))
+
+
+def test_planes_take_64_bit_offsets_for_an_input_that_skips_images():
+    whole = torch.empty(3000, 64, 128, 128, device="meta", memory_format=torch.channels_last)
+    x, skipping = (
+        Buffer(0, tuple(each.shape), each.stride(), each.dtype) for each in (whole[:1500], whole[::2])
+    )
+    loop = Loop(sums=0, half_dtype_steps=2, min_steps=1, min_efficiency=0.5)
+    assert not plane_tiling(x, loop, H100).tile.int64_offsets
+    assert plane_tiling(x, loop, H100, skipping).tile.int64_offsets
