@@ -13,6 +13,7 @@ For half tensors the patches are, in rows by columns of windows:
     channels_last                 4 x 1             1 x 1
     NCHW, rows of 112 inputs      2 x 8             1 x 8
     NCHW, rows of 56              4 x 4             1 x 4
+    NCHW, rows of 28              4 x 1             4 x 1, or 2 x 2 for size 2
     NCHW, rows of 147             4 x 1             4 x 1
 """
 
@@ -122,6 +123,10 @@ def _smallest_tile(x: Buffer, y: Buffer, window: PoolWindow, *, int64_offsets: b
             _aligned_vector(x, _COLUMN_AXIS, longest=ALIGNMENT // x.itemsize) // 2,
             _aligned_vector(y, _COLUMN_AXIS, longest=ALIGNMENT // y.itemsize),
         )
+        # Windows of size 3 take seconds to compile, and a stem sees every image size. So all rows that are
+        # not whole vectors share one variant, which gives up accesses of 4 and 8 bytes.
+        if window.size == 3 and x.shape[_COLUMN_AXIS] * x.itemsize % ALIGNMENT:
+            columns = 1
     rows = cdiv(_MIN_OUTPUTS, columns * channel_vector)
     return PatchTile(
         size=window.size,
@@ -152,7 +157,8 @@ def _operand(
 ) -> dict[str, Any]:
     """Return the two arguments that describe a tensor, which has `scale` rows and columns for each window."""
     rows, columns = scale * tile.rows, scale * tile.columns
-    longest_in_row = 1 if tile.channels_last else min(columns, ALIGNMENT // tensor.itemsize)
+    is_narrow = tile.channels_last or (tile.size == 3 and tile.columns == 1)
+    longest_in_row = 1 if is_narrow else min(columns, ALIGNMENT // tensor.itemsize)
     access = PatchAccess(
         rows,
         columns,

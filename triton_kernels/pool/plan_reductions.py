@@ -54,7 +54,8 @@ def plan_planes(problem: PoolProblem) -> PoolPlan:
     tile = PlanesTile(
         planes=planes_per_tile,
         pixels=pixels,
-        aligned=plane_size % VECTOR == 0,
+        # Short planes that are aligned run as if they were not, so that new image sizes seldom compile.
+        aligned=plane_size % VECTOR == 0 and plane_size > 256,
         int64_offsets=needs_int64((plane_count + planes_per_tile) * plane_size),
     )
     programs, iterations = cdiv(plane_count, tile.planes), cdiv(rounded_size, tile.pixels)

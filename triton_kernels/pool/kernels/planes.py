@@ -22,7 +22,7 @@ from ...division import Divisor, divide
 class PlanesTile(NamedTuple):
     planes: int
     pixels: int  # of each plane
-    aligned: bool  # whether planes are whole vectors, so that there are no neighbours to drop
+    aligned: bool  # whether planes are known to be whole vectors, so that there are no neighbours to drop
     int64_offsets: bool
 
 
