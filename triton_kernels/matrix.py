@@ -109,7 +109,9 @@ class PixelMatrix(NamedTuple):
     def max_offset(self) -> int:
         """A bound on every index and offset, and on each term of an offset."""
         plane_start = (self.channels - 1) * self.channel_stride + self.images * abs(self.image_gap)
+        last_plane = (self.images - 1) * self.image_stride + (self.channels - 1) * self.channel_stride
         return max(
+            last_plane + self.plane_size * self.pixel_stride,
             self.pixel_count * self.channels,
             self.pixel_count * self.pixel_stride,
             plane_start + self.plane_size * self.pixel_stride,

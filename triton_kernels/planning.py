@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .._gpu import Gpu
 from .._plan_tools import cdiv, iterations_per_program, next_power_of_two, round_up
+from .._schedule import Schedule
 from .matrix import CHANNELS, PIXELS, Access
 
 # Elements that a program holds at once. With 8 warps that is two 16-byte accesses per thread and tensor.
@@ -159,3 +160,9 @@ def split_loops(iterations: int, loops: int, gpu: Gpu, *, resident: int, min_ite
         resident=range(resident, 3 * resident + 1),
         min_iterations=min_iterations,
     )
+
+
+def add_launch(schedule: Schedule, launch: Launch | None, **arguments: Any) -> None:
+    """Add a planned launch to the schedule, with the kernel's other arguments by name."""
+    assert launch is not None
+    schedule.launch(launch, *launch.leading_arguments(**arguments))

@@ -112,8 +112,9 @@ class Workload:
         mask_bytes = has_mask * math.ceil(math.prod(self.shape) / 8)
         index_bytes = math.prod(self.output_shape) if self.pool else 0
         if not is_backward:
-            # Batch statistics take another read of the input, and so do the means that a gate is made from.
-            input_reads = 1 + self.training + self.excite
+            # Batch statistics take another read of the input. So do the means that a gate is made from,
+            # unless no activation comes first, in which case they follow from the statistics of each plane.
+            input_reads = 1 + self.training + (self.excite and (self.activation_first or not self.training))
             return input_reads * input_bytes + (1 + self.residual) * output_bytes + mask_bytes + index_bytes
 
         # A sweep reads the output's gradient, and the input unless the layer is frozen. Where sums have to be

@@ -11,6 +11,7 @@ from gpu_nn2d._gpu import H100
 from gpu_nn2d._schedule import Buffer
 from gpu_nn2d.triton_kernels import unspecialized
 from gpu_nn2d.triton_kernels.division import Divisor
+from gpu_nn2d.triton_kernels.matrix import PixelMatrix
 from gpu_nn2d.triton_kernels.planes.tiling import Loop, plane_tiling
 
 
@@ -27,6 +28,14 @@ def test_the_multiplier_divides_exactly():
 
 def test_sizes_never_look_special_to_triton():
     assert all(value != 1 and value % 16 for value in map(unspecialized.encode, range(-64, 65)))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_max_offset_covers_the_last_element_of_any_slice(layout):
+    whole = torch.empty(12, 10, 3, 5, device="meta", memory_format=layout)
+    for x in (whole, whole[::2], whole[::5, ::3], whole[:, :4], whole[:1], whole[::3, :, :1, :1]):
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        assert PixelMatrix.of(x.shape, x.stride()).max_offset > last
 
 
 def test_planes_take_64_bit_offsets_for_an_input_that_skips_images():

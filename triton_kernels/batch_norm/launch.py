@@ -15,8 +15,9 @@ from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv
 from ..._schedule import Buffer, Schedule
 from .. import unspecialized
-from ..planning import Launch
-from .plan import Reduction, plan_backward, plan_finish_moments, plan_forward, plan_moments
+from ..planning import add_launch
+from .kernels import finish_moments_kernel, merge_moments_kernel
+from .plan import Reduction, plan_backward, plan_forward, plan_merge, plan_moments
 from .views import Layouts
 
 # The values in a partial. Forward has a count, a mean and a sum of squares, and backward has two sums.
@@ -50,7 +51,7 @@ def batch_norm_forward(
     if want_mask and plan.can_write_mask:
         relu_mask = schedule.empty((cdiv(x.numel, 8),), torch.uint8)
 
-    launch = functools.partial(_launch, schedule)
+    launch = functools.partial(add_launch, schedule)
     write_output = functools.partial(
         launch,
         x=x,
@@ -101,14 +102,34 @@ def add_statistics(
     That takes two launches: the first sweep, and one that merges its partials. Across processes, each one
     sends a single partial, which may take a third. The arguments are those of `batch_norm_forward`.
     """
-    moments = plan_moments(Layouts.of(x), schedule.gpu, max_partials=None if all_gather is None else 1)
-    partials, partial_count = _add_moments(schedule, moments, x, running, stats), moments.final_count
+    moments = plan_moments(Layouts.of(x), schedule.gpu, max_partials=None)
+    partials = _add_moments(schedule, moments, x, running, stats)
+    finish_statistics(schedule, partials, running, stats=stats, eps=eps, all_gather=all_gather)
+
+
+def finish_statistics(
+    schedule: Schedule,
+    partials: Buffer,
+    running: Running[Buffer],
+    *,
+    stats: Buffer,
+    eps: float,
+    all_gather: Callable[[Buffer], Buffer] | None,
+) -> None:
+    """Turn `partials[3, partial_count * C]` into `stats` and the running averages."""
+    channels = stats.shape[1]
+    partial_count = partials.shape[1] // channels
     if all_gather is not None:
+        if partial_count > 1:  # Each process sends a single partial.
+            merged = schedule.empty((_FORWARD_FIELDS, channels), stats.dtype)
+            merge = plan_merge(merge_moments_kernel, channels, partial_count)
+            add_launch(schedule, merge.launch, partials=partials, merged=merged)
+            partials = merged
         partials = all_gather(partials)
         partial_count = partials.shape[0]
-    _launch(
+    add_launch(
         schedule,
-        plan_finish_moments(channels=x.shape[1], partial_count=partial_count),
+        plan_merge(finish_moments_kernel, channels, partial_count).launch,
         partials=partials,
         stats=stats,
         eps=eps,
@@ -121,7 +142,7 @@ def _add_moments(
     schedule: Schedule, plan: Reduction, x: Buffer, running: Running[Buffer], stats: Buffer
 ) -> Buffer:
     """Add forward's first sweep, which also increments the batch counter. Return the partials."""
-    first_sweep = functools.partial(_launch, schedule, x=x, counter=running.counter)
+    first_sweep = functools.partial(add_launch, schedule, x=x, counter=running.counter)
     return _reduce(schedule, plan, first_sweep, fields=_FORWARD_FIELDS, stats=stats)
 
 
@@ -170,7 +191,7 @@ def batch_norm_backward(
     if epilogue.image_scale is None:  # Both orders have the same backward then, and can share their variants.
         epilogue = replace(epilogue, activation_first=False)
 
-    launch = functools.partial(_launch, schedule)
+    launch = functools.partial(add_launch, schedule)
     any_sweep = functools.partial(launch, x=saved.x, stats=saved.stats, weight=affine.weight)
     from_grad_output = functools.partial(
         any_sweep,
@@ -238,11 +259,6 @@ def _epilogue_arguments(epilogue: Epilogue[Buffer]) -> dict[str, Any]:
     )
 
 
-def _launch(schedule: Schedule, plan: Launch | None, **arguments: Any) -> None:
-    assert plan is not None
-    schedule.launch(plan, *plan.leading_arguments(**arguments))
-
-
 def _reduce(
     schedule: Schedule,
     plan: Reduction,
@@ -265,5 +281,5 @@ def _reduce(
         return partials
     partials, merged = schedule.scratch(stats.dtype, shape, (fields, plan.merge.merged_count * channels))
     first_sweep(plan.launch, partials=partials, **options)
-    _launch(schedule, plan.merge.launch, partials=partials, merged=merged, **options)
+    add_launch(schedule, plan.merge.launch, partials=partials, merged=merged, **options)
     return merged

@@ -125,11 +125,6 @@ def plan_moments(layouts: Layouts, gpu: Gpu, *, max_partials: int | None) -> Red
     )
 
 
-def plan_finish_moments(channels: int, partial_count: int) -> Launch:
-    """Plan the launch that merges all of a channel's partials into its statistics."""
-    return _merge(kernels.finish_moments_kernel, channels, partial_count).launch
-
-
 def plan_backward(
     layouts: Layouts,
     gpu: Gpu,
@@ -166,7 +161,7 @@ def plan_backward(
     first_sweep = _strip_launch(
         gradient_kernel, summing, partial_count=count, more_registers=more_registers or crowded
     )
-    finish_sums = _merge(kernels.merge_sums_kernel, layouts.x.channels, count).launch
+    finish_sums = plan_merge(kernels.merge_sums_kernel, layouts.x.channels, count).launch
     if not two_sweeps:
         return BackwardPlan(sums=Reduction(first_sweep, count), finish_sums=finish_sums)
 
@@ -199,10 +194,10 @@ def _sums_are_crowded(layouts: Layouts, *, training: bool, sums_slopes: bool, re
 def _merge_if_needed(kernel: Any, summing: Tiling, max_partials: int) -> Merge | None:
     if summing.partial_count <= max_partials:
         return None
-    return _merge(kernel, summing.layouts.x.channels, summing.partial_count, max_merged=max_partials)
+    return plan_merge(kernel, summing.layouts.x.channels, summing.partial_count, max_merged=max_partials)
 
 
-def _merge(kernel: Any, channels: int, partial_count: int, *, max_merged: int = 1) -> Merge:
+def plan_merge(kernel: Any, channels: int, partial_count: int, *, max_merged: int = 1) -> Merge:
     """Plan to merge each channel's partials into at most `max_merged`. A program takes whole tiles."""
     partials_per_program = round_up(cdiv(partial_count, max_merged), _MERGE_PARTIALS)
     merged_count = cdiv(partial_count, partials_per_program)

@@ -12,14 +12,13 @@ backward
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from ..._norm_arguments import Affine, Gradients, PoolWindow, Running
 from ..._schedule import Buffer, Schedule
 from ..batch_norm import add_statistics
 from ..batch_norm.kernels import merge_sums_kernel
-from ..batch_norm.plan import _merge
-from ..planning import Launch
+from ..batch_norm.plan import plan_merge
+from ..planning import add_launch
 from .plan import plan_forward, plan_gradient
 
 
@@ -40,7 +39,7 @@ def relu_max_pool_forward(
     if training:
         assert stats is not None
         add_statistics(schedule, x, running, stats=stats, eps=eps, all_gather=all_gather)
-    _launch(
+    add_launch(
         schedule,
         plan_forward(x, y, window, schedule.gpu),
         x=x,
@@ -72,7 +71,7 @@ def relu_max_pool_backward(
     assert like_x is not None
     plan = plan_gradient(like_x, grad_output, window, schedule.gpu)
     sweep = functools.partial(
-        _launch, schedule, plan.launch, grad_output=grad_output, winners=winners, x=x, stats=stats
+        add_launch, schedule, plan.launch, grad_output=grad_output, winners=winners, x=x, stats=stats
     )
     two_sweeps = training and grads.input is not None
     needs_means = two_sweeps or all_reduce is not None
@@ -86,9 +85,9 @@ def relu_max_pool_backward(
         sweep(partials=partials)
     else:
         sweep(partials=partials, weight=weight, grad_input=grads.input)
-    _launch(
+    add_launch(
         schedule,
-        _merge(merge_sums_kernel, channels, plan.partial_count).launch,
+        plan_merge(merge_sums_kernel, channels, plan.partial_count).launch,
         partials=partials,
         stats=stats,
         means=means if needs_means else None,
@@ -99,7 +98,3 @@ def relu_max_pool_backward(
         all_reduce(means)
     if two_sweeps:
         sweep(means=means, weight=weight, grad_input=grads.input)
-
-
-def _launch(schedule: Schedule, plan: Launch, **arguments: Any) -> None:
-    schedule.launch(plan, *plan.leading_arguments(**arguments))

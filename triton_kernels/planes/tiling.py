@@ -168,7 +168,7 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
         padded=padded,
         channel_vector=math.gcd(matrix.channels, VECTOR) if channels_last else 1,
         pixel_vector=VECTOR if not channels_last and length % VECTOR == 0 else 1,
-        int64_offsets=needs_int64(x.numel, partials_size, *map(_last_offset, strided)),
+        int64_offsets=needs_int64(x.numel, partials_size, *(other.max_offset for other in strided)),
     )
     return PlaneTiling(matrix, x.itemsize, tile, length, strip_length, has_strided_input=bool(strided))
 
@@ -185,11 +185,6 @@ def _strip_length(length: int, strips_across: int, step: _Step, steps: int, loop
         resident=range(resident, 2 * resident + 1),  # The kernel may take as few as half the registers.
         min_iterations=cdiv(loop.min_steps, steps),
     )
-
-
-def _last_offset(tensor: PixelMatrix) -> int:
-    last_plane = (tensor.images - 1) * tensor.image_stride + (tensor.channels - 1) * tensor.channel_stride
-    return last_plane + (tensor.plane_size - 1) * tensor.pixel_stride
 
 
 def _if_different(other: Buffer | None, x: PixelMatrix) -> PixelMatrix | None:

@@ -9,11 +9,9 @@ from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv
 from ..._schedule import Buffer, Schedule
 from .. import unspecialized
-from ..batch_norm.kernels import merge_moments_kernel
-from ..batch_norm.launch import _running_averages, add_statistics
-from ..batch_norm.plan import _merge, plan_finish_moments
+from ..batch_norm.launch import add_statistics, finish_statistics
 from ..planes.tiling import table_launch
-from ..planning import Launch
+from ..planning import add_launch
 from . import kernels, plan
 
 _PLANE_SUMS = len(kernels.PlaneSums._fields)
@@ -40,7 +38,7 @@ def squeeze_forward(
     sweep, tiling = plan.plan_means(x, epilogue, schedule.gpu)
     splits, plane_count = tiling.splits, tiling.plane_count
     partials = schedule.empty((splits, plane_count), stats.dtype) if splits > 1 else None
-    _launch(
+    add_launch(
         schedule,
         sweep,
         x=x,
@@ -56,7 +54,7 @@ def squeeze_forward(
     )
     if partials is not None:
         finish = table_launch(kernels.finish_means_kernel, columns=plane_count, rows=splits, fields=1)
-        _launch(schedule, finish, partials=partials, means=means)
+        add_launch(schedule, finish, partials=partials, means=means)
 
 
 def _squeeze_by_moments(
@@ -73,9 +71,9 @@ def _squeeze_by_moments(
     sweep, tiling = plan.plan_moments(x, schedule.gpu)
     splits, plane_count = tiling.splits, tiling.plane_count
     partials = schedule.empty((3, splits * plane_count), stats.dtype)
-    _launch(schedule, sweep, x=x, partials=partials, counter=running.counter)
-    _finish_statistics(schedule, partials, running, stats=stats, eps=eps, all_gather=all_gather)
-    _launch(
+    add_launch(schedule, sweep, x=x, partials=partials, counter=running.counter)
+    finish_statistics(schedule, partials, running, stats=stats, eps=eps, all_gather=all_gather)
+    add_launch(
         schedule,
         table_launch(kernels.means_from_moments_kernel, columns=plane_count, rows=splits, fields=2),
         partials=partials.view((2, splits * plane_count), partials.strides),
@@ -85,35 +83,6 @@ def _squeeze_by_moments(
         bias=affine.bias,
         encoded_channel_count=unspecialized.encode(x.shape[1]),
         inverse_plane_size=1 / tiling.x.plane_size,
-    )
-
-
-def _finish_statistics(
-    schedule: Schedule,
-    partials: Buffer,
-    running: Running[Buffer],
-    *,
-    stats: Buffer,
-    eps: float,
-    all_gather: Callable[[Buffer], Buffer] | None,
-) -> None:
-    """Turn `partials[3, partial_count * C]` into `stats` and the running averages, as batch norm does."""
-    channels = stats.shape[1]
-    partial_count = partials.shape[1] // channels
-    if all_gather is not None:  # Each process sends a single partial.
-        merged = schedule.empty((3, channels), stats.dtype)
-        merge = _merge(merge_moments_kernel, channels, partial_count).launch
-        _launch(schedule, merge, partials=partials, merged=merged)
-        partials = all_gather(merged)
-        partial_count = partials.shape[0]
-    _launch(
-        schedule,
-        plan_finish_moments(channels, partial_count),
-        partials=partials,
-        stats=stats,
-        eps=eps,
-        GATHERED=all_gather is not None,
-        **_running_averages(running),
     )
 
 
@@ -132,7 +101,7 @@ def excite_forward(
     relu_mask = None
     if want_mask and tiling.vectorized:
         relu_mask = schedule.empty((cdiv(x.numel, 8),), torch.uint8)
-    _launch(
+    add_launch(
         schedule,
         sweep,
         x=x,
@@ -172,7 +141,7 @@ def excite_backward(
         scratch = schedule.scratch(saved.stats.dtype, *shapes)
         gate_partials, sum_partials = grad_gate and scratch[0], plane_sums and scratch[1]
 
-    _launch(
+    add_launch(
         schedule,
         sweep,
         grad_output=grad_output,
@@ -191,7 +160,7 @@ def excite_backward(
         **_epilogue_arguments(epilogue),
     )
     if gate_partials or sum_partials:
-        _launch(
+        add_launch(
             schedule,
             table_launch(
                 kernels.finish_plane_sums_kernel, columns=plane_count, rows=splits, fields=_PLANE_SUMS
@@ -224,7 +193,7 @@ def squeeze_backward(
     if all_reduce is not None or (training and grads.input is not None):
         channel_means = schedule.empty((2, channels), saved.stats.dtype)
     if channel_means or grads.weight or grads.bias:
-        _launch(
+        add_launch(
             schedule,
             table_launch(kernels.channel_sums_kernel, columns=channels, rows=images, fields=_PLANE_SUMS),
             plane_sums=plane_sums,
@@ -241,7 +210,7 @@ def squeeze_backward(
         return
 
     sweep, tiling = plan.plan_gradient(x, grad_v, epilogue, schedule.gpu)
-    _launch(
+    add_launch(
         schedule,
         sweep,
         grad_v=grad_v,
@@ -257,10 +226,6 @@ def squeeze_backward(
         slope=epilogue.slope,
         ACTIVATION=epilogue.activation,
     )
-
-
-def _launch(schedule: Schedule, launch: Launch, **arguments: Any) -> None:
-    schedule.launch(launch, *launch.leading_arguments(**arguments))
 
 
 def _epilogue_arguments(epilogue: Epilogue[Buffer]) -> dict[str, Any]:

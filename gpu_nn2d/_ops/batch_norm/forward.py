@@ -66,6 +66,10 @@ class CheckedNorm:
     def dtype(self) -> torch.dtype:
         return self.prepared.dtype
 
+    @property
+    def processes(self) -> int:
+        return self.peers.size if self.peers else 1
+
 
 # It holds only the norms that run on kernels. All others are checked at every call.
 prepared_norms: Cache[PreparedNorm] = Cache()
@@ -130,10 +134,10 @@ def run_checked(
     prepared, x, affine = norm.prepared, norm.x, norm.affine
     residual, slopes, scale = epilogue.residual, epilogue.slopes, epilogue.image_scale
     key = (
-        _tensor_key(residual),
+        tensor_key(residual),
         epilogue.activation,
         epilogue.slope,
-        None if slopes is None and scale is None else (_tensor_key(slopes), _tensor_key(scale)),
+        None if slopes is None and scale is None else (tensor_key(slopes), tensor_key(scale)),
         epilogue.activation_first,
         torch.is_grad_enabled(),
     )
@@ -144,14 +148,20 @@ def run_checked(
             return apply_unfused(_run_on_torch(norm), epilogue)
         if not kernels_take(norm, epilogue):
             return apply_unfused(run_checked(norm, Epilogue(), apply), epilogue)
-        if len(prepared.calls) >= _MAX_EPILOGUES:
-            prepared.calls.clear()
-        call = prepared.calls[key] = prepared.prepare(norm, epilogue)
+        call = remember(prepared.calls, key, prepared.prepare(norm, epilogue))
     record("batch_norm", prepared.backend)
     weight, bias = affine.weight, affine.bias
     if call.differentiable:  # Autograd looks for tensors only among the direct arguments, not in groups.
         return apply(x, residual, weight, bias, slopes, scale, norm.running, norm.peers, call)
     return call.forward(x, residual, weight, bias, slopes, scale, *running_fields(norm.running), norm.peers)
+
+
+def remember(calls: dict[Hashable, Any], key: Hashable, call: Any) -> Any:
+    """Store a prepared call, and return it."""
+    if len(calls) >= _MAX_EPILOGUES:
+        calls.clear()
+    calls[key] = call
+    return call
 
 
 def kernels_take(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> bool:
@@ -199,7 +209,7 @@ def prepare_kernels(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> PreparedCa
         dtype=norm.dtype,
         training=bool(norm.training),
         eps=float(norm.eps),
-        processes=norm.peers.size if norm.peers else 1,
+        processes=norm.processes,
     )
 
 
@@ -220,11 +230,11 @@ def norm_key(
     return (
         signature,
         x.requires_grad,
-        _tensor_key(affine.weight),
-        _tensor_key(affine.bias),
-        _tensor_key(running.mean),
-        _tensor_key(running.var),
-        _tensor_key(running.counter),
+        tensor_key(affine.weight),
+        tensor_key(affine.bias),
+        tensor_key(running.mean),
+        tensor_key(running.var),
+        tensor_key(running.counter),
         momentum is None,
         bool(training),
         float(eps),
@@ -234,7 +244,7 @@ def norm_key(
     )
 
 
-def _tensor_key(tensor: Tensor | None) -> Hashable:
+def tensor_key(tensor: Tensor | None) -> Hashable:
     """Anything but None or an ordinary tensor gives False. No stored key holds that, so the checks run."""
     if tensor is None:
         return None

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..._backends.protocol import Backend, Kernels
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
-from ..._schedule import Buffer, Schedule, Shape, Signature, Variable, accumulator, signature_of
+from ..._schedule import Buffer, Schedule, Shape, Signature, accumulator, signature_of
 from ..buffers import as_image, as_saved, dense
 from ..layout import norm_layout
 from ..runner import Runner, runner
+from .inputs import saved_vector, statistics_inputs, vector_inputs
 from .peers import Peers
 
 
@@ -84,13 +85,6 @@ def context_of(
     )
 
 
-def _per_channel_input(schedule: Schedule, tensor: Tensor | None) -> Buffer | None:
-    """Parameters may be views into one flat buffer, so no kernel relies on their alignment."""
-    if tensor is None:
-        return schedule.optional_input(None)
-    return schedule.input(signature_of(tensor))._replace(aligned=False)
-
-
 def as_vector(values: Buffer, length: int) -> Buffer:
     """See an image scale or PReLU's slopes as `[length]`. A single value is repeated, by a stride of 0."""
     stride = values.strides[0] if values.numel > 1 else 0
@@ -135,14 +129,8 @@ def prepare_call(
     source = schedule.input(signature_of(x))
     residual = schedule.optional_input(None if epilogue.residual is None else signature_of(epilogue.residual))
     vectors = affine.weight, affine.bias, epilogue.slopes, epilogue.image_scale
-    weight, bias, slopes, scale, mean, var, counter = (
-        _per_channel_input(schedule, tensor)
-        for tensor in (*vectors, running.mean, running.var, running.counter)
-    )
-    momentum: Variable | float | None = schedule.variable()
-    peers = schedule.variable()
-    if running.momentum is None:  # With no counter there is no cumulative average, and nothing is updated.
-        momentum = 0.0 if counter is None else None
+    weight, bias, slopes, scale = vector_inputs(schedule, *vectors)
+    running_buffers, all_gather = statistics_inputs(schedule, running, processes)
 
     # Backward needs the activation's derivative, and usually recomputes it from x and the residual. A final
     # ReLU can instead save where it let its input through. That pays only where it spares saving a whole
@@ -161,15 +149,13 @@ def prepare_call(
         as_image(schedule, image),
         as_image(schedule, y),
         Affine(weight, bias),
-        Running(mean, var, counter, momentum),
+        running_buffers,
         _epilogue_buffers(schedule, context, x.shape, residual=residual, slopes=slopes, scale=scale),
         stats=stats,
         training=training,
         eps=eps,
         want_mask=saves_passed,
-        all_gather=functools.partial(_all_gather, schedule, peers, processes)
-        if context.synchronized
-        else None,
+        all_gather=all_gather,
     )
     if not differentiable:
         schedule.results = (y,)
@@ -190,12 +176,6 @@ def prepare_call(
     expected = [buffer and schedule.signature_of(buffer) for buffer in saved]
     backward = functools.partial(plan_backward, kernels, context, schedule.signature_of(y), *expected)
     return PreparedCall(context, differentiable, runner(schedule, kernels, upcoming=backward))
-
-
-def _all_gather(schedule: Schedule, peers: Variable, processes: int, local: Buffer) -> Buffer:
-    gathered = schedule.empty((processes, *local.shape), local.dtype)
-    schedule.call(Peers.all_gather, peers, gathered, local)
-    return gathered
 
 
 def plan_backward(
@@ -227,8 +207,8 @@ def plan_backward(
         context,
         grad.shape,
         residual=residual and as_saved(schedule, residual, grad.shape, grad.dtype),
-        slopes=slopes and _saved_vector(schedule, slopes, channels, context.parameter_dtype),
-        scale=scale and _saved_vector(schedule, scale, grad.shape[0], grad.dtype),
+        slopes=slopes and saved_vector(schedule, slopes, channels, context.parameter_dtype),
+        scale=scale and saved_vector(schedule, scale, grad.shape[0], grad.dtype),
     )
 
     grads: Gradients[Buffer] = Gradients()
@@ -260,9 +240,3 @@ def plan_backward(
     grad_residual = (grads.residual or grad) if wanted.residual else None
     schedule.results = grads.input, grad_residual, grads.weight, grads.bias, grads.slopes
     return schedule
-
-
-def _saved_vector(schedule: Schedule, saved: Buffer, length: int, dtype: torch.dtype) -> Buffer:
-    """`as_saved`, for a tensor that holds either one value or `length` of them."""
-    shape = saved.shape if saved.numel == 1 else (length, *[1] * (len(saved.shape) - 1))
-    return as_saved(schedule, saved, shape, dtype)

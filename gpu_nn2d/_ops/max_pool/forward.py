@@ -6,7 +6,7 @@ from torch import Tensor
 from ..._backends.log import record
 from ..._norm_arguments import PoolWindow
 from ..batch_norm.autograd import running_fields
-from ..batch_norm.forward import CheckedNorm
+from ..batch_norm.forward import CheckedNorm, remember
 from .autograd import apply_relu_max_pool
 from .schedules import prepare_pool
 from .window import pooled_shape
@@ -25,7 +25,7 @@ def relu_max_pool(norm: CheckedNorm, window: PoolWindow) -> Tensor | None:
             return None
         if min(pooled_shape(x.shape, window)) < 1:
             return None
-        call = prepared.calls[key] = prepare_pool(norm, window)
+        call = remember(prepared.calls, key, prepare_pool(norm, window))
     record("relu_max_pool", prepared.backend)
     if call.differentiable:
         return apply_relu_max_pool(x, affine.weight, affine.bias, norm.running, norm.peers, call)

@@ -6,11 +6,11 @@ from typing import NamedTuple, cast
 import torch
 
 from ..._backends.protocol import Backend
-from ..._norm_arguments import Affine, Gradients, PoolWindow, Running
-from ..._schedule import Buffer, Schedule, Shape, Signature, Variable, accumulator, signature_of
+from ..._norm_arguments import Affine, Gradients, PoolWindow
+from ..._schedule import Buffer, Schedule, Shape, Signature, accumulator, signature_of
 from ..batch_norm.forward import CheckedNorm
+from ..batch_norm.inputs import statistics_inputs, vector_inputs
 from ..batch_norm.peers import Peers
-from ..batch_norm.schedules import _all_gather, _per_channel_input
 from ..buffers import as_image, as_saved, dense
 from ..layout import layout_of
 from ..runner import Runner, runner
@@ -80,14 +80,8 @@ def prepare_pool(norm: CheckedNorm, window: PoolWindow) -> PreparedPool:
     context, affine, running = _context_of(norm, window), norm.affine, norm.running
     kernels, schedule = cast(MaxPoolKernels, context.backend.kernels), Schedule(norm.x.device)
     x = schedule.input(signature_of(norm.x))
-    weight, bias, mean, var, counter = (
-        _per_channel_input(schedule, tensor)
-        for tensor in (affine.weight, affine.bias, running.mean, running.var, running.counter)
-    )
-    momentum: Variable | float | None = schedule.variable()
-    peers = schedule.variable()
-    if running.momentum is None:  # With no counter there is no cumulative average, and nothing is updated.
-        momentum = 0.0 if counter is None else None
+    weight, bias = vector_inputs(schedule, affine.weight, affine.bias)
+    running_buffers, all_gather = statistics_inputs(schedule, running, norm.processes)
 
     differentiable = any(context.wanted)
     y = schedule.empty(pooled_shape(x.shape, window), norm.dtype, context.layout)
@@ -99,13 +93,13 @@ def prepare_pool(norm: CheckedNorm, window: PoolWindow) -> PreparedPool:
         dense(schedule, x, context.layout),
         y,
         Affine(weight, bias),
-        Running(mean, var, counter, momentum),
+        running_buffers,
         window,
         stats=stats,
         winners=winners,
         training=context.training,
         eps=context.eps,
-        all_gather=norm.peers and functools.partial(_all_gather, schedule, peers, norm.peers.size),
+        all_gather=all_gather,
     )
     if not differentiable:
         schedule.results = (y,)

@@ -6,8 +6,8 @@ import torch
 
 from ..._norm_arguments import Affine, Gradients, Saved
 from ..._schedule import Buffer, Schedule, Signature, accumulator
+from ..batch_norm.inputs import saved_vector
 from ..batch_norm.peers import Peers
-from ..batch_norm.schedules import _saved_vector
 from ..buffers import as_image, as_saved, dense
 from .contexts import ExciteContext, SqueezeContext
 from .protocol import SqueezeExciteKernels
@@ -58,7 +58,7 @@ def plan_excite_backward(
             schedule, as_saved(schedule, relu_mask, relu_mask.shape, torch.uint8)
         )
         residual = residual and as_image(schedule, as_saved(schedule, residual, norm.shape, norm.dtype))
-        image_scale = image_scale and _saved_vector(schedule, image_scale, norm.shape[0], norm.dtype)
+        image_scale = image_scale and saved_vector(schedule, image_scale, norm.shape[0], norm.dtype)
         kernels.excite_backward(
             schedule,
             grad,

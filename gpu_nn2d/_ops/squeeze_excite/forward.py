@@ -1,6 +1,6 @@
 """Runs the two halves. Each looks up its prepared call under a key, and works it out only if that is new."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._backends.log import record
 from ..._norm_arguments import Affine, Epilogue
 from ..batch_norm.autograd import running_fields
-from ..batch_norm.forward import _MAX_EPILOGUES, CheckedNorm, _tensor_key
+from ..batch_norm.forward import CheckedNorm, remember, tensor_key
 from .autograd import apply_excite, apply_squeeze
 from .protocol import SqueezeExciteKernels
 from .schedules import SqueezeCall, prepare_excite, prepare_squeeze
@@ -44,7 +44,7 @@ def squeeze(norm: CheckedNorm, activation: str | None, slope: float) -> Squeezed
     if call is None:
         if not isinstance(backend.kernels, SqueezeExciteKernels):
             return None
-        call = _remember(calls, key, prepare_squeeze(backend.kernels, norm, activation, slope))
+        call = remember(calls, key, prepare_squeeze(backend.kernels, norm, activation, slope))
     record("squeeze", backend)
     if call.copies_input:
         x = x.contiguous(memory_format=call.context.layout)
@@ -68,9 +68,9 @@ def excite(squeezed: Squeezed, gate: Tensor, epilogue: Epilogue[Tensor]) -> Tens
     x, stats, affine, squeeze_call = squeezed.x, squeezed.stats, squeezed.affine, squeezed.call
     residual, image_scale, norm = epilogue.residual, epilogue.image_scale, squeeze_call.context
     key = (
-        _tensor_key(gate),
-        _tensor_key(residual),
-        _tensor_key(image_scale),
+        tensor_key(gate),
+        tensor_key(residual),
+        tensor_key(image_scale),
         epilogue.activation,
         epilogue.slope,
         torch.is_grad_enabled(),
@@ -79,16 +79,9 @@ def excite(squeezed: Squeezed, gate: Tensor, epilogue: Epilogue[Tensor]) -> Tens
     if call is None:
         kernels: Any = norm.backend.kernels
         call = prepare_excite(kernels, norm, x, stats, affine, gate, epilogue)
-        _remember(squeeze_call.excite_calls, key, call)
+        remember(squeeze_call.excite_calls, key, call)
     record("excite", norm.backend)
     if call.differentiable:
         others = x, stats, affine.weight, affine.bias, image_scale
         return apply_excite(*tokens, gate, residual, others, call)
     return call.forward(x, stats, affine.weight, affine.bias, gate, image_scale, residual)
-
-
-def _remember(calls: dict[Hashable, Any], key: Hashable, call: Any) -> Any:
-    if len(calls) >= _MAX_EPILOGUES:
-        calls.clear()
-    calls[key] = call
-    return call

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._norm_arguments import Affine, Epilogue, Running
-from ..._schedule import Buffer, Schedule, Variable, accumulator, dense_strides, signature_of
+from ..._norm_arguments import Affine, Epilogue
+from ..._schedule import Buffer, Schedule, accumulator, dense_strides, signature_of
 from ..batch_norm.forward import CheckedNorm
-from ..batch_norm.schedules import _all_gather, _per_channel_input
+from ..batch_norm.inputs import statistics_inputs, vector_inputs
 from ..buffers import as_image, dense
 from ..layout import NCHW, layout_of
 from ..runner import Runner, runner
@@ -76,14 +76,8 @@ def prepare_squeeze(
     copies_input = not x.is_contiguous(memory_format=context.layout)
     schedule = Schedule(x.device)
     image = schedule.input(context.dense_signature(x.device) if copies_input else signature_of(x))
-    weight, bias, mean, var, counter = (
-        _per_channel_input(schedule, tensor)
-        for tensor in (affine.weight, affine.bias, running.mean, running.var, running.counter)
-    )
-    momentum: Variable | float | None = schedule.variable()
-    peers = schedule.variable()
-    if running.momentum is None:  # With no counter there is no cumulative average, and nothing is updated.
-        momentum = 0.0 if counter is None else None
+    weight, bias = vector_inputs(schedule, affine.weight, affine.bias)
+    running_buffers, all_gather = statistics_inputs(schedule, running, norm.processes)
 
     stats = schedule.empty((3, x.shape[1]), accumulator(x.dtype))
     means = schedule.empty(context.means_shape, x.dtype)
@@ -92,12 +86,12 @@ def prepare_squeeze(
         image,
         means,
         Affine(weight, bias),
-        Running(mean, var, counter, momentum),
+        running_buffers,
         context.epilogue(),
         stats=stats,
         training=context.training,
         eps=context.eps,
-        all_gather=norm.peers and functools.partial(_all_gather, schedule, peers, norm.peers.size),
+        all_gather=all_gather,
     )
     schedule.results = stats, means
     backward = None
@@ -143,7 +137,7 @@ def prepare_excite(
     differentiable = context.wants_norm or context.wants_gate or context.wants_residual
     schedule = Schedule(x.device)
     image, statistics = schedule.input(signature_of(x)), schedule.input(signature_of(stats))
-    weight, bias = (_per_channel_input(schedule, tensor) for tensor in (affine.weight, affine.bias))
+    weight, bias = vector_inputs(schedule, affine.weight, affine.bias)
     gate_input = schedule.input(signature_of(gate))
     image_scale, residual = (
         _optional_input(schedule, each) for each in (epilogue.image_scale, epilogue.residual)

@@ -1,6 +1,6 @@
 """The fused activations and their derivatives.
 
-They clamp with `tl.where`, which passes NaN on as torch does. `tl.maximum` would replace it.
+They clamp with `tl.where`, which passes NaN on as torch does. A plain `tl.maximum` would replace it.
 
 `slope` is one number for "leaky_relu". For "prelu" it is each element's, in a shape that broadcasts over `z`.
 """
@@ -76,7 +76,11 @@ def _normal(z: Tile) -> _Normal:
 
 @triton.jit
 def _clamp(z: Tile, HIGH: tl.constexpr) -> Tile:
-    return tl.where(z <= 0, 0.0, tl.where(z >= HIGH, HIGH, z))
+    if z.dtype == tl.float64:
+        z = tl.where(z <= 0, 0.0, tl.where(z >= HIGH, HIGH, z))
+    else:  # float32 has a minimum and a maximum that pass NaN on, in half as many instructions.
+        z = tl.minimum(tl.maximum(z, 0.0, tl.PropagateNan.ALL), HIGH, tl.PropagateNan.ALL)
+    return z
 
 
 @triton.jit
