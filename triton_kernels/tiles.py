@@ -24,6 +24,7 @@ PIXELS = tl.constexpr(matrix.PIXELS)
 CHANNELS = tl.constexpr(matrix.CHANNELS)
 # `tl.exp2` is one instruction. `tl.exp` takes four more, to scale and to keep results below 1e-38.
 LOG2_E = tl.constexpr(math.log2(math.e))
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # Triton's interpreter cannot run inline PTX.
 
 
 class Channels(NamedTuple):

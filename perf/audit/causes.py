@@ -15,6 +15,9 @@ _GATHERS = (
 _SAME_BANK = (
     "each thread of a pixel takes its own range of channels, and those ranges can start in the same bank"
 )
+_WHOLE_PLANES = (
+    "small planes are too short to split, so their number fixes the grid, however many programs fit on an SM"
+)
 
 # By the kernel's name and the rule. Triton's kernels have a dot in their names, and CuPy's do not.
 CAUSES = {
@@ -56,6 +59,14 @@ CAUSES = {
     ("softmax.backward", "sectors"): _ALL_CHANNELS,
     ("softmax.forward", "banks"): _REGROUPS,
     ("softmax.forward", "sectors"): _ALL_CHANNELS,
+    ("squeeze_excite.means", "instructions"): (
+        "SiLU takes 9 instructions for each 2-byte element, a quarter of a 7x7 plane's tile is padding, and "
+        "a thread spreads its set-up over only half of such a plane"
+    ),
+    ("squeeze_excite.excite", "waves"): _WHOLE_PLANES,
+    ("squeeze_excite.gradient", "waves"): _WHOLE_PLANES,
+    ("squeeze_excite.means", "waves"): _WHOLE_PLANES,
+    ("squeeze_excite.plane_sums", "waves"): _WHOLE_PLANES,
     ("lrn_backward", "banks"): _SAME_BANK,
     ("lrn_backward", "instructions"): f"{_THROUGH_SHARED}, and {_RECOMPUTES}",
     (

@@ -189,7 +189,11 @@ def test_batched_gradients(triton, case):
     assert_same_gradients(y, expected, block.leaves, grad_shape=(3, *SHAPE), is_grads_batched=True)
 
 
-@both_orders
+# Only in float32 arithmetic do the sums drop padding with predicated instructions.
+HALF = SqueezeExciteCase((7, 40, 7, 7), torch.bfloat16, first="silu", residual="nchw")
+
+
+@pytest.mark.parametrize("case", [FIRST, LAST, HALF], ids=["first", "last", "half"])
 def test_nan_stays_in_its_channel_although_vectors_span_planes(triton, case):
     block = Block(case, triton.device)
     with torch.no_grad():

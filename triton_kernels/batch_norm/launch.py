@@ -17,7 +17,7 @@ from ..._schedule import Buffer, Schedule
 from .. import unspecialized
 from ..planning import add_launch
 from .kernels import finish_moments_kernel, merge_moments_kernel
-from .plan import Reduction, plan_backward, plan_forward, plan_merge, plan_moments
+from .plan import FINISH_WARPS, Reduction, plan_backward, plan_forward, plan_merge, plan_moments
 from .views import Layouts
 
 # The values in a partial. Forward has a count, a mean and a sum of squares, and backward has two sums.
@@ -126,10 +126,12 @@ def finish_statistics(
             add_launch(schedule, merge.launch, partials=partials, merged=merged)
             partials = merged
         partials = all_gather(partials)
-        partial_count = partials.shape[0]
+        finish = plan_merge(finish_moments_kernel, channels, partials.shape[0])
+    else:
+        finish = plan_merge(finish_moments_kernel, channels, partial_count, warps=FINISH_WARPS)
     add_launch(
         schedule,
-        plan_merge(finish_moments_kernel, channels, partial_count).launch,
+        finish.launch,
         partials=partials,
         stats=stats,
         eps=eps,

@@ -50,7 +50,9 @@ from .tiling import (
 from .views import PADDED_COLUMN_MAJOR, PADDED_ROW_MAJOR, ROW_MAJOR, Layouts
 
 # The tile that merges partials: a 32-byte sector of channels, and eight partials for each thread.
-_MERGE_CHANNELS, _MERGE_PARTIALS, _MERGE_WARPS = 8, 128, 4
+_MERGE_CHANNELS, _MERGE_PARTIALS_PER_WARP, _MERGE_WARPS = 8, 32, 4
+# For a program that alone merges all that a sweep left. That can be over 1,000, and it waits for each tile.
+FINISH_WARPS = 8
 
 
 class Merge(NamedTuple):
@@ -197,18 +199,21 @@ def _merge_if_needed(kernel: Any, summing: Tiling, max_partials: int) -> Merge |
     return plan_merge(kernel, summing.layouts.x.channels, summing.partial_count, max_merged=max_partials)
 
 
-def plan_merge(kernel: Any, channels: int, partial_count: int, *, max_merged: int = 1) -> Merge:
+def plan_merge(
+    kernel: Any, channels: int, partial_count: int, *, max_merged: int = 1, warps: int = _MERGE_WARPS
+) -> Merge:
     """Plan to merge each channel's partials into at most `max_merged`. A program takes whole tiles."""
-    partials_per_program = round_up(cdiv(partial_count, max_merged), _MERGE_PARTIALS)
+    tile_partials = warps * _MERGE_PARTIALS_PER_WARP
+    partials_per_program = round_up(cdiv(partial_count, max_merged), tile_partials)
     merged_count = cdiv(partial_count, partials_per_program)
     sizes = MergeSizes(channels, partial_count, merged_count, partials_per_program)
     int64_offsets = needs_int64(3 * channels * partial_count)  # Partials have up to three fields.
     launch = Launch.of(
         kernel,
         programs=merged_count * cdiv(channels, _MERGE_CHANNELS),
-        warps=_MERGE_WARPS,
+        warps=warps,
         arguments=dict(
-            sizes=unspecialized.encode(sizes), TILE=MergeTile(_MERGE_CHANNELS, _MERGE_PARTIALS, int64_offsets)
+            sizes=unspecialized.encode(sizes), TILE=MergeTile(_MERGE_CHANNELS, tile_partials, int64_offsets)
         ),
     )
     return Merge(launch, merged_count)

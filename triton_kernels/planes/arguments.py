@@ -22,8 +22,8 @@ class PlaneTile(NamedTuple):
 class PlaneSizes(NamedTuple):
     plane_count: Int
     plane_size: Int
-    length: Int  # of a plane, with any padding
-    strip_length: Int  # the pixels of each plane that one program takes: a whole number of tiles
+    tiles_per_plane: Int
+    tiles_per_strip: Int  # The last split may have fewer.
     split_count: Int
 
 

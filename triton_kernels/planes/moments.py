@@ -11,6 +11,13 @@ from .strip import PlaneLocation, PlaneStrip, count_before, locate_tile, over_ti
 
 
 @triton.jit
+def _add_tile(total: Tile, tile: Tile) -> Tile:
+    """Add a tile that is zero outside the plane. Adding pairs rounds less than `sums.add_products`."""
+    by_thread = tl.sum(tile, 0).reshape(total.shape[0], total.shape[1], tile.shape[2] // total.shape[1])
+    return total + tl.sum(by_thread, 2)
+
+
+@triton.jit
 def _deviation(tile: Tile, at: PlaneLocation, centres: Tile) -> Tile:
     return tl.where(at.summed, tile - over_tile(centres), 0.0)
 
@@ -29,15 +36,15 @@ def plane_moments(x: Pointer, strip: PlaneStrip, TILE: tl.constexpr) -> Moments:
         first_tile = tl.where(first_at.summed, first_tile, 0.0)
     zero = sums.zero_sum(x, TILE)
     first_count = tl.maximum(count_before(strip, 1, TILE), 1).to(zero.dtype)
-    centre = sums.sum_of_planes(sums.add_tile(zero, first_tile)) * (1 / first_count)
+    centre = sums.sum_of_planes(_add_tile(zero, first_tile)) * (1 / first_count)
 
     deviation = _deviation(first_tile, first_at, centre)
-    deviations, squares = sums.add_tile(zero, deviation), sums.add_tile(zero, deviation * deviation)
+    deviations, squares = _add_tile(zero, deviation), _add_tile(zero, deviation * deviation)
     for index in range(1, strip.tile_count):
         at = locate_tile(strip, index, TILE)
         deviation = _deviation(load_tile(x, at), at, centre)
-        deviations = sums.add_tile(deviations, deviation)
-        squares = sums.add_tile(squares, deviation * deviation)
+        deviations = _add_tile(deviations, deviation)
+        squares = _add_tile(squares, deviation * deviation)
 
     # Move the sums from the centre to the true mean. Rounding can leave m2 just below zero.
     count = count_before(strip, strip.tile_count, TILE).to(zero.dtype)

@@ -31,7 +31,7 @@ class PlaneStrip(NamedTuple):
     channel_count: Int
     split_count: Int
     split: Int
-    start_pixel: Int  # Pixels count from the start of the padding, if the planes have any.
+    first_tile: Int  # Tiles and pixels count from the start of the padding, if the planes have any.
     tile_count: Int
     planes: Planes
     next_planes: Planes  # only where padded: the plane after each, which its last vector may run into
@@ -77,11 +77,9 @@ def locate_strip(
     sizes = PlaneSizes(*unspecialized.decode_ints(sizes, TILE.int64_offsets))
     divisors = PlaneDivisors(*unspecialized.decode_divisors(divisors, TILE.int64_offsets))
     V: tl.constexpr = TILE.channel_vector
-    TILE_LENGTH: tl.constexpr = TILE.steps * TILE.pixels
     strip_index = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
     split, index_in_split = divide(strip_index, divisors.strips_across)
-    start_pixel = split * sizes.strip_length
-    length = tl.minimum(sizes.strip_length, sizes.length - start_pixel)
+    first_tile = split * sizes.tiles_per_strip
 
     first = index_in_split * TILE.planes
     number, vector_number = first + tl.arange(0, TILE.planes), first + tl.arange(0, TILE.planes // V) * V
@@ -92,8 +90,8 @@ def locate_strip(
         channel_count=channels.size // V * V,
         split_count=sizes.split_count,
         split=split,
-        start_pixel=start_pixel,
-        tile_count=(length + TILE_LENGTH - 1) // TILE_LENGTH,
+        first_tile=first_tile,
+        tile_count=tl.minimum(sizes.tiles_per_strip, sizes.tiles_per_plane - first_tile),
         planes=_planes_at(number, sizes, channels, TILE, V),
         next_planes=_planes_at(number + 1, sizes, channels, TILE, 1),
         vector_planes=_planes_at(vector_number, sizes, channels, TILE, 1),
@@ -110,15 +108,16 @@ def over_tile(values: Indices) -> Indices:
 def count_before(strip: PlaneStrip, tile_index: Int, TILE: tl.constexpr) -> Indices:
     """Return how many of each plane's own elements lie in the strip's tiles before this one."""
     padding = strip.planes.start & (VECTOR - 1) if TILE.padded else tl.zeros_like(strip.planes.start)
-    stop = tl.minimum(strip.start_pixel + tile_index * (TILE.steps * TILE.pixels) - padding, strip.plane_size)
-    return tl.maximum(stop - tl.maximum(strip.start_pixel - padding, 0), 0)
+    TILE_LENGTH: tl.constexpr = TILE.steps * TILE.pixels
+    start = strip.first_tile * TILE_LENGTH - padding
+    stop = tl.minimum(start + tile_index * TILE_LENGTH, strip.plane_size)
+    return tl.maximum(stop - tl.maximum(start, 0), 0)
 
 
 @triton.jit
 def locate_tile(strip: PlaneStrip, index: Int, TILE: tl.constexpr) -> PlaneLocation:
     """Locate the strip's tile number `index`."""
-    TILE_LENGTH: tl.constexpr = TILE.steps * TILE.pixels
-    first_pixel = (strip.start_pixel // TILE_LENGTH + index) * TILE_LENGTH
+    first_pixel = (strip.first_tile + index) * (TILE.steps * TILE.pixels)
     return _locate(strip, strip.planes, first_pixel, TILE, BYTES=False)
 
 
@@ -141,17 +140,19 @@ def _locate(
     if TILE.padded:
         # The 7x7 plane at offset 49 has one element of padding before it. Its own are pixels 1..49, it reads
         # pixels 0..55, and it writes 8..55. As much as possible is computed once for each vector. An element
-        # then takes one comparison with a constant, and only those of a tile's first step take two.
+        # then takes one comparison with a constant. A plane is longer than a vector, so each vector has at
+        # most one `edge`: the first has the plane's own elements from there on, and the others before it.
         vector_start = step_start[:, None, None] + (in_step // VECTOR * VECTOR)[None, None, :]
         in_vector = (in_step % VECTOR)[None, None, :]
         padding = start & (VECTOR - 1)
-        leading = tl.where(vector_start == 0, padding, 0)
+        is_first = vector_start == 0
         remaining = tl.where(exists, padding + strip.plane_size, 0) - vector_start
         offsets = (start >> 3) * VECTOR + pixel
         readable = remaining > 0
-        writable = readable & (leading == 0)
+        writable = readable & ~(is_first & (padding > 0))
         before_next_plane = in_vector < remaining
-        summed = before_next_plane & (in_vector >= leading)
+        edge = tl.where(is_first, padding, remaining)
+        summed = (in_vector < edge) ^ is_first
     else:
         offsets = start + (pixel * strip.channel_count if TILE.channels_last else pixel)
         readable = exists & (pixel < strip.plane_size // TILE.pixel_vector * TILE.pixel_vector)

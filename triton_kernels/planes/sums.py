@@ -15,6 +15,10 @@ from ..annotations import Indices, Int, Mask, Pointer, Tile, Tiles
 from .arguments import TableSizes
 from .strip import PlaneStrip
 
+# A thread first adds up its elements of a tile, which keeps rounding errors small. Up to this many are not
+# worth the extra addition, and go straight into its sum.
+_SHORT_RUN = tl.constexpr(2)
+
 
 @triton.jit
 def zero_sum(x: Pointer, TILE: tl.constexpr) -> Tile:
@@ -24,10 +28,46 @@ def zero_sum(x: Pointer, TILE: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def add_tile(total: Tile, tile: Tile) -> Tile:
-    """Add a tile to a sum. The tile must be zero outside `PlaneLocation.summed`."""
-    by_thread = tl.sum(tile, 0).reshape(total.shape[0], total.shape[1], tile.shape[2] // total.shape[1])
-    return total + tl.sum(by_thread, 2)
+def add_products(total: Tile, tile: Tile, factor: Tile, mask: Mask) -> Tile:
+    """Add `tile * factor` to a sum where `mask` is set. Elsewhere they may hold anything, even NaN.
+
+    Each element takes one instruction, a predicated multiply-add. `tl.sum(tl.where(...))` takes two and a
+    half: a select, and three instructions for each pair of products.
+    """
+    PLANES: tl.constexpr = total.shape[0]
+    THREADS: tl.constexpr = total.shape[1]
+    RUN: tl.constexpr = tile.numel // total.numel  # a thread's elements of each plane
+    # Joined, the three keep the tile's layout through the reshapes, so no value leaves its thread. On its
+    # own, the mask may be computed by other threads, and then be shuffled over.
+    factor = tl.cast(factor, tile.dtype).broadcast_to(tile.shape)
+    flag = mask.to(tile.dtype).broadcast_to(tile.shape)
+    terms = tl.join(tl.join(tile, factor), tl.join(flag, flag))
+    terms = terms.reshape(tile.shape[0], PLANES, THREADS, RUN // tile.shape[0], 4).permute(1, 2, 4, 3, 0)
+    terms = terms.reshape(PLANES, THREADS, 4, RUN)
+    if RUN <= _SHORT_RUN:
+        total = _add_in_turn(total, terms)
+    else:
+        total += _add_in_turn(tl.zeros_like(total), terms)
+    return total
+
+
+@triton.jit
+def _add_in_turn(total: Tile, terms: Tile) -> Tile:
+    """Add the terms along the last axis one by one. Triton cannot index a tile, so this keeps halving it."""
+    if terms.shape[3] > 1:
+        even, odd = terms.reshape(total.shape[0], total.shape[1], 4, terms.shape[3] // 2, 2).split()
+        total = _add_in_turn(_add_in_turn(total, even), odd)
+    else:
+        values, flags = terms.reshape(total.shape[0], total.shape[1], 2, 2).split()
+        value, factor = values.split()
+        mask = flags.split()[0] != 0
+        if total.dtype == tl.float64 or tiles.INTERPRETED:
+            total = tl.where(mask, total + value * factor, total)
+        else:
+            ptx: tl.constexpr = "@$4 fma.rn.f32 $0, $2, $3, $0;"  # The constraint "0" starts $0 as `total`.
+            operands = total, value, factor, mask
+            total = tl.inline_asm_elementwise(ptx, "=f,0,f,f,b", operands, tl.float32, is_pure=True, pack=1)
+    return total
 
 
 @triton.jit
@@ -39,9 +79,10 @@ def sum_of_planes(total: Tile) -> Tile:
 @triton.jit
 def store_sums(table: Pointer, strip: PlaneStrip, fields: Tiles) -> None:
     """Write this strip's part of `table[field, split, plane]`."""
+    pointers = table + (strip.split * strip.plane_count + strip.planes.number)
     for field in tl.static_range(len(fields)):
-        row = table + (field * strip.split_count + strip.split) * strip.plane_count
-        tl.store(row + strip.planes.number, fields[field].to(table.dtype.element_ty), strip.planes.exists)
+        tl.store(pointers, fields[field].to(table.dtype.element_ty), strip.planes.exists)
+        pointers += strip.split_count * strip.plane_count
 
 
 class Columns(NamedTuple):

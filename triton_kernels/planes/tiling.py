@@ -110,7 +110,14 @@ class PlaneTiling(NamedTuple):
     def launch(self, kernel: Any, *, registers: int) -> Launch:
         """Plan one program for each strip. The kernel's last parameters are `sizes`, `divisors` and TILE."""
         tile = self.tile
-        sizes = PlaneSizes(self.plane_count, self.x.plane_size, self.length, self.strip_length, self.splits)
+        tile_length = tile.steps * tile.pixels
+        sizes = PlaneSizes(
+            plane_count=self.plane_count,
+            plane_size=self.x.plane_size,
+            tiles_per_plane=cdiv(self.length, tile_length),
+            tiles_per_strip=self.strip_length // tile_length,
+            split_count=self.splits,
+        )
         divisors = PlaneDivisors(Divisor.of(self.strips_across), Divisor.of(self.x.channels))
         return Launch.of(
             kernel,

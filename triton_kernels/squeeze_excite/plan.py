@@ -57,7 +57,8 @@ def plan_moments(x: Buffer, gpu: Gpu) -> Sweep:
 def plan_excite(x: Buffer, epilogue: Epilogue[Buffer], gpu: Gpu) -> Sweep:
     residual = epilogue.residual
     tiling = plane_tiling(x, _EXCITE_LOOP if residual is None else _TWO_INPUT_LOOP, gpu, residual)
-    return _sweep(kernels.excite_kernel, tiling, epilogue, fits=96)
+    padded_fits = 64 if residual is None else 128
+    return _sweep(kernels.excite_kernel, tiling, epilogue, fits=96, padded_fits=padded_fits)
 
 
 def plan_plane_sums(
@@ -79,15 +80,20 @@ def plan_plane_sums(
 
 
 def plan_gradient(x: Buffer, grad_v: Buffer | None, epilogue: Epilogue[Buffer], gpu: Gpu) -> Sweep:
-    return _sweep(kernels.gradient_kernel, plane_tiling(x, _TWO_INPUT_LOOP, gpu, grad_v), epilogue, fits=96)
+    tiling = plane_tiling(x, _TWO_INPUT_LOOP, gpu, grad_v)
+    return _sweep(kernels.gradient_kernel, tiling, epilogue, fits=96, padded_fits=80)
 
 
-def _sweep(kernel: Any, tiling: PlaneTiling, epilogue: Epilogue[Buffer], *, fits: int) -> Sweep:
+def _sweep(
+    kernel: Any, tiling: PlaneTiling, epilogue: Epilogue[Buffer], *, fits: int, padded_fits: int | None = None
+) -> Sweep:
     """`fits` is how many registers suffice: at 128 and up for a simple variant, and below for the simplest.
 
     A variant is held to 128 where it can be, so that an SM holds 16 warps. Less pays only for small planes of
     a half type in channels_last, whose programs are single warps and too short to split. EfficientNet's
     128 x 1152 planes of 7x7 make 17.5 of those for each SM of an H100. At 96 registers, 20 fit in one wave.
+    Padded NCHW planes make such programs too. `padded_fits` is their limit, with the activations of
+    EfficientNet and MobileNetV3. At 80 registers an SM holds 24 of them, and at 64 its maximum of 32.
     """
     tile = tiling.tile
     is_simple = (
@@ -96,6 +102,9 @@ def _sweep(kernel: Any, tiling: PlaneTiling, epilogue: Epilogue[Buffer], *, fits
         and tiling.itemsize < 8
         and epilogue.activation in _SMALL_ACTIVATIONS
     )
-    if not (tiling.itemsize == 2 and tile.channels_last and tiling.warps == 1):
+    has_short_programs = tiling.itemsize == 2 and tiling.warps == 1
+    if has_short_programs and tile.padded and padded_fits and epilogue.activation in ("silu", "hardswish"):
+        fits = padded_fits
+    elif not (has_short_programs and tile.channels_last):
         fits = max(fits, 128)
     return Sweep(tiling.launch(kernel, registers=fits if is_simple else MAX_REGISTERS), tiling)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...annotations import Float, Tile
-from ...tiles import LOG2_E
+from ...annotations import Float, Mask, Tile, Tiles
+from ...tiles import INTERPRETED, LOG2_E
 
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
 _NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
@@ -60,6 +60,18 @@ def _sigmoid(z: Tile) -> Tile:
 
 
 @triton.jit
+def _quick_sigmoid(z: Tile) -> Tile:
+    """Results below 1e-38 become 0. To keep those, a division takes four more machine instructions."""
+    if z.dtype == tl.float64 or INTERPRETED:
+        result = _sigmoid(z)
+    else:
+        divisor = 1 + tl.exp2(z * -LOG2_E)
+        ptx: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+        result = tl.inline_asm_elementwise(ptx, "=f,f", [divisor], tl.float32, is_pure=True, pack=1)
+    return result
+
+
+@triton.jit
 def _normal(z: Tile) -> _Normal:
     bell = tl.exp2(z * z * (-0.5 * LOG2_E))
     if z.dtype == tl.float64:
@@ -84,6 +96,17 @@ def _clamp(z: Tile, HIGH: tl.constexpr) -> Tile:
 
 
 @triton.jit
+def _hardsigmoid(z: Tile) -> Tile:
+    """`z / 6 + 0.5`, clamped to 0..1. NaN may become 0, which suits a caller that multiplies by z."""
+    if z.dtype == tl.float64 or INTERPRETED:
+        result = _clamp(z * (1 / 6) + 0.5, 1.0)
+    else:  # A float32 multiply-add can clamp for free, but Triton has no word for that.
+        ptx: tl.constexpr = "fma.rn.sat.f32 $0, $1, 0f3E2AAAAB, 0f3F000000;"  # 1 / 6 and 0.5, as bits
+        result = tl.inline_asm_elementwise(ptx, "=f,f", [z], tl.float32, is_pure=True, pack=1)
+    return result
+
+
+@triton.jit
 def activate(z: Tile, slope: Float, NAME: tl.constexpr) -> Tile:
     if NAME == "relu":
         z = tl.where(z <= 0, 0.0, z)
@@ -92,9 +115,9 @@ def activate(z: Tile, slope: Float, NAME: tl.constexpr) -> Tile:
     elif NAME == "leaky_relu":
         z = tl.where(z > 0, z, z * tl.full((), slope, z.dtype))
     elif NAME == "silu":
-        z = z * _sigmoid(z)
+        z = z * _quick_sigmoid(z)
     elif NAME == "hardswish":
-        z = z * _clamp(z * (1 / 6) + 0.5, 1.0)
+        z = z * _hardsigmoid(z)
     elif NAME == "gelu":
         z = z * _normal(z).cdf
     elif NAME == "gelu_tanh":
@@ -110,19 +133,52 @@ def activate(z: Tile, slope: Float, NAME: tl.constexpr) -> Tile:
 
 
 @triton.jit
+def as_product(z: Tile, slope: Float, NAME: tl.constexpr) -> Tiles:
+    """Return two factors of `activate`'s result, so that a sum can take it in with a multiply-add."""
+    if NAME == "silu":
+        factors = z, _quick_sigmoid(z)
+    elif NAME == "hardswish":
+        factors = z, _hardsigmoid(z)
+    else:
+        factors = activate(z, slope, NAME), 1.0
+    return factors
+
+
+@triton.jit
 def activation_backward(grad: Tile, z: Tile, slope: Float, NAME: tl.constexpr) -> Tile:
     """Return `grad` times the derivative at `z`. At a kink, it takes the same side as torch."""
-    if NAME == "relu":
-        grad = tl.where(z <= 0, 0.0, grad)
-    elif NAME == "relu6":
-        grad = tl.where((z <= 0) | (z >= 6), 0.0, grad)
-    elif NAME == "leaky_relu":
-        grad = tl.where(z > 0, grad, grad * tl.full((), slope, z.dtype))
-    elif NAME == "silu":
+    if NAME == "silu":  # With the quick form, batch norm's backward takes more registers, and so fewer warps.
         sigmoid = _sigmoid(z)
         grad *= sigmoid * (1 + z * (1 - sigmoid))
+    else:
+        grad = tl.where(is_flat(z, NAME), 0.0, backward_unless_flat(grad, z, slope, NAME))
+    return grad
+
+
+@triton.jit
+def is_flat(z: Tile, NAME: tl.constexpr) -> Mask:
+    """Where the activation is constant. There it stops any gradient, even an infinite one."""
+    if NAME == "relu":
+        flat = z <= 0
+    elif NAME == "relu6":
+        flat = (z <= 0) | (z >= 6)
     elif NAME == "hardswish":
-        grad = tl.where(z <= -3, 0.0, tl.where(z >= 3, grad, grad * (z * (1 / 3) + 0.5)))
+        flat = z <= -3
+    else:
+        flat = tl.full(z.shape, False, tl.int1)
+    return flat
+
+
+@triton.jit
+def backward_unless_flat(grad: Tile, z: Tile, slope: Float, NAME: tl.constexpr) -> Tile:
+    """`activation_backward` for a caller that itself drops the elements where `is_flat`."""
+    if NAME == "leaky_relu":
+        grad = tl.where(z > 0, grad, grad * tl.full((), slope, z.dtype))
+    elif NAME == "silu":
+        sigmoid = _quick_sigmoid(z)
+        grad *= sigmoid + z * sigmoid * (1 - sigmoid)  # A caller may have `z * sigmoid` already.
+    elif NAME == "hardswish":
+        grad = tl.where(z >= 3, grad, grad * (z * (1 / 3) + 0.5))
     elif NAME == "gelu":
         cdf, density = _normal(z)
         grad *= cdf + z * density
@@ -136,7 +192,7 @@ def activation_backward(grad: Tile, z: Tile, slope: Float, NAME: tl.constexpr) -
     elif NAME == "prelu":
         grad = tl.where(z > 0, grad, grad * slope)
     else:
-        tl.static_assert(NAME is None, "unknown activation")
+        tl.static_assert(NAME is None or NAME == "relu" or NAME == "relu6", "unknown activation")
     return grad
 
 

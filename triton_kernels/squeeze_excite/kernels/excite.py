@@ -42,8 +42,8 @@ def excite_kernel(
     own = load_gated_factors(norm, gating, strip, strip.planes, TILE)
     following = load_gated_factors(norm, gating, strip, strip.next_planes, TILE)
 
-    for iteration in range(strip.tile_count):
-        at = locate_tile(strip, strip.tile_count - 1 - iteration, TILE)
+    for index in range(strip.tile_count - 1, -1, -1):
+        at = locate_tile(strip, index, TILE)
         factors = GatedFactors(*per_element(own, following, at, SELECT=TILE.padded))
         z = (load_tile(x, at) - factors.mean) * factors.scale + factors.shift
         v = (activate(z, slope, ACTIVATION) if ACTIVATION_FIRST else z) * factors.factor

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from ...annotations import Int, Pointer, Tile
-from ...batch_norm.kernels.activation import activate, activation_backward
+from ...batch_norm.kernels.activation import activate, activation_backward, backward_unless_flat, is_flat
 from ...planes import sums
 from ...planes.arguments import ImageStrides, PlaneDivisors, PlaneSizes, TableSizes
 from ...planes.bit_mask import where_bits
@@ -95,26 +95,19 @@ def plane_sums_kernel(
         if grad_v is not None:
             store_tile(grad_v, at, dv)
 
-        # Every product needs one factor that is zero outside the plane. dv was loaded so, except in padding,
-        # which may hold anything. A masked u could stand in for a masked `centred`, and save an instruction.
-        # Only channels_last does that, because in NCHW it makes ptxas issue some loads late.
-        MASKS_CENTRED: tl.constexpr = not (TILE.channels_last and ACTIVATION_FIRST)
-        if MASKS_CENTRED:
-            centred = tl.where(at.summed, centred, 0.0)
-        if TILE.padded:
-            dv = tl.where(at.summed, dv, 0.0)
+        passes = at.summed
         if ACTIVATION_FIRST:
             z = centred * factors.scale + factors.shift
-            u = activation_backward(tl.full(z.shape, 1, z.dtype), z, slope, ACTIVATION)
-            dv_a = sums.add_tile(dv_a, dv * activate(z, slope, ACTIVATION))
-            masked_u = tl.where(at.summed, u, 0.0)
-            u_total = sums.add_tile(u_total, masked_u)
-            u_centred = sums.add_tile(u_centred, (u if MASKS_CENTRED else masked_u) * centred)
-            dv = activation_backward(dv, z, slope, ACTIVATION)
+            dv_a = sums.add_products(dv_a, dv, activate(z, slope, ACTIVATION), at.summed)
+            passes &= ~is_flat(z, ACTIVATION)  # The other sums leave out the elements where u is 0.
+            u = backward_unless_flat(tl.full(z.shape, 1, z.dtype), z, slope, ACTIVATION)
+            u_total = sums.add_products(u_total, u, 1.0, passes)
         else:
-            u_centred = sums.add_tile(u_centred, centred)
-        dv_u = sums.add_tile(dv_u, dv)
-        dv_u_centred = sums.add_tile(dv_u_centred, dv * centred)
+            u = 1.0
+        weighted = u * centred
+        u_centred = sums.add_products(u_centred, weighted, 1.0, passes)
+        dv_u = sums.add_products(dv_u, dv, u, passes)
+        dv_u_centred = sums.add_products(dv_u_centred, dv, weighted, passes)
 
     # What only the results need is loaded now, so as to take no registers during the loop.
     own = load_gated_factors(norm, gating, strip, strip.planes, TILE)

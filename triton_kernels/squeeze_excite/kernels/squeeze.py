@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ... import tiles, unspecialized
 from ...annotations import Int, Pointer
-from ...batch_norm.kernels.activation import activate
+from ...batch_norm.kernels.activation import as_product
 from ...batch_norm.kernels.factors import load_factors
 from ...batch_norm.kernels.statistics import increment_counter, inverse_std
 from ...planes import sums
@@ -58,7 +58,7 @@ def means_kernel(
     for index in range(strip.tile_count):
         at = locate_tile(strip, index, TILE)
         z = (load_tile(x, at) - over_tile(factors.mean)) * over_tile(factors.scale) + over_tile(factors.shift)
-        total = sums.add_tile(total, tl.where(at.summed, activate(z, slope, ACTIVATION), 0.0))
+        total = sums.add_products(total, *as_product(z, slope, ACTIVATION), at.summed)
     sums.store_sums(means, strip, (sums.sum_of_planes(total) / strip.plane_size,))
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ... import tiles
 from ...annotations import Pointer, Tile
-from ...batch_norm.kernels.activation import activation_backward
+from ...batch_norm.kernels.activation import backward_unless_flat, is_flat
 from ...batch_norm.kernels.merge_sums import ParameterGradients, store_parameter_gradients
 from ...planes import sums
 from ...planes.arguments import ImageStrides, PlaneDivisors, PlaneSizes, TableSizes
@@ -145,7 +145,8 @@ def gradient_kernel(
             grad = (
                 load_strided_tile(grad_v, grad_strides, strip, at, TILE) * factors.of_dv + factors.from_means
             )
-        grad = activation_backward(grad, centred * factors.scale + factors.shift, slope, ACTIVATION)
+        z = centred * factors.scale + factors.shift
+        grad = tl.where(is_flat(z, ACTIVATION), 0.0, backward_unless_flat(grad, z, slope, ACTIVATION))
         if channel_means is not None:
             grad += centred * factors.of_centred + factors.constant
         store_tile(grad_input, at, grad)
