@@ -8,10 +8,10 @@ PYTEST_ON_STUB := -m perf.emulator.stub_driver -m pytest -n auto --dist workstea
 OLDEST_LAUNCH_TESTS := tests/launches
 # Compiling takes most of the tests' time, so the slow repetitions need EVERY_VARIANT=1. Without it, direct
 # and ordinary launches are compared for a sample that reaches every kernel, and the oldest Triton executes
-# each variant once and checks its launcher.
+# each variant once, for an H100 only, and checks its launcher.
 ifndef EVERY_VARIANT
 PYTEST_ON_STUB += --deselect tests/launches/test_direct.py::test_every_variant
-OLDEST_FILTER := -k "triton_kernels or not triton"
+OLDEST_FILTER := -k "(triton_kernels or not triton) and not (sm_80 or sm_100)"
 OLDEST_LAUNCH_TESTS := tests/launches/test_direct.py tests/launches/test_driver.py
 endif
 # The look-ahead reads bytecode, which changes with every Python.

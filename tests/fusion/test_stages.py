@@ -20,6 +20,9 @@ from tests.support.tensors import saved_by
 ops = pytest.importorskip("torchvision.ops")
 layers = pytest.importorskip("timm.layers")
 
+# Only Triton has the stages' kernels. With its name in their ids, runs that lack it can skip these tests.
+on_triton = pytest.mark.parametrize("backend", ["triton"])
+
 
 class Tail(nn.Module):
     """The end of an SE-ResNet's block."""
@@ -244,9 +247,10 @@ def hooks_on_the_later_modules(model):
 
 @pytest.mark.parametrize("when", ["never", "forward_context", "backward_context"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_checkpoint_may_be_watched_in_one_pass_only(name, when):
+@on_triton
+def test_a_checkpoint_may_be_watched_in_one_pass_only(name, when, backend):
     x, options = batch(), {} if when == "never" else {when: hooks_on_the_later_modules}
-    with activate("triton") as target:
+    with activate(backend) as target:
         torch.testing.assert_close(
             *(checkpointed_step(model, x, **options) for model in twins(MODELS[name][0]()))
         )
@@ -254,9 +258,10 @@ def test_a_checkpoint_may_be_watched_in_one_pass_only(name, when):
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_a_reentrant_checkpoint_keeps_every_fusion(name):
+@on_triton
+def test_a_reentrant_checkpoint_keeps_every_fusion(name, backend):
     x = batch()
-    with activate("triton") as target:
+    with activate(backend) as target:
         pair = twins(MODELS[name][0]())
         results = [step(model, x, functools.partial(checkpoint, model, use_reentrant=True)) for model in pair]
     torch.testing.assert_close(*results)
@@ -264,22 +269,24 @@ def test_a_reentrant_checkpoint_keeps_every_fusion(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_second_derivatives(name):
+@on_triton
+def test_second_derivatives(name, backend):
     def penalty(model):
         torch.manual_seed(1)
         (slope,) = torch.autograd.grad(model(x * 1).sin().sum(), x, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), [x, *model.parameters()])
 
     x = batch().requires_grad_()
-    with activate("triton"):
+    with activate(backend):
         torch.testing.assert_close(*map(penalty, twins(MODELS[name][0]())))
 
 
 @pytest.mark.parametrize("name", ["se-resnet", "efficientnet", "stem"])
-def test_only_the_input_is_kept_at_full_size(name):
+@on_triton
+def test_only_the_input_is_kept_at_full_size(name, backend):
     _, fused = twins(MODELS[name][0]())
     x = batch().requires_grad_()
-    with activate("triton"):
+    with activate(backend):
         y, saved = saved_by(lambda: fused(x))
     large = {tensor.data_ptr() for tensor in saved if tensor.shape == x.shape}
     assert len(large - {x.data_ptr(), y.data_ptr()}) == 1
@@ -303,12 +310,13 @@ def overwrites_the_input(self, x):
     ("forward", "is_frozen"),
     [(overwrites_the_shortcut, False), (overwrites_the_input, False), (overwrites_the_input, True)],
 )
-def test_what_stock_does_not_save_may_be_overwritten(forward, is_frozen):
+@on_triton
+def test_what_stock_does_not_save_may_be_overwritten(forward, is_frozen, backend):
     cls = type("Block", (Tail,), {"forward": forward, "is_frozen": is_frozen})
     stock = cls(timm_se(), act=nn.SiLU(), norm=frozen() if is_frozen else nn.BatchNorm2d)
     stock.bn.requires_grad_(forward is overwrites_the_shortcut)
     stock, fused = twins(stock)
-    with activate("triton"):
+    with activate(backend):
         assert_same_step(stock, fused, batch())
         assert "squeeze_excite" in fusions(fused, batch())[0]
 
@@ -330,7 +338,8 @@ def test_prelu_has_stocks_dtype_or_stocks_error(dtype, autocast, expected):
             assert fusions(fused, x) == [expected]
 
 
-def test_prelus_weight_may_change_before_backward_where_autocast_allows_that():
+@on_triton
+def test_prelus_weight_may_change_before_backward_where_autocast_allows_that(backend):
     def forward(self, x):
         with torch.autocast(x.device.type, torch.bfloat16):
             out = self.act(self.bn(x))
@@ -341,7 +350,7 @@ def test_prelus_weight_may_change_before_backward_where_autocast_allows_that():
     stock = type("Block", (Tail,), {"forward": forward})(act=nn.PReLU(CHANNELS))
     stock.bn.requires_grad_(False)
     x = batch(dtype=torch.bfloat16)
-    with activate("triton") as target:
+    with activate(backend) as target:
         expected, actual = (step(model, x)["act.weight.grad"] for model in twins(stock, torch.float32))
     target.assert_ran("batch_norm", "batch_norm_backward")
     torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02 * expected.abs().max().item())

@@ -171,6 +171,7 @@ _POOL = [
     _pool((1, 2, 2, 3), (41, 70), F32),  # Backward reduces, in parts.
     _pool((2, 16, 9, 9), 4, BF16, "nhwc"),
     _pool((2, 4, 33, 33), 6, F64),  # the larger table of gradients
+    _pool((2, 3, 16, 24), 1, BF16),  # long planes of whole vectors
     _pool((2, 8, 9, 9), 4, F32),  # windows too small for a table
     _pool((4, 16, 8, 8), 1, BF16),  # planes of whole vectors
 ]
