@@ -8,11 +8,14 @@ import torch
 pytest.importorskip("triton")
 
 from gpu_nn2d._gpu import H100
+from gpu_nn2d._norm_arguments import Epilogue
 from gpu_nn2d._schedule import Buffer
 from gpu_nn2d.triton_kernels import unspecialized
 from gpu_nn2d.triton_kernels.division import Divisor
 from gpu_nn2d.triton_kernels.matrix import PixelMatrix
 from gpu_nn2d.triton_kernels.planes.tiling import Loop, plane_tiling
+from gpu_nn2d.triton_kernels.planning import MAX_REGISTERS
+from gpu_nn2d.triton_kernels.squeeze_excite.plan import plan_means
 
 
 def test_the_multiplier_divides_exactly():
@@ -36,6 +39,15 @@ def test_max_offset_covers_the_last_element_of_any_slice(layout):
     for x in (whole, whole[::2], whole[::5, ::3], whole[:, :4], whole[:1], whole[::3, :, :1, :1]):
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         assert PixelMatrix.of(x.shape, x.stride()).max_offset > last
+
+
+def test_squeeze_excite_limits_the_registers_only_of_aligned_loads():
+    like = torch.empty(128, 144, 56, 56, device="meta", memory_format=torch.channels_last)
+    x = Buffer(0, tuple(like.shape), like.stride(), torch.bfloat16)
+    aligned, unaligned = (
+        plan_means(each, Epilogue(activation="silu"), H100).launch for each in (x, x._replace(aligned=False))
+    )
+    assert aligned.registers < unaligned.registers == MAX_REGISTERS
 
 
 def test_planes_take_64_bit_offsets_for_an_input_that_skips_images():

@@ -76,6 +76,7 @@ class PlaneTiling(NamedTuple):
     length: int  # of a plane, with any padding
     strip_length: int
     has_strided_input: bool  # whether another input has strides of its own
+    aligned: bool  # whether every input starts on a 16-byte boundary. If not, its loads are narrow.
 
     @property
     def warps(self) -> int:
@@ -177,7 +178,10 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
         pixel_vector=VECTOR if not channels_last and length % VECTOR == 0 else 1,
         int64_offsets=needs_int64(x.numel, partials_size, *(other.max_offset for other in strided)),
     )
-    return PlaneTiling(matrix, x.itemsize, tile, length, strip_length, has_strided_input=bool(strided))
+    aligned = all(each.aligned for each in (x, *others) if each is not None)
+    return PlaneTiling(
+        matrix, x.itemsize, tile, length, strip_length, has_strided_input=bool(strided), aligned=aligned
+    )
 
 
 def _strip_length(length: int, strips_across: int, step: _Step, steps: int, loop: Loop, gpu: Gpu) -> int:

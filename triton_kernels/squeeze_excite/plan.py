@@ -87,7 +87,7 @@ def plan_gradient(x: Buffer, grad_v: Buffer | None, epilogue: Epilogue[Buffer], 
 def _sweep(
     kernel: Any, tiling: PlaneTiling, epilogue: Epilogue[Buffer], *, fits: int, padded_fits: int | None = None
 ) -> Sweep:
-    """`fits` is how many registers suffice: at 128 and up for a simple variant, and below for the simplest.
+    """`fits` is how many registers suffice for a simple variant of the kernel. Other variants get no limit.
 
     A variant is held to 128 where it can be, so that an SM holds 16 warps. Less pays only for small planes of
     a half type in channels_last, whose programs are single warps and too short to split. EfficientNet's
@@ -98,6 +98,7 @@ def _sweep(
     tile = tiling.tile
     is_simple = (
         tiling.vectorized
+        and tiling.aligned
         and not (tiling.has_strided_input or tile.int64_offsets)
         and tiling.itemsize < 8
         and epilogue.activation in _SMALL_ACTIVATIONS
