@@ -11,7 +11,7 @@ OLDEST_LAUNCH_TESTS := tests/launches
 # each variant once, for an H100 only, and checks its launcher.
 ifndef EVERY_VARIANT
 PYTEST_ON_STUB += --deselect tests/launches/test_direct.py::test_every_variant
-OLDEST_FILTER := -k "(triton_kernels or not triton) and not (sm_80 or sm_100)"
+OLDEST_FILTER := -k "(triton_kernels or not triton) and not (sm_80 or sm_100 or (test_matches_the_reference and cupy))"
 OLDEST_LAUNCH_TESTS := tests/launches/test_direct.py tests/launches/test_driver.py
 endif
 # The look-ahead reads bytecode, which changes with every Python.

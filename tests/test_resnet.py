@@ -29,7 +29,8 @@ def pretrained(demo):
 
 @pytest.mark.parametrize(
     ("mode", "dtype"),
-    [("eval", torch.float32), ("training", torch.float32), ("training", torch.float64)],
+    # Each takes a minute in the emulator, and float64 is the stricter test of training.
+    [("eval", torch.float32), ("training", torch.float64)] + [("training", torch.float32)] * targets.THOROUGH,
     ids=str,
 )
 @pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
@@ -43,7 +44,7 @@ def test_agrees_with_stock(demo, pretrained, backend, mode, dtype):
             *(each.cpu() for each in demo.run_pass(fused, photograph.to(target.device, dtype)))
         )
 
-    forward = ["batch_norm"] * 20 + ["pool"]
+    forward = ["relu_max_pool" if backend == "triton" else "batch_norm", *["batch_norm"] * 19, "pool"]
     target.assert_ran(*forward, *(f"{op}_backward" for op in reversed(forward)))
     assert len(target.launches) >= 2 * len(forward)
     # In float64, rounding cannot put a ReLU's input on the other side of zero, so gradients are as close.

@@ -143,7 +143,7 @@ def test_softmax_samples_with_their_dimension_as_channels(torch_databases, kerne
 @dtypes
 @pytest.mark.parametrize("as_images", [False, True])
 def test_batch_norm_samples(torch_databases, kernel_target, as_images, dtype):
-    """Most samples have a rank that no kernel covers, so they also run reshaped to images."""
+    """Most samples have another rank, so they also run reshaped to images."""
     pair = functional.batch_norm, F.batch_norm
     for sample in op_samples(torch_databases, "nn.functional.batch_norm", kernel_target, dtype):
         x = sample.input.detach()
@@ -152,7 +152,7 @@ def test_batch_norm_samples(torch_databases, kernel_target, as_images, dtype):
         assert_calls_agree(
             kernel_target,
             "batch_norm",
-            x.dim() == 4,
+            x.dim() >= 2,
             *pair,
             x.requires_grad_(),
             *sample.args,

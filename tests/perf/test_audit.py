@@ -138,7 +138,7 @@ def test_a_trace_tells_reads_from_writes_and_sees_a_hidden_copy(known, monkeypat
     assert counts == [(1, 0), (0, 0), (2, 1), (2, 1), (0, 0), (2, 1)]
     assert forward.torch_ops == backward.torch_ops == []
     monkeypatch.setattr("gpu_nn2d._ops.softmax.as_batch", buffers.dense)
-    assert passes.trace(known["softmax_c21"], "nhwc", "bfloat16", "cupy")[0].torch_ops == ["_to_copy"]
+    assert passes.trace(known["softmax_c21"], "nhwc", "bfloat16", "cupy")[0].torch_ops == ["copy_"]
 
 
 @pytest.mark.parametrize(("name", "excused"), [("softmax_c19_crop", True), ("softmax_c21", False)])

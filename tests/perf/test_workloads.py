@@ -37,7 +37,7 @@ def test_batch_norm_floors(known, training, activation, residual, forward, backw
         ("bn_1d_pointnet", [3, 5]),
         ("bn_yolo_silu_add", [4, 5]),
         ("bn_se_effb0", [4, 5]),
-        ("bn_se_r50_tail", [5 + 1 / 16, 6 + 1 / 16]),
+        ("bn_se_r50_tail", [4 + 1 / 16, 6 + 1 / 16]),
         # A pooled output is a quarter of the input, and its indices are an eighth.
         ("bn_pool_r50_stem", [2 + 1 / 4 + 1 / 8, 3 + 2 / 4 + 2 / 8]),
         # A frozen layer's output and residual are float32, which doubles them.

@@ -1,5 +1,6 @@
 """The backends under test, and what each needs in order to run on this machine."""
 
+import os
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from perf.emulator import execution, launches
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+# Whether to run the slow repetitions too. Without a GPU, they would take CI past half an hour.
+THOROUGH = HAS_GPU or bool(os.environ.get("EVERY_VARIANT"))
 
 KERNEL_NAMES = ("triton", "cupy")
 NAMES = (*KERNEL_NAMES, "torch")
