@@ -17,6 +17,7 @@ from tests.cupy_kernels import variants
 from tests.support import layers, manual, targets
 from tests.support.checks import BatchNormCase, LayerCase
 from tests.support.layers import NAMES, SHAPE
+from tests.support.squeeze_excite import SqueezeExciteCase
 from tests.triton_kernels.cases import SAMPLE
 
 # Each reaches every kernel of its backend. A case comes with whether it runs on the small device.
@@ -62,12 +63,14 @@ def assert_as_executed(received, planned):
     indirect=["backend"],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:invalid value")  # The cases give the reference the stub's unset memory.
 def test_the_driver_gets_what_the_executor_runs(backend, case, small_device, received):
     planned = []
     gpu = launches.small_device(backend) if small_device else None
     with launches.observed(backend, planned.append, gpu), log.recording() as calls:
         case.run("cuda")
-    assert [call.backend for call in calls] == [backend] * 2
+    halves = 2 if isinstance(case, SqueezeExciteCase) else 1
+    assert [call.backend for call in calls] == [backend] * 2 * halves
     assert_as_executed(received, planned)
 
 
