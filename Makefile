@@ -8,11 +8,12 @@ PYTEST_ON_STUB := -m perf.emulator.stub_driver -m pytest -n auto --dist workstea
 OLDEST_LAUNCH_TESTS := tests/launches
 # Compiling takes most of the tests' time, so the slow repetitions need EVERY_VARIANT=1. Without it, direct
 # and ordinary launches are compared for a sample that reaches every kernel, and the oldest Triton executes
-# each variant once, for an H100 only, and checks its launcher.
+# only that sample, with 64-bit offsets, and checks its launcher.
 ifndef EVERY_VARIANT
 PYTEST_ON_STUB += --deselect tests/launches/test_direct.py::test_every_variant
-OLDEST_FILTER := -k "(triton_kernels or not triton) and not (sm_80 or sm_100 or (test_matches_the_reference and cupy))"
-OLDEST_LAUNCH_TESTS := tests/launches/test_direct.py tests/launches/test_driver.py
+OLDEST_FILTER := -k "int64 or not (triton or (cupy and test_matches_the_reference))"
+OLDEST_LAUNCH_TESTS := tests/launches/test_direct.py tests/launches/test_driver.py \
+	-k "not (test_the_driver_gets or test_one_plan)"
 endif
 # The look-ahead reads bytecode, which changes with every Python.
 OTHER_PYTHONS ?= 3.10 3.12 3.14

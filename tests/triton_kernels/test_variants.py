@@ -36,8 +36,8 @@ def _parameters(cases, int64=False, capability=90):
 
 
 _FIELDS = "case", "small_device", "int64", "capability"
-_FOR_SM_100 = SAMPLE if targets.THOROUGH else {name: group[:1] for name, group in SAMPLE.items()}
-_EXECUTED = _parameters(CASES) + _parameters(SAMPLE, int64=True) + _parameters(SAMPLE, capability=80)
+_FOR_OTHER_GPUS = SAMPLE if targets.THOROUGH else {name: group[:1] for name, group in SAMPLE.items()}
+_EXECUTED = _parameters(CASES) + _parameters(SAMPLE, int64=True) + _parameters(_FOR_OTHER_GPUS, capability=80)
 
 
 @pytest.mark.parametrize(_FIELDS, _EXECUTED)
@@ -47,7 +47,7 @@ def test_executes(case, small_device, int64, capability):
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize(_FIELDS, _EXECUTED + _parameters(_FOR_SM_100, capability=100))
+@pytest.mark.parametrize(_FIELDS, _EXECUTED + _parameters(_FOR_OTHER_GPUS, capability=100))
 def test_assembles_without_spills_or_atomics(request, case, small_device, int64, capability):
     if (compilers.version("triton"), capability, case) == ("triton 3.6.0", 100, SAMPLE["lrn"][0][0]):
         # A higher register limit would cure it, but leave an H100 room for three programs instead of four.

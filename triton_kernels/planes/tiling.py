@@ -123,7 +123,8 @@ class PlaneTiling(NamedTuple):
         return Launch.of(
             kernel,
             programs=self.splits * self.strips_across,
-            warps=self.warps,
+            # A whole vector of float64 in each thread would spill, with an activation as long as Mish.
+            warps=self.warps * (2 if self.itemsize == 8 else 1),
             arguments=dict(
                 sizes=unspecialized.encode(sizes), divisors=unspecialized.encode(divisors), TILE=tile
             ),
