@@ -7,9 +7,7 @@ from typing import NamedTuple
 class Role(enum.Enum):
     """What a call does with the batch norm's result. The values are the names that `explain` shows."""
 
-    SQUEEZE_EXCITE = (
-        "squeeze_excite"  # multiplies each plane by a gate that it computes from the planes' means
-    )
+    SQUEEZE_EXCITE = "squeeze_excite"  # multiplies each plane by a gate made from the planes' means
     SCALE = "scale"  # multiplies each image by a number, as drop path does
     ADD = "add"
     ACTIVATION = "activation"

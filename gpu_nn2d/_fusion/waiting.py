@@ -61,9 +61,8 @@ class WaitingNorm:
         x = self.norm.x
         if self.expects is not Role.ADD or not is_like(residual, (x.shape,), self.norm.prepared.dtype, x):
             return False
-        if is_left_operand and not is_ordered(
-            residual, norm_layout(x)
-        ):  # A sum is laid out as its left side.
+        # A sum takes the layout of its left operand.
+        if is_left_operand and not is_ordered(residual, norm_layout(x)):
             return False
         self._epilogue.residual = residual
         return self._advance()
