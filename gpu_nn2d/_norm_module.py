@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ._backends.torch_ops import batch_norm as torch_ops
 from ._fusion.forward import Fusable, run_by_hand, run_or_defer
 from ._ops.arguments import check_tensor
-from ._ops.batch_norm.layers import BatchNormLayer
+from ._ops.norm.layers import BatchNormLayer
 from ._ops.norm_functions import epilogue_of
 from ._ops.staged_norm import Excite
 

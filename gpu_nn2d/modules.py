@@ -22,7 +22,7 @@ from ._ops import lrn as _lrn
 from ._ops import pad as _pad
 from ._ops import pool as _pool
 from ._ops import softmax as _softmax
-from ._ops.batch_norm import layers as _norm_layers
+from ._ops.norm import layers as _norm_layers
 from ._sync_conversion import convert_to_sync as _convert_to_sync
 
 __all__ = [

@@ -11,7 +11,7 @@ from .._backends.protocol import Backend
 from .._backends.tracing import eager_signature
 from .._marks import FUSED
 from .._norm_arguments import Epilogue
-from .._ops.batch_norm.layers import NormLayer
+from .._ops.norm.layers import NormLayer
 from .._ops.staged_norm import Excite, run_stages
 from .._originals import has_foreign_forward
 from .._torch_private import saved_tensor_hooks

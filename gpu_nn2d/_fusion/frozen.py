@@ -8,9 +8,9 @@ from torch import Tensor
 from .._backends.tracing import is_eager
 from .._keep_dtype import KeepsDtype
 from .._norm_arguments import Affine, Epilogue, Running
-from .._ops.batch_norm.checks import EVAL_ALLOWS_ZERO_EPS
-from .._ops.batch_norm.forward import CheckedNorm
-from .._ops.batch_norm.frozen import check_frozen
+from .._ops.norm.checks import EVAL_ALLOWS_ZERO_EPS
+from .._ops.norm.forward import CheckedNorm
+from .._ops.norm.frozen import check_frozen
 from .._schedule import Signature, signature_of
 from . import saved_tensors
 from .events import TRACED, report_stock

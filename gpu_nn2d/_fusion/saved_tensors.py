@@ -35,10 +35,10 @@ from torch import Tensor, nn
 from .._backends.checkpointing import current_pass
 from .._norm_arguments import Affine, Epilogue, Running
 from .._ops.autograd import direct_apply
-from .._ops.batch_norm.autograd import gradients, running_fields
-from .._ops.batch_norm.forward import CheckedNorm, apply_unfused, check, run_checked
-from .._ops.batch_norm.peers import Peers
-from .._ops.batch_norm.schedules import PreparedCall
+from .._ops.norm.autograd import gradients, running_fields
+from .._ops.norm.forward import CheckedNorm, apply_unfused, check, run_checked
+from .._ops.norm.peers import Peers
+from .._ops.norm.schedules import PreparedCall
 from .._ops.staged_norm import StagedNorm
 from .._schedule import signature_of
 from .._torch_private import saved_tensor_hooks

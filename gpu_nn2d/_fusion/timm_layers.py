@@ -7,7 +7,7 @@ from timm.layers import norm_act
 from torch import Tensor, nn
 
 from .._backends.tracing import is_eager
-from .._ops.batch_norm.layers import BatchNormLayer, SyncBatchNormLayer
+from .._ops.norm.layers import BatchNormLayer, SyncBatchNormLayer
 from .adapters import stock_forward
 from .events import report_stock
 from .forward import Fusable, run_or_defer

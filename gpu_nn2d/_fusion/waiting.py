@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from .._activation import Activation
 from .._backends.tracing import is_ordinary
 from .._norm_arguments import Epilogue, PoolWindow
-from .._ops.batch_norm.checks import is_image_scale, is_like
-from .._ops.batch_norm.forward import CheckedNorm, kernels_take_slopes
 from .._ops.layout import is_ordered, norm_layout
+from .._ops.norm.checks import is_image_scale, is_like
+from .._ops.norm.forward import CheckedNorm, kernels_take_slopes
 from .._ops.staged_norm import StagedNorm, has_stage_kernels, is_plain_relu, split_at_gate
 from .._torch_private import saved_tensor_hooks
 from . import saved_tensors

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from .. import _activation
 from .._norm_arguments import Affine, Epilogue, Running
 from .arguments import check_tensor
-from .batch_norm.forward import check, run
-from .batch_norm.frozen import check_frozen, run_frozen
+from .norm.forward import check, run
+from .norm.frozen import check_frozen, run_frozen
 from .staged_norm import Excite, run_stages
 
 

@@ -6,8 +6,8 @@ import torch
 
 from gpu_nn2d import reference
 from gpu_nn2d._norm_arguments import Affine, Epilogue, Running
-from gpu_nn2d._ops.batch_norm import sync
-from gpu_nn2d._ops.batch_norm.peers import Peers
+from gpu_nn2d._ops.norm import sync
+from gpu_nn2d._ops.norm.peers import Peers
 from tests.support import targets
 from tests.support.tensors import DTYPES, array, assert_matches, name_of, random
 

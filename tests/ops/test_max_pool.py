@@ -16,10 +16,10 @@ import torch.nn.functional as F
 
 from gpu_nn2d import reference
 from gpu_nn2d._norm_arguments import Affine, PoolWindow, Running
-from gpu_nn2d._ops.batch_norm import forward, sync
-from gpu_nn2d._ops.batch_norm.peers import Peers
 from gpu_nn2d._ops.max_pool import relu_max_pool
 from gpu_nn2d._ops.max_pool.window import pooled_shape, unpool
+from gpu_nn2d._ops.norm import forward, sync
+from gpu_nn2d._ops.norm.peers import Peers
 from gpu_nn2d._schedule import signature_of
 from tests.support import targets
 from tests.support.max_pool import (

@@ -17,8 +17,8 @@ import gpu_nn2d
 from gpu_nn2d import reference
 from gpu_nn2d._backends.tracing import eager_signature
 from gpu_nn2d._norm_arguments import Affine, Epilogue, Running
-from gpu_nn2d._ops.batch_norm import layers, sync
-from gpu_nn2d._ops.batch_norm.peers import Peers
+from gpu_nn2d._ops.norm import layers, sync
+from gpu_nn2d._ops.norm.peers import Peers
 from gpu_nn2d._ops.squeeze_excite import excite, squeeze
 from tests.support import targets
 from tests.support.checks import SLOPE

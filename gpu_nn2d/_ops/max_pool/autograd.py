@@ -10,9 +10,9 @@ from ..._backends.torch_ops.precision import to_accumulator
 from ..._norm_arguments import Affine, Epilogue, Running, Saved
 from ..._schedule import dense_strides
 from ..autograd import backward_runner, direct_apply
-from ..batch_norm.autograd import running_fields
-from ..batch_norm.peers import Peers
 from ..layout import to_layout
+from ..norm.autograd import running_fields
+from ..norm.peers import Peers
 from .schedules import Context, PreparedPool, plan_backward
 from .window import unpool
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..._backends.log import record
 from ..._norm_arguments import PoolWindow
-from ..batch_norm.autograd import running_fields
-from ..batch_norm.forward import CheckedNorm, remember
+from ..norm.autograd import running_fields
+from ..norm.forward import CheckedNorm, remember
 from .autograd import apply_relu_max_pool
 from .schedules import prepare_pool
 from .window import pooled_shape

@@ -8,11 +8,11 @@ import torch
 from ..._backends.protocol import Backend
 from ..._norm_arguments import Affine, Gradients, PoolWindow
 from ..._schedule import Buffer, Schedule, Shape, Signature, accumulator, signature_of
-from ..batch_norm.forward import CheckedNorm
-from ..batch_norm.inputs import statistics_inputs, vector_inputs
-from ..batch_norm.peers import Peers
 from ..buffers import as_image, as_saved, dense
 from ..layout import layout_of
+from ..norm.forward import CheckedNorm
+from ..norm.inputs import statistics_inputs, vector_inputs
+from ..norm.peers import Peers
 from ..runner import Runner, runner
 from .protocol import MaxPoolKernels
 from .window import pooled_shape

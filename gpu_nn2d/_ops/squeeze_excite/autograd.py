@@ -29,9 +29,9 @@ from ..._backends.torch_ops import batch_norm as torch_ops
 from ..._backends.torch_ops.precision import to_accumulator
 from ..._norm_arguments import Affine, Epilogue, Running, Saved
 from ..autograd import backward_runner, direct_apply
-from ..batch_norm.autograd import running_fields, unpack_passed
-from ..batch_norm.peers import Peers
 from ..layout import to_layout
+from ..norm.autograd import running_fields, unpack_passed
+from ..norm.peers import Peers
 from .backward_schedules import plan_excite_backward, plan_squeeze_backward
 from .contexts import ExciteContext, SqueezeContext
 from .schedules import ExciteCall, SqueezeCall

@@ -6,9 +6,9 @@ import torch
 
 from ..._norm_arguments import Affine, Gradients, Saved
 from ..._schedule import Buffer, Schedule, Signature, accumulator
-from ..batch_norm.inputs import saved_vector
-from ..batch_norm.peers import Peers
 from ..buffers import as_image, as_saved, dense
+from ..norm.inputs import saved_vector
+from ..norm.peers import Peers
 from .contexts import ExciteContext, SqueezeContext
 from .protocol import SqueezeExciteKernels
 

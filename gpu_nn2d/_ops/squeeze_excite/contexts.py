@@ -7,7 +7,7 @@ import torch
 from ..._backends.protocol import Backend
 from ..._norm_arguments import Epilogue
 from ..._schedule import Buffer, Shape, Signature, dense_strides
-from ..batch_norm.schedules import as_vector
+from ..norm.schedules import as_vector
 from .protocol import HANDOVER_FIELDS
 
 

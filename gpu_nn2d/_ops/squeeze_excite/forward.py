@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._backends.log import record
 from ..._norm_arguments import Affine, Epilogue
-from ..batch_norm.autograd import running_fields
-from ..batch_norm.forward import CheckedNorm, remember, tensor_key
+from ..norm.autograd import running_fields
+from ..norm.forward import CheckedNorm, remember, tensor_key
 from .autograd import apply_excite, apply_squeeze
 from .protocol import SqueezeExciteKernels
 from .schedules import SqueezeCall, prepare_excite, prepare_squeeze
