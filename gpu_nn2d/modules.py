@@ -18,6 +18,7 @@ from ._fx import leaf_init as _leaf_init
 from ._keep_dtype import KeepsDtype as _KeepsDtype
 from ._norm_module import NormModule as _NormModule
 from ._opacus import KnownToOpacus as _KnownToOpacus
+from ._ops import cross_entropy as _cross_entropy
 from ._ops import lrn as _lrn
 from ._ops import pad as _pad
 from ._ops import pool as _pool
@@ -30,8 +31,10 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "CrossEntropyLoss",
     "CrossMapLRN2d",
     "LocalResponseNorm",
+    "ReflectionPad2d",
     "ReplicationPad2d",
     "Softmax2d",
     "SyncBatchNorm",
@@ -174,6 +177,20 @@ class ReplicationPad2d(_KeepsLayout, nn.ReplicationPad2d):
         return F.pad(input, self.padding, "replicate")
 
 
+class ReflectionPad2d(_KeepsLayout, nn.ReflectionPad2d):
+    """`nn.ReflectionPad2d`. With `keep_layout=True`, channels_last input gives channels_last output."""
+
+    def __init__(self, padding: int | tuple[int, int, int, int], *, keep_layout: bool = False) -> None:
+        super().__init__(padding, keep_layout=keep_layout)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if not isinstance(self, ReflectionPad2d):  # called by a wrapper, after `revert`
+                return type(self).forward(self, input)
+            return _pad.reflection_pad2d(input, self.padding, keep_layout=self.keep_layout)
+        return F.pad(input, self.padding, "reflect")
+
+
 class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
     """`nn.AdaptiveAvgPool2d` with a deterministic gradient."""
 
@@ -184,3 +201,28 @@ class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
             if not isinstance(input, _Deferred):  # A fused squeeze-excite module passes a stand-in.
                 return _pool.adaptive_avg_pool2d(input, self.output_size)
         return F.adaptive_avg_pool2d(input, self.output_size)
+
+
+class CrossEntropyLoss(nn.CrossEntropyLoss):
+    """`nn.CrossEntropyLoss`, with kernels for a label at each pixel; see `functional.cross_entropy`."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if not isinstance(self, CrossEntropyLoss):  # called by a wrapper, after `revert`
+                return type(self).forward(self, input, target)
+            return _cross_entropy.cross_entropy(
+                input,
+                target,
+                weight=self.weight,
+                ignore_index=self.ignore_index,
+                reduction=self.reduction,
+                label_smoothing=self.label_smoothing,
+            )
+        return F.cross_entropy(
+            input,
+            target,
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )

@@ -20,6 +20,8 @@ The other files are shared. Read them in this order, with the glossary in docs/a
 """
 
 from .batch_norm import batch_norm_backward, batch_norm_forward
+from .cross_entropy import cross_entropy_backward, cross_entropy_forward
+from .group_norm import group_norm_backward, group_norm_forward
 from .lrn import lrn_backward, lrn_forward
 from .max_pool import relu_max_pool_backward, relu_max_pool_forward
 from .pad import pad_backward, pad_forward
@@ -32,8 +34,12 @@ __all__ = [
     "batch_norm_backward",
     "batch_norm_forward",
     "bind",
+    "cross_entropy_backward",
+    "cross_entropy_forward",
     "excite_backward",
     "excite_forward",
+    "group_norm_backward",
+    "group_norm_forward",
     "lrn_backward",
     "lrn_forward",
     "pad_backward",

@@ -5,9 +5,10 @@ from typing import NamedTuple, Protocol
 
 from .._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from .._schedule import BoundStep, Buffer, Schedule, Upcoming
+from .loss_protocol import LossKernels
 
 
-class Kernels(Protocol):
+class Kernels(LossKernels, Protocol):
     """Each op's functions add its launches to a schedule, with any scratch that they need.
 
     The caller declares the inputs and the outputs, and guarantees that:
@@ -94,6 +95,52 @@ class Kernels(Protocol):
         parameters and of the slopes stay local.
         """
 
+    def group_norm_forward(
+        self,
+        schedule: Schedule,
+        x: Buffer,
+        y: Buffer,
+        affine: Affine[Buffer],
+        running: Running[Buffer],
+        epilogue: Epilogue[Buffer],
+        *,
+        stats: Buffer | None,
+        groups: int,
+        training: bool,
+        eps: float,
+        want_mask: bool = False,
+    ) -> Buffer | None:
+        """Write the group norm of `x`, with the epilogue applied. With `groups == C` it is an instance norm.
+
+        `x` is dense. `y` has its layout or else is NCHW, and has its dtype or, for half x, float32. The
+        epilogue is as for batch norm, but has no image scale.
+
+        `stats` is `[2, N, groups]` in the accumulator dtype, and receives the mean and the inverse standard
+        deviation of each group of each image. It is None if no backward pass will follow.
+
+        Only an instance norm has running statistics, and `running` has no counter. Training blends in the
+        mean over the images of each plane's mean and unbiased variance. `training` is False only with running
+        statistics, which then take the place of every image's own, in `stats` too.
+
+        `want_mask` and the result are as for batch norm. It is asked for only if `y` has x's layout.
+        """
+
+    def group_norm_backward(
+        self,
+        schedule: Schedule,
+        grad_output: Buffer,
+        grads: Gradients[Buffer],
+        saved: Saved[Buffer],
+        affine: Affine[Buffer],
+        epilogue: Epilogue[Buffer],
+        *,
+        training: bool,
+    ) -> None:
+        """As `batch_norm_backward`, with the statistics of `group_norm_forward`, whose shape has the groups.
+
+        `saved.x` is always given. Per-channel gradients may also be asked for where y was wider than x.
+        """
+
     def lrn_forward(
         self,
         schedule: Schedule,
@@ -136,11 +183,17 @@ class Kernels(Protocol):
     ) -> None:
         """Write the gradient, in x's dtype. `grad_output` has y's dtype."""
 
-    def pad_forward(self, schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int) -> None:
-        """Write `y[i, j] = x[clamp(i - top), clamp(j - left)]`. `top` and `left` may be negative."""
+    def pad_forward(
+        self, schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int, reflect: bool
+    ) -> None:
+        """Write `y[i, j] = x[fold(i - top), fold(j - left)]`. `top` and `left` may be negative.
+
+        `fold` brings an index into x. It clamps it or, with `reflect`, mirrors it once about the first or
+        the last element: -2 becomes 2.
+        """
 
     def pad_backward(
-        self, schedule: Schedule, grad_output: Buffer, grad_input: Buffer, top: int, left: int
+        self, schedule: Schedule, grad_output: Buffer, grad_input: Buffer, top: int, left: int, reflect: bool
     ) -> None:
         """Write the gradient of `pad_forward`, with zeros where the input was cropped away."""
 

@@ -9,6 +9,8 @@ kernels are at the top of `common/numeric.cuh`.
 """
 
 from .batch_norm import batch_norm_backward, batch_norm_forward
+from .cross_entropy import cross_entropy_backward, cross_entropy_forward
+from .group_norm import group_norm_backward, group_norm_forward
 from .lrn import lrn_backward, lrn_forward
 from .pad import pad_backward, pad_forward
 from .pool import pool_backward, pool_forward
@@ -19,6 +21,10 @@ __all__ = [
     "batch_norm_backward",
     "batch_norm_forward",
     "bind",
+    "cross_entropy_backward",
+    "cross_entropy_forward",
+    "group_norm_backward",
+    "group_norm_forward",
     "lrn_backward",
     "lrn_forward",
     "pad_backward",

@@ -198,3 +198,7 @@ _pad_op.register_autograd(
     lambda ctx, grad_output: (_pad_backward_op(grad_output, *ctx.call), None, None, None),
     setup_context=_save,
 )
+
+
+def reflection_pad2d(*arguments, **keywords):
+    raise NotImplementedError

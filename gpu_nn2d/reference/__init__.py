@@ -10,6 +10,7 @@ from ._batch_norm import (
     batch_norm_backward,
     prelu_weight_backward,
 )
+from ._cross_entropy import cross_entropy, cross_entropy_backward
 from ._lrn import (
     cross_map_lrn2d,
     cross_map_lrn2d_backward,
@@ -17,7 +18,7 @@ from ._lrn import (
     local_response_norm_backward,
 )
 from ._max_pool import max_pool2d, max_pool2d_backward
-from ._pad import replication_pad2d, replication_pad2d_backward
+from ._pad import reflection_pad2d, reflection_pad2d_backward, replication_pad2d, replication_pad2d_backward
 from ._pool import adaptive_avg_pool2d, adaptive_avg_pool2d_backward
 from ._softmax import softmax2d, softmax2d_backward
 from ._squeeze_excite import (
@@ -36,6 +37,8 @@ __all__ = [
     "adaptive_avg_pool2d_backward",
     "batch_norm",
     "batch_norm_backward",
+    "cross_entropy",
+    "cross_entropy_backward",
     "cross_map_lrn2d",
     "cross_map_lrn2d_backward",
     "local_response_norm",
@@ -43,6 +46,8 @@ __all__ = [
     "max_pool2d",
     "max_pool2d_backward",
     "prelu_weight_backward",
+    "reflection_pad2d",
+    "reflection_pad2d_backward",
     "replication_pad2d",
     "replication_pad2d_backward",
     "softmax2d",

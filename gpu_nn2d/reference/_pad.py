@@ -30,3 +30,11 @@ def _sources(shape: Sequence[int], padding: int | Sequence[int]) -> tuple[NDArra
     rows = np.clip(np.arange(-top, height + bottom), 0, height - 1)
     columns = np.clip(np.arange(-left, width + right), 0, width - 1)
     return rows[:, None], columns[None, :]
+
+
+def reflection_pad2d(*arguments, **keywords):
+    raise NotImplementedError
+
+
+def reflection_pad2d_backward(*arguments, **keywords):
+    raise NotImplementedError

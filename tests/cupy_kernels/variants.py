@@ -3,6 +3,7 @@
 import torch
 
 from gpu_nn2d._cupy_kernels.source import instantiate
+from tests.cupy_kernels import cross_entropy_variants, group_norm_variants
 from tests.support.checks import BatchNormCase, LayerCase
 from tests.support.tensors import DTYPES
 
@@ -24,6 +25,10 @@ def instantiations(op, dtype):
                 for walk in walks
             ),
         }
+    if op == "group_norm":
+        return group_norm_variants.instantiations(dtype)
+    if op == "cross_entropy":
+        return cross_entropy_variants.instantiations(dtype)
     if op == "pad":
         bits = torch.float16 if dtype is torch.bfloat16 else dtype
         return {
@@ -63,6 +68,8 @@ CASES = {
         BatchNormCase((3, 5, 6, 7), layout="nhwc", activation="relu", residual="nchw", scale="image"),
         BatchNormCase((3, 5, 6, 7), layout="nchw_unaligned", activation="prelu", scale="batch"),
     ],
+    "group_norm": group_norm_variants.CASES,
+    "cross_entropy": cross_entropy_variants.CASES,
     "lrn": [LayerCase("local_response_norm", (2, 40, 5, 7), (5, 0.9))],
     "softmax": [LayerCase("softmax2d", (2, 21, 5, 7), layout="nhwc")],
     "pad": [LayerCase("replication_pad2d", (2, 10, 9, 7), ((1, 2, 2, 1),), layout="nhwc")],

@@ -11,6 +11,7 @@ from tests.support.checks import BatchNormCase as BN
 from tests.support.checks import LayerCase
 from tests.support.max_pool import GOOGLENET, RESNET, SMALL_CASE, VGG, MaxPoolCase
 from tests.support.squeeze_excite import SqueezeExciteCase as SE
+from tests.triton_kernels import cross_entropy_cases, group_norm_cases
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -215,6 +216,8 @@ CASES = {
     "pool": [(case, True) for case in _POOL],
     "max_pool": [(case, True) for case in _MAX_POOL],
     "squeeze_excite": [(case, True) for case in _SQUEEZE_EXCITE],
+    "group_norm": group_norm_cases.CASES,
+    "cross_entropy": cross_entropy_cases.CASES,
 }
 # Between them these reach every kernel. They also run with 64-bit offsets, and as code for other GPUs.
 SAMPLE = {
@@ -226,4 +229,6 @@ SAMPLE = {
     "pool": [CASES["pool"][i] for i in (1, 6, 10)],
     "max_pool": [CASES["max_pool"][0]],
     "squeeze_excite": CASES["squeeze_excite"][:2],
+    "group_norm": group_norm_cases.SAMPLE,
+    "cross_entropy": cross_entropy_cases.SAMPLE,
 }

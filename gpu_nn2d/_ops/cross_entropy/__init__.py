@@ -1,0 +1,5 @@
+"""Cross-entropy."""
+
+
+def cross_entropy(*arguments, **keywords):
+    raise NotImplementedError

@@ -1,0 +1,4 @@
+"""The calls that `cases.py` lists for cross-entropy."""
+
+CASES = []
+SAMPLE = []

@@ -1,0 +1,4 @@
+"""The calls that `cases.py` lists for group norm."""
+
+CASES = []
+SAMPLE = []

@@ -1,0 +1,9 @@
+"""Cross-entropy."""
+
+
+def cross_entropy_forward(*arguments, **keywords):
+    raise NotImplementedError
+
+
+def cross_entropy_backward(*arguments, **keywords):
+    raise NotImplementedError
