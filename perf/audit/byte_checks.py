@@ -9,7 +9,7 @@ from ..workloads import Workload, layers
 from .records import ByteCheck
 from .traffic import launch_bytes
 
-# The model counts every per-channel tensor once and in full. Batch norm's kernels differ from that a little:
+# The model counts every per-channel tensor once and in full. The norms' kernels differ from that a little:
 # they skip some rows of `stats`, and they both read and write the running statistics. Over a forward and a
 # backward pass, the difference is at most this many float32 values per channel, plus the 8-byte counter.
 _MAX_CHANNEL_VALUES_OFF = 6
@@ -50,5 +50,5 @@ def _count(workload: Workload, layout: str, dtype: str, backend: str) -> ByteChe
     with launches.diverted(backend, execute, launches.small_device(backend)):
         output = function(*inputs)
         torch.autograd.grad(output, (*inputs, *parameters), torch.ones_like(output))
-    allowed = 4 * _MAX_CHANNEL_VALUES_OFF * workload.shape[1] + 8 if workload.is_batch_norm else 0
+    allowed = 4 * _MAX_CHANNEL_VALUES_OFF * workload.shape[1] + 8 if workload.is_norm else 0
     return ByteCheck(sum(modelled), sum(counted), allowed)

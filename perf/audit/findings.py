@@ -54,8 +54,8 @@ RULES = {
         f"{H100_CARD.round_trip_bytes / 1e6} MB that it moves on an H100"
     ),
     "launches": (
-        "One launch for a pass, but up to 2 for pooling and for batch norm's backward in eval, and up to 3 "
-        "for batch norm in training. Squeeze-excite may add 2"
+        "One launch for a pass, but up to 2 for pooling, for cross-entropy's forward and for batch norm's "
+        "backward in eval, and up to 3 for a norm in training. Squeeze-excite may add 2"
     ),
     "torch ops": "No hidden copy, cast or zero-fill",
     "spills": "No register spills",
@@ -176,7 +176,7 @@ def _instructions(workload: Workload, sampled: SampledLaunch) -> Iterator[Findin
         causes.append(f"{workload.activation} is computed for each element")
     if launch.bytes / (launch.programs * sampled.threads) < _FEW_BYTES_PER_THREAD:
         causes.append(f"a thread spreads its set-up over under {_FEW_BYTES_PER_THREAD} bytes")
-    if workload.is_batch_norm and not (causes or sampled.written):
+    if workload.is_norm and not (causes or sampled.written):
         causes.append(
             "filling the SMs leaves each thread few iterations, so adding up the block's sums weighs more"
         )
@@ -193,7 +193,7 @@ def _obstacle(workload: Workload, images: Sequence[Tensor], loads: bool) -> str 
     """
     if workload.is_batch_norm and not workload.pool:  # Its kernels can walk any dense tensor as flat memory.
         return None
-    changes_shape = workload.output_shape != workload.shape
+    changes_shape = workload.output_shape != workload.shape and not workload.is_loss
     # In NCHW, global pooling is flat too. So is padding, except that it loads row by row if it pads at all.
     is_flat = workload.group == "global pooling" or (
         workload.group == "padding" and not (loads and changes_shape)

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import gpu_nn2d
 
 from ..audit.traffic import launch_bytes, op_bytes
+from ..common import like_cuda
 from ..emulator import launches
-from . import like_cuda
 
 # The ops that are bound by arithmetic, and that gpu_nn2d leaves to cuDNN and cuBLAS. They are not counted.
 _MATRIX_OPS = frozenset({"convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm"})

@@ -21,8 +21,20 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 DIRECTIONS = ("forward", "backward")
 BACKENDS = ("triton", "cupy")
 LRN_LAYERS = ("LocalResponseNorm", "CrossMapLRN2d")
-# The groups of the batch norms that do the work of several stock ops.
-FUSED_GROUPS = ("fused BN", "frozen BN", "squeeze-excite BN", "max-pool BN")
+# The groups of the norms that do the work of several stock ops.
+FUSED_GROUPS = ("fused BN", "frozen BN", "squeeze-excite BN", "max-pool BN", "group norm", "instance norm")
+# The layers whose name alone gives their group.
+_GROUPS = {
+    "GroupNorm": "group norm",
+    "InstanceNorm2d": "instance norm",
+    "CrossEntropyLoss": "cross-entropy",
+    "Softmax2d": "softmax",
+    **dict.fromkeys(LRN_LAYERS, "LRN"),
+    **dict.fromkeys(("ReplicationPad2d", "ReflectionPad2d"), "padding"),
+}
+# What cross-entropy moves for each pixel, in each direction: its int64 label, and the float32 log-sum-exp
+# that forward writes and backward reads.
+_LOSS_PIXEL_BYTES = 8 + 4
 
 # The audit's rules on bytes and access widths apply from this input size up.
 LARGE_BYTES = 8_000_000
@@ -34,7 +46,11 @@ class Workload:
     layer: str  # the name of the class, in both `torch.nn` and gpu_nn2d; or torchvision's "FrozenBatchNorm2d"
     shape: tuple[int, ...]  # of the input: N, C, and then H, W or whatever other axes the layer has
     args: dict[str, Any]  # for the class's constructor
-    # The rest are for batch norm: its mode, and what is fused with it. See `layers.stock` for the order.
+    autocast: bool = False  # whether both sides run under autocast, which gives them a float32 output
+    keep_dtype: bool = False  # This and the next are arguments of our layer. Stock's side is as without them.
+    keep_layout: bool = False
+    class_weights: bool = False  # whether a loss has a `weight`
+    # The rest are for a norm: its mode, and what is fused with it. See `layers.stock` for the order.
     training: bool = False
     activation: str | None = None
     residual: bool = False
@@ -46,6 +62,16 @@ class Workload:
     @property
     def is_batch_norm(self) -> bool:
         return "BatchNorm" in self.layer
+
+    @property
+    def is_norm(self) -> bool:
+        """Whether this is a batch, group or instance norm. They share their floors and what they can fuse."""
+        return self.is_batch_norm or self.layer in ("GroupNorm", "InstanceNorm2d")
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether this is a mean over pixels, each with a label. Its input is the logits."""
+        return self.layer == "CrossEntropyLoss"
 
     @property
     def is_frozen(self) -> bool:
@@ -73,10 +99,12 @@ class Workload:
             return "fused BN" if self.activation or self.residual or self.drop_path else "plain BN"
         if self.layer == "AdaptiveAvgPool2d":
             return "global pooling" if self.output_shape[2:] == (1, 1) else "non-global pooling"
-        return "LRN" if self.layer in LRN_LAYERS else "softmax" if self.layer == "Softmax2d" else "padding"
+        return _GROUPS[self.layer]
 
     @property
     def output_shape(self) -> tuple[int, ...]:
+        if self.is_loss:
+            return ()
         images, channels, *plane = self.shape
         if self.pool:
             margin = 2 * self.pool["padding"] - self.pool["kernel_size"]
@@ -89,8 +117,9 @@ class Workload:
         return images, channels, *plane
 
     def output_dtype(self, dtype: str) -> torch.dtype:
-        """Return the dtype of the output and of the residual, given the name of the input's."""
-        return torch.float32 if self.is_frozen else DTYPES[dtype]
+        """Return the dtype of our output and of the residual, given the name of the input's."""
+        widens = (self.is_frozen or self.autocast) and not self.keep_dtype
+        return torch.float32 if widens else DTYPES[dtype]
 
     def input_bytes(self, dtype: str) -> int:
         return math.prod(self.shape) * DTYPES[dtype].itemsize
@@ -100,7 +129,10 @@ class Workload:
         input_bytes = self.input_bytes(dtype)
         output_bytes = math.prod(self.output_shape) * self.output_dtype(dtype).itemsize
         is_backward = direction == "backward"
-        if not self.is_batch_norm:
+        if self.is_loss:
+            pixels = math.prod(self.shape) // self.shape[1]
+            return (1 + is_backward) * input_bytes + _LOSS_PIXEL_BYTES * pixels
+        if not self.is_norm:
             # The backward passes of LRN and softmax also read the tensor that forward saved.
             reads_saved = is_backward and self.group in ("LRN", "softmax")
             return input_bytes + output_bytes + reads_saved * output_bytes
@@ -127,7 +159,9 @@ class Workload:
         return sweeps * sweep_bytes + input_bytes + residual_bytes + mask_bytes
 
     def max_launches(self, direction: str) -> int:
-        if not self.is_batch_norm:
+        if self.is_loss:
+            return 2 if direction == "forward" else 1  # A second launch adds up the programs' sums.
+        if not self.is_norm:
             return 2 if "output_size" in self.args else 1  # Pooling may split a reduction.
         sums_gradients = direction == "backward" and not self.is_frozen
         # A gate needs a sum over each plane, which may be split as a channel's is.
@@ -136,13 +170,19 @@ class Workload:
     def shrunk(self) -> "Workload":
         """Return a workload like this one, but small enough for the emulator.
 
-        C and W keep their remainders modulo 8, so pixels and rows keep their alignment to vectors.
+        C and W keep their remainders modulo 8, so pixels and rows keep their alignment to vectors. A
+        group norm keeps the number of channels in a group.
         """
         images, channels, *outer_axes, width = self.shape
         channels, width = (min(size, 8 + size % 8) for size in (channels, width))
-        plane = *(min(size, 3) for size in outer_axes), width
         args = dict(self.args)
-        if self.is_batch_norm:
+        # A reflection needs more rows than it adds on a side.
+        rows = max(3, max(args["padding"]) + 1) if self.layer == "ReflectionPad2d" else 3
+        plane = *(min(size, rows) for size in outer_axes), width
+        if self.layer == "GroupNorm":
+            args["num_groups"] = min(args["num_groups"], 4)
+            channels = args["num_channels"] = args["num_groups"] * self.shape[1] // self.args["num_groups"]
+        elif self.is_norm:
             args["num_features"] = channels
         if "output_size" in args:
             # Along each axis, a pooling that shrinks its input gives at most 2 outputs. Any other keeps the

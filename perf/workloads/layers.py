@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import gpu_nn2d
 
+from .autocast import under_autocast
 from .catalog import DTYPES, Workload
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -31,6 +32,8 @@ _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _excite = torch.sigmoid
 GATE_OPS = ("sigmoid", "sigmoid_backward")  # the names of its torch ops
 
+_IGNORED_SHARE = 0.1  # of the pixels, for a loss that has an `ignore_index`
+
 
 class BuiltLayer(NamedTuple):
     function: Callable[..., Tensor]  # takes what `empty_inputs` returns
@@ -38,8 +41,11 @@ class BuiltLayer(NamedTuple):
 
 
 def ours(workload: Workload, device: torch.device | str) -> BuiltLayer:
-    """Build our layer, with all that follows a batch norm fused into it."""
-    module = _norm_or_layer(gpu_nn2d, workload, device)
+    """Build our layer, with all that follows a norm fused into it."""
+    kept = {name: True for name in ("keep_dtype", "keep_layout") if getattr(workload, name)}
+    module = _norm_or_layer(gpu_nn2d, workload, device, **kept)
+    if workload.is_loss:
+        return _loss(module, workload, device, is_stock=False)
     prelu = _prelu(workload, device)
     fused: dict[str, Any] = {
         "activation": prelu or workload.activation,
@@ -50,6 +56,8 @@ def ours(workload: Workload, device: torch.device | str) -> BuiltLayer:
     fused = {name: value for name, value in fused.items() if value}
     layer = _frozen_function(module) if workload.is_frozen else module
     function = functools.partial(layer, **fused) if fused else layer
+    if workload.autocast:
+        function = under_autocast(function, is_stock=False)
     if not workload.drop_path:
         return BuiltLayer(function, _parameters(module, prelu))
     noise = _noise(workload, device)
@@ -63,6 +71,8 @@ def ours(workload: Workload, device: torch.device | str) -> BuiltLayer:
 def stock(workload: Workload, device: torch.device | str) -> BuiltLayer:
     """Build the stock layer, followed by separate ops in the form that timm and torchvision give them."""
     module = _norm_or_layer(nn, workload, device)
+    if workload.is_loss:
+        return _loss(module, workload, device, is_stock=True)
     prelu = _prelu(workload, device)
     activate = _STOCK_ACTIVATIONS[workload.activation] if workload.activation and not prelu else None
     if prelu:
@@ -88,14 +98,40 @@ def stock(workload: Workload, device: torch.device | str) -> BuiltLayer:
             y = last(y)
         return pool(y) if pool else y
 
-    return BuiltLayer(function, _parameters(module, prelu))
+    whole = under_autocast(function, is_stock=True) if workload.autocast else function
+    return BuiltLayer(whole, _parameters(module, prelu))
 
 
-def _norm_or_layer(library: Any, workload: Workload, device: torch.device | str) -> nn.Module:
+def _loss(module: nn.Module, workload: Workload, device: torch.device | str, is_stock: bool) -> BuiltLayer:
+    """Give a loss its labels, so that it takes the logits alone, as any other layer takes its input."""
+    labels = _labels(workload.shape, workload.args.get("ignore_index")).to(device)
+
+    def function(logits: Tensor) -> Tensor:
+        loss: Tensor = module(logits, labels)
+        return loss
+
+    return BuiltLayer(under_autocast(function, is_stock) if workload.autocast else function, parameters=())
+
+
+@functools.lru_cache(maxsize=1)
+def _labels(shape: tuple[int, ...], ignore_index: int | None) -> Tensor:
+    """Return a class for each pixel of logits of this shape. They are random, but the same every time."""
+    images, classes, *plane = shape
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(classes, (images, *plane), generator=generator)
+    if ignore_index is not None:
+        labels.masked_fill_(torch.rand(labels.shape, generator=generator) < _IGNORED_SHARE, ignore_index)
+    return labels
+
+
+def _norm_or_layer(library: Any, workload: Workload, device: torch.device | str, **options: Any) -> nn.Module:
     """Build the workload's class from `library`. A frozen batch norm is always torchvision's."""
     if workload.is_frozen:
         from torchvision import ops as library  # type: ignore[no-redef]
-    return _prepared(getattr(library, workload.layer)(**workload.args).train(workload.training), device)
+    if workload.class_weights:
+        options["weight"] = torch.empty(workload.shape[1])
+    module: nn.Module = getattr(library, workload.layer)(**workload.args, **options)
+    return _prepared(module.train(workload.training), device)
 
 
 def _frozen_function(module: Any) -> Callable[..., Tensor]:

@@ -12,7 +12,8 @@ pytest.importorskip("triton")
 import gpu_nn2d
 from perf.__main__ import main
 from perf.audit.traffic import TorchOps
-from perf.traffic import count, like_cuda, models, records, run
+from perf.common import like_cuda
+from perf.traffic import count, models, records, run
 
 pytestmark = pytest.mark.offline
 

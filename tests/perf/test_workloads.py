@@ -43,6 +43,13 @@ def test_batch_norm_floors(known, training, activation, residual, forward, backw
         # A frozen layer's output and residual are float32, which doubles them.
         ("bn_frozen_tail", [1 + 2 + 2 + 1 / 16] * 2),
         ("bn_pool_frozen_stem", [1 + 2 / 4 + 1 / 8] * 2),
+        ("in_dynunet", [3, 5]),
+        ("gn_vae_keep", [3, 5]),
+        # Under autocast, so are a group norm's.
+        ("gn_vae_1024", [2 + 2, 2 * (1 + 2) + 1]),
+        ("gn_r50_tail", [2 + 2 + 2 + 1 / 16, 2 * (1 + 2) + 1 + 2 + 1 / 16]),
+        # A pixel's four logits have 8 bytes. Its label has as many, and its log-sum-exp half as many.
+        ("ce_c4_weighted", [1 + 1.5, 2 + 1.5]),
     ],
 )
 def test_other_floors(known, name, multiples):
@@ -55,9 +62,10 @@ def test_every_workload_shrinks_to_a_layer_of_the_stated_output_shape(known):
     for workload in known.values():
         small = workload.shrunk()
         function, _ = layers.stock(small, "cpu")
-        dtype = "bfloat16" if workload.is_batch_norm else "float32"
+        dtype = "bfloat16" if workload.is_norm or workload.is_loss else "float32"
         output = function(*layers.empty_inputs(small, "nhwc", dtype, "cpu"))
-        assert (output.shape, output.dtype) == (small.output_shape, small.output_dtype(dtype))
+        stock_dtype = replace(small, keep_dtype=False).output_dtype(dtype)
+        assert (output.shape, output.dtype) == (small.output_shape, stock_dtype)
         assert small.group == workload.group
 
 
