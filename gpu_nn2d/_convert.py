@@ -9,8 +9,9 @@ from . import _fx, modules
 from ._fusion import declared_layers
 from ._fusion.forward import Fusable
 from ._fusion.frozen import Frozen
-from ._keep_dtype import KeepsDtype
+from ._keep_options import KeepsDtype, KeepsLayout
 from ._marks import CONVERTED, FUSED
+from ._ops.norm.layers import GroupedLayer
 from ._swap import check_model, replaced_code, set_class, swap_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -22,7 +23,7 @@ _OURS: dict[type[nn.Module], type[nn.Module]] = {
 
 
 class _Adapters(NamedTuple):
-    """Our fusable subclasses of one library's batch norms. They have the same names as their bases."""
+    """Our fusable subclasses of one library's norms. They have the same names as their bases."""
 
     module: str  # in `_fusion`. It imports the library, so it is loaded only for a model that uses that.
     classes: tuple[str, ...]
@@ -31,8 +32,10 @@ class _Adapters(NamedTuple):
 # By the module in which the library defines them. `declared_layers` has those of other libraries.
 _ADAPTERS = {
     "torchvision.ops.misc": _Adapters("torchvision_layers", ("FrozenBatchNorm2d",)),
+    "timm.layers.norm": _Adapters("timm_layers", ("GroupNorm", "GroupNorm1")),
     "timm.layers.norm_act": _Adapters(
-        "timm_layers", ("BatchNormAct2d", "FrozenBatchNormAct2d", "SyncBatchNormAct")
+        "timm_layers",
+        ("BatchNormAct2d", "FrozenBatchNormAct2d", "GroupNorm1Act", "GroupNormAct", "SyncBatchNormAct"),
     ),
 }
 
@@ -41,16 +44,19 @@ def convert(model: _Model, *, keep_layout: bool = False, keep_dtype: bool = Fals
     """Swap the stock layers of `model` for ours, in place, and return `model`.
 
     Subclasses of the stock layers are left alone, since they may compute something else. So are layers
-    whose code has been patched. With `keep_layout`, the swapped Softmax2d, ReplicationPad2d and
-    CrossMapLRN2d keep channels_last. With `keep_dtype`, the swapped Softmax2d and LocalResponseNorm keep half
-    input in half, and so do other libraries' frozen batch norms, which are then swapped too.
+    whose code has been patched. timm's group norms are known, and are swapped.
+
+    With `keep_layout`, the swapped layers that would turn channels_last into NCHW keep it. With `keep_dtype`,
+    those that would turn half into float32 keep it, and other libraries' frozen batch norms are swapped too.
     """
     check_model(model)
-    return _swap_all(model, _adapters(model, Frozen) if keep_dtype else [], keep_layout, keep_dtype)
+    adapters = _adapters(model, Frozen) if keep_dtype else []
+    adapters += _adapters(model, GroupedLayer, nn.GroupNorm)
+    return _swap_all(model, adapters, keep_layout, keep_dtype)
 
 
 def fuse(model: _Model, *, keep_layout: bool = False, keep_dtype: bool = False) -> _Model:
-    """`convert` the model, let its batch norms take in the ops after them, and return it.
+    """`convert` the model, let its norms take in the ops after them, and return it.
 
     Each call checks whether that is safe, and runs unfused if not. `explain` shows the outcome.
     """
@@ -71,17 +77,22 @@ def _swap_all(model: _Model, adapters: list[_Swap], keep_layout: bool, keep_dtyp
             if isinstance(module, Fusable):
                 _fx.mark_leaf(module)
         if CONVERTED in vars(module):
-            if keep_layout and isinstance(module, modules._KeepsLayout):
+            if keep_layout and isinstance(module, KeepsLayout):
                 module.keep_layout = True
             if keep_dtype and isinstance(module, KeepsDtype):
                 module.keep_dtype = True
     return model
 
 
-def _adapters(model: nn.Module, kind: type) -> list[_Swap]:
-    """Find our subclasses, of this kind, for other libraries' layers. It may raise, so it changes nothing."""
+def _adapters(model: nn.Module, kind: type, stock: type = nn.Module) -> list[_Swap]:
+    """Find our subclasses of this `kind`, for other libraries' layers that derive from `stock`.
+
+    It may raise, so it changes nothing.
+    """
     found = []
     for name, layer in model.named_modules():
+        if not isinstance(layer, stock):
+            continue
         try:
             adapter = adapter_for(layer)
         except ValueError as error:
@@ -97,7 +108,7 @@ def _adapters(model: nn.Module, kind: type) -> list[_Swap]:
 
 
 def adapter_for(layer: nn.Module) -> type[nn.Module] | None:
-    """Return our subclass of another library's batch norm, if there is one. Raise if it does not suit."""
+    """Return our subclass of another library's norm, if there is one. Raise if it does not suit."""
     cls = type(layer)
     adapters = _ADAPTERS.get(cls.__module__)
     is_listed = adapters is not None and cls.__qualname__ in adapters.classes
@@ -119,7 +130,7 @@ def revert(model: _Model) -> _Model:
         state.pop(FUSED, None)
         # A class that another tool has derived from ours since, as `fully_shard` does, is that tool's.
         if type(module).__module__.startswith(f"{__package__}.") and state.pop(CONVERTED, False):
-            if isinstance(module, modules._KeepsLayout):
+            if isinstance(module, KeepsLayout):
                 state.pop("keep_layout", None)
             if isinstance(module, KeepsDtype):
                 state.pop("keep_dtype", None)

@@ -20,6 +20,8 @@ else:  # TorchScript cannot pass modules or functions.
     _Activation = str | None
     _Excite = _Pool = type(None)
 
+REVERTED = "revert has made this layer torch's again, which takes only an input"
+
 
 class NormModule(Fusable, BatchNormLayer):
     if TYPE_CHECKING:
@@ -41,7 +43,7 @@ class NormModule(Fusable, BatchNormLayer):
             is_plain = residual is activation is scale is excite is pool is None
             if not isinstance(self, NormModule):  # called by a wrapper, after `revert`
                 if not is_plain:
-                    raise TypeError("revert has made this layer torch's again, which takes only an input")
+                    raise TypeError(REVERTED)
                 return type(self).forward(self, input)
             check_tensor(input, "input")
             self._check_input_dim(input)

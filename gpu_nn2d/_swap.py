@@ -19,12 +19,18 @@ _FUNCTIONS: dict[type[nn.Module], str] = {
     nn.BatchNorm2d: "batch_norm",
     nn.BatchNorm3d: "batch_norm",
     nn.CrossEntropyLoss: "cross_entropy",
+    nn.GroupNorm: "group_norm",
+    nn.InstanceNorm1d: "instance_norm",
+    nn.InstanceNorm2d: "instance_norm",
+    nn.InstanceNorm3d: "instance_norm",
     nn.LocalResponseNorm: "local_response_norm",
     nn.ReflectionPad2d: "pad",
     nn.ReplicationPad2d: "pad",
     nn.Softmax2d: "softmax",
     nn.SyncBatchNorm: "batch_norm",
 }
+_ALSO_IN_TORCH = "batch_norm", "group_norm", "instance_norm"  # Each calls `torch`'s of the same name.
+_NORM_METHODS = "_check_input_dim", "_apply_instance_norm", "_handle_no_batch_input"
 
 
 def replaced_code(module: nn.Module) -> str:
@@ -32,13 +38,15 @@ def replaced_code(module: nn.Module) -> str:
     cls = type(module)
     if not is_original(cls.forward, "forward", cls.__module__.partition(".")[0]):
         return f"{cls.__name__}.forward"
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
-        if not is_original(type(module)._check_input_dim, "_check_input_dim"):
-            return f"{cls.__name__}._check_input_dim"
-        if not is_original(torch.batch_norm, "batch_norm"):
-            return "torch.batch_norm"
+    for method in _NORM_METHODS if isinstance(module, nn.modules.batchnorm._NormBase) else ():
+        if hasattr(cls, method) and not is_original(getattr(cls, method), method):
+            return f"{cls.__name__}.{method}"
     for stock, name in _FUNCTIONS.items():
-        if isinstance(module, stock) and not is_original(getattr(F, name), name):
+        if not isinstance(module, stock):
+            continue
+        if name in _ALSO_IN_TORCH and not is_original(getattr(torch, name), name):
+            return f"torch.{name}"
+        if not is_original(getattr(F, name), name):
             return f"torch.nn.functional.{name}"
     return ""
 

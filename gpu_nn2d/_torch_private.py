@@ -47,6 +47,8 @@ DeviceMode = _device.DeviceContext  # the function mode that `with torch.device(
 is_torch_function_enabled = torch._C._is_torch_function_enabled
 # One call for all devices, where `torch.is_autocast_enabled` takes a string for each.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+# Hides a call from all dispatch modes. Selective checkpointing counts the ops of its two passes.
+without_dispatch_modes = _python_dispatch._disable_current_modes
 
 # Autograd.
 

@@ -15,7 +15,10 @@ from torch import Tensor, nn
 from ._backends.torch_ops import lrn as _torch_lrn
 from ._fusion.deferred import Deferred as _Deferred
 from ._fx import leaf_init as _leaf_init
-from ._keep_dtype import KeepsDtype as _KeepsDtype
+from ._group_norm_module import GroupNormModule as _GroupNormModule
+from ._group_norm_module import InstanceNormModule as _InstanceNormModule
+from ._keep_options import KeepsLayout as _KeepsLayout
+from ._keep_options import TakesKeepDtype as _TakesKeepDtype
 from ._norm_module import NormModule as _NormModule
 from ._opacus import KnownToOpacus as _KnownToOpacus
 from ._ops import cross_entropy as _cross_entropy
@@ -33,6 +36,10 @@ __all__ = [
     "BatchNorm3d",
     "CrossEntropyLoss",
     "CrossMapLRN2d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LocalResponseNorm",
     "ReflectionPad2d",
     "ReplicationPad2d",
@@ -81,33 +88,35 @@ class SyncBatchNorm(_NormModule, _norm_layers.SyncBatchNormLayer, _KnownToOpacus
         return _convert_to_sync(module, process_group, ours=SyncBatchNorm)
 
 
-class _KeepsLayout(nn.Module):
-    """For the layers whose stock form turns channels_last into NCHW."""
+class GroupNorm(_KeepsLayout, _TakesKeepDtype, _GroupNormModule, nn.GroupNorm):
+    """`nn.GroupNorm` that can also apply the add and the activation that follow it, as `BatchNorm2d` can.
 
-    # A class default, so that a stock module becomes one of ours by changing class alone.
-    keep_layout: bool = False
+    See `gpu_nn2d.functional.group_norm` for `keep_layout` and `keep_dtype`.
+    """
 
-    def __init__(self, *args: Any, keep_layout: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if keep_layout:
-            self.keep_layout = True
-
-    def extra_repr(self) -> str:
-        stock = super().extra_repr()
-        return ", ".join(filter(None, [stock, "keep_layout=True"])) if self.keep_layout else stock
+    if not TYPE_CHECKING:
+        __init__ = _leaf_init(nn.GroupNorm, "keep_layout", "keep_dtype")
 
 
-class _TakesKeepDtype(_KeepsDtype):
-    """For the layers whose stock form turns half input into float32 under autocast."""
+class InstanceNorm1d(_KeepsLayout, _InstanceNormModule, _KnownToOpacus, nn.InstanceNorm1d):
+    """`nn.InstanceNorm1d`, with `keep_layout` and the keyword arguments of `GroupNorm`'s call."""
 
-    def __init__(self, *args: Any, keep_dtype: bool = False, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if keep_dtype:
-            self.keep_dtype = True
+    if not TYPE_CHECKING:
+        __init__ = _leaf_init(nn.InstanceNorm1d, "keep_layout")
 
-    def extra_repr(self) -> str:
-        stock = super().extra_repr()
-        return ", ".join(filter(None, [stock, "keep_dtype=True"])) if self.keep_dtype else stock
+
+class InstanceNorm2d(_KeepsLayout, _InstanceNormModule, _KnownToOpacus, nn.InstanceNorm2d):
+    """`nn.InstanceNorm2d`, with `keep_layout` and the keyword arguments of `GroupNorm`'s call."""
+
+    if not TYPE_CHECKING:
+        __init__ = _leaf_init(nn.InstanceNorm2d, "keep_layout")
+
+
+class InstanceNorm3d(_KeepsLayout, _InstanceNormModule, _KnownToOpacus, nn.InstanceNorm3d):
+    """`nn.InstanceNorm3d`, with `keep_layout` and the keyword arguments of `GroupNorm`'s call."""
+
+    if not TYPE_CHECKING:
+        __init__ = _leaf_init(nn.InstanceNorm3d, "keep_layout")
 
 
 class CrossMapLRN2d(_KeepsLayout, nn.CrossMapLRN2d):

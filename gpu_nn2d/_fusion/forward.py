@@ -1,4 +1,4 @@
-"""The `forward` of every fusable layer: it runs the batch norm now, or defers it."""
+"""The `forward` of every fusable layer: it runs the norm now, or defers it."""
 
 import functools
 import sys
@@ -11,7 +11,7 @@ from .._backends.protocol import Backend
 from .._backends.tracing import eager_signature
 from .._marks import FUSED
 from .._norm_arguments import Epilogue
-from .._ops.norm.layers import NormLayer
+from .._ops.norm.layers import GroupedLayer, NormLayer
 from .._ops.staged_norm import Excite, run_stages
 from .._originals import has_foreign_forward
 from .._torch_private import saved_tensor_hooks
@@ -22,6 +22,8 @@ from .lookahead import decide
 from .obstacles import obstacle
 from .steps import Role
 from .waiting import WaitingNorm
+
+_BATCH_NORM_ONLY = Role.SQUEEZE_EXCITE, Role.SCALE, Role.MAX_POOL
 
 
 class Fusable(NormLayer):
@@ -48,10 +50,12 @@ def run_or_defer(layer: Fusable, x: Tensor) -> Any:
         return _run_alone(layer, x, reason)
 
     decision = decide(layer, sys._getframe(1))  # That frame is usually the layer's own `forward`.
+    if decision.steps and isinstance(layer, GroupedLayer):
+        decision = decision.before(_BATCH_NORM_ONLY, "only a batch norm can fuse that")
     if decision.steps and saved_tensor_hooks():
         decision = saved_tensors.within_checkpoint(layer, decision)
     if decision.steps:
-        # This raises now, from the batch norm's own line, whatever the norm would raise for its arguments.
+        # This raises now, from the norm's own line, whatever it would raise for its arguments.
         norm = layer._check_arguments(x, signature)
         if norm is not None and norm.prepared.can_defer:
             return Deferred(WaitingNorm(layer, norm, decision))
@@ -70,7 +74,7 @@ def _run_alone(layer: Fusable, x: Tensor, reason: str, missed: Role | None = Non
 
 
 def run_by_hand(
-    layer: Fusable, x: Tensor, epilogue: Epilogue[Tensor], excite: Excite | None, pool: Any
+    layer: Fusable, x: Tensor, epilogue: Epilogue[Tensor], excite: Excite | None = None, pool: Any = None
 ) -> Tensor:
     """Run the layer with the keyword arguments that its caller gave."""
     backend: Backend | None = None

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .._backends.tracing import is_eager
-from .._keep_dtype import KeepsDtype
+from .._keep_options import KeepsDtype
 from .._norm_arguments import Affine, Epilogue, Running
+from .._ops.norm.checked import CheckedNorm
 from .._ops.norm.checks import EVAL_ALLOWS_ZERO_EPS
-from .._ops.norm.forward import CheckedNorm
 from .._ops.norm.frozen import check_frozen
 from .._schedule import Signature, signature_of
 from . import saved_tensors

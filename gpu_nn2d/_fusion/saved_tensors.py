@@ -36,7 +36,9 @@ from .._backends.checkpointing import current_pass
 from .._norm_arguments import Affine, Epilogue, Running
 from .._ops.autograd import direct_apply
 from .._ops.norm.autograd import gradients, running_fields
-from .._ops.norm.forward import CheckedNorm, apply_unfused, check, run_checked
+from .._ops.norm.batch import check
+from .._ops.norm.checked import CheckedNorm
+from .._ops.norm.forward import apply_unfused, run_checked
 from .._ops.norm.peers import Peers
 from .._ops.norm.schedules import PreparedCall
 from .._ops.staged_norm import StagedNorm
@@ -106,7 +108,7 @@ def run_like_stock(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> Tensor:
     nothing is saved, or the backend is torch        fused as it is
     only a later op needs a gradient                 the norm alone, and then separate ops
     no activation                                    fused
-    in a checkpoint, if it can save as stock does    fused, through `CheckpointedBatchNormFunction`
+    in a checkpoint, if it can save as stock does    fused, through `CheckpointedNormFunction`
     in a checkpoint otherwise                        fused up to the activation, and then separate ops
     any other call                                   fused, with copies of what stock would not save
     """
@@ -122,15 +124,14 @@ def run_like_stock(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> Tensor:
         return run_checked(with_copies(norm, recomputes=False), epilogue)
 
     is_last = epilogue.ends_in_activation
-    ends_in_relu = is_last and activation == "relu"
-    saves_residual = is_last and residual is not None and not ends_in_relu
-    recomputes = not (ends_in_relu and norm.prepared.is_frozen)
+    reads_passed = activation == "relu" and norm.can_save_passed(epilogue)
+    saves_residual = is_last and residual is not None and not reads_passed
+    recomputes = not (reads_passed and norm.prepared.is_frozen)
     if saved_tensor_hooks() and current_pass():  # case 2 above
         # To recompute the activation, the kernels need x, and the residual if that comes before it. The
         # tensors that may be saved (see above) never include the residual. They include x only if our norm
         # saves it even when it has no epilogue. In the other cases the activation has to run on its own.
-        always_saves_x = norm.training or _trains(norm.affine.weight) or _trains(norm.affine.bias)
-        if ends_in_relu or (always_saves_x and not saves_residual and epilogue.slopes is None):
+        if reads_passed or (norm.always_saves_input and not saves_residual and epilogue.slopes is None):
             return run_checked(with_copies(norm, recomputes), epilogue, _apply_checkpointed)
         if not is_last:
             return apply_unfused(run_like_stock(norm, Epilogue()), epilogue)
@@ -155,8 +156,8 @@ def excite_like_stock(norm: CheckedNorm, staged: StagedNorm, gate: Tensor, rest:
     return staged.excite(gate, rest)
 
 
-class CheckpointedBatchNormFunction(torch.autograd.Function):
-    """`BatchNormFunction` with an activation, which saves what a norm and a separate activation would."""
+class CheckpointedNormFunction(torch.autograd.Function):
+    """`NormFunction` with an activation, which saves what a norm and a separate activation would."""
 
     @staticmethod
     def forward(
@@ -186,4 +187,4 @@ class CheckpointedBatchNormFunction(torch.autograd.Function):
         return gradients(ctx, grad_output, (x, None, passed, stats, weight, ctx.bias, None, scale))
 
 
-_apply_checkpointed = direct_apply(CheckpointedBatchNormFunction)
+_apply_checkpointed = direct_apply(CheckpointedNormFunction)

@@ -45,3 +45,10 @@ class Decision(NamedTuple):
     awaits_shortcut: bool = False
     reason: str = ""  # why there are no more steps
     blocked: Role | None = None  # the next step, if it could be fused but for a hook or the like
+
+    def before(self, roles: Steps, reason: str) -> "Decision":
+        """Return this decision, cut short at its first step of one of these kinds."""
+        for index, role in enumerate(self.steps):
+            if role in roles:
+                return Decision(self.steps[:index], reason=reason, blocked=role)
+        return self

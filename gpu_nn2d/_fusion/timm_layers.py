@@ -1,15 +1,17 @@
-"""timm's batch norms, made fusable. Pickled models hold this module's name and its classes'."""
+"""timm's norms, made fusable. Pickled models hold this module's name and its classes'."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-from timm.layers import norm_act
+from timm.layers import norm, norm_act
 from torch import Tensor, nn
 
 from .._backends.tracing import is_eager
-from .._ops.norm.layers import BatchNormLayer, SyncBatchNormLayer
+from .._keep_options import KeepsLayout, TakesKeepDtype
+from .._ops.norm.group import GroupArguments
+from .._ops.norm.layers import BatchNormLayer, GroupNormLayer, SyncBatchNormLayer
 from .adapters import stock_forward
-from .events import report_stock
+from .events import TRACED, report_stock
 from .forward import Fusable, run_or_defer
 from .frozen import Frozen, is_batch_norm_call
 
@@ -64,3 +66,58 @@ class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):
             if is_batch_norm_call(self, x):
                 return self.act(self.drop(_norm(self, x)))
         return self._in_kept_dtype(self._stock_forward(x), x)
+
+
+class _GroupNorm(KeepsLayout, TakesKeepDtype, Fusable, GroupNormLayer):
+    """Under autocast, a layer built with timm's `fast_norm` option runs in half, as with `keep_dtype`."""
+
+    def _group_arguments(self) -> GroupArguments:
+        arguments = GroupNormLayer._group_arguments(self)
+        arguments.keep_dtype = self.keep_dtype or bool(self._fast_norm)
+        return arguments
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if not isinstance(self, Fusable):  # called by a wrapper, after `revert`
+                return type(self).forward(self, x)
+            if _is_group_norm_call(self, x):
+                return run_or_defer(self, x)
+        return self._in_kept_dtype(self._stock_forward(x), x)
+
+
+class _GroupNormAct(_GroupNorm):
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if not isinstance(self, Fusable):  # called by a wrapper, after `revert`
+                return type(self).forward(self, x)
+            if _is_group_norm_call(self, x):
+                return self.act(self.drop(_norm(self, x)))
+        return self._in_kept_dtype(self._stock_forward(x), x)
+
+
+def _is_group_norm_call(layer: Any, x: Tensor) -> bool:
+    """Whether our group norm gives what timm's code would."""
+    if not is_eager(x):
+        report_stock(layer, x, TRACED)
+        return False
+    device = x.device.type
+    if layer._fast_norm and torch.is_autocast_enabled(device) and x.dtype != torch.get_autocast_dtype(device):
+        report_stock(layer, x, "timm's fast_norm casts this input to half")
+        return False
+    return True
+
+
+class GroupNorm(_GroupNorm, norm.GroupNorm):
+    _stock_forward = stock_forward(norm.GroupNorm)
+
+
+class GroupNorm1(_GroupNorm, norm.GroupNorm1):
+    _stock_forward = stock_forward(norm.GroupNorm1)
+
+
+class GroupNormAct(_GroupNormAct, norm_act.GroupNormAct):
+    _stock_forward = stock_forward(norm_act.GroupNormAct)
+
+
+class GroupNorm1Act(_GroupNormAct, norm_act.GroupNorm1Act):
+    _stock_forward = stock_forward(norm_act.GroupNorm1Act)

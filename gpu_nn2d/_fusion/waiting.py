@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from .._activation import Activation
 from .._backends.tracing import is_ordinary
 from .._norm_arguments import Epilogue, PoolWindow
-from .._ops.layout import is_ordered, norm_layout
+from .._ops.layout import is_ordered
+from .._ops.norm.checked import CheckedNorm
 from .._ops.norm.checks import is_image_scale, is_like
-from .._ops.norm.forward import CheckedNorm, kernels_take_slopes
+from .._ops.norm.forward import kernels_take_slopes
 from .._ops.staged_norm import StagedNorm, has_stage_kernels, is_plain_relu, split_at_gate
 from .._torch_private import saved_tensor_hooks
 from . import saved_tensors
@@ -62,7 +63,7 @@ class WaitingNorm:
         if self.expects is not Role.ADD or not is_like(residual, (x.shape,), self.norm.prepared.dtype, x):
             return False
         # A sum takes the layout of its left operand.
-        if is_left_operand and not is_ordered(residual, norm_layout(x)):
+        if is_left_operand and not is_ordered(residual, self.norm.prepared.layout):
             return False
         self._epilogue.residual = residual
         return self._advance()

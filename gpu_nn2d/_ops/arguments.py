@@ -28,17 +28,15 @@ def plain_integer(value: Any) -> Any:
     return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
+def is_autocast(x: Tensor, eager: bool = True) -> bool:
+    """Whether autocast is on for x's device. Kernels on the CPU stand in for a GPU, and obey CUDA's too."""
+    if x.is_cuda:
+        return torch.is_autocast_enabled("cuda")
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return True
+    return eager and torch.is_autocast_enabled("cuda") and backend_for(x, setting.name).kernels is not None
+
+
 def autocast_dtype(x: Tensor, eager: bool = True) -> torch.dtype:
     """Return the output dtype of an op that CUDA's autocast runs in float32."""
-    dtype = x.dtype
-    if dtype not in HALF_DTYPES:
-        return dtype
-    if x.is_cuda:
-        enabled = torch.is_autocast_enabled("cuda")
-    else:
-        enabled = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-        if not enabled and eager and torch.is_autocast_enabled("cuda"):
-            enabled = (
-                backend_for(x, setting.name).kernels is not None
-            )  # Kernels on the CPU stand in for a GPU.
-    return torch.float32 if enabled else dtype
+    return torch.float32 if x.dtype in HALF_DTYPES and is_autocast(x, eager) else x.dtype

@@ -38,10 +38,17 @@ def layout_of_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch
 _cached_layout_of = functools.lru_cache(maxsize=1024)(layout_of_strides)
 
 
-def norm_layout(x: Tensor) -> torch.memory_format:
-    """Return the layout of a batch norm's output. In 3D, CHANNELS_LAST means a transposed `[N, L, C]`.
+def channels_layout(x: Tensor) -> torch.memory_format:
+    """`layout_of`, for `[N, C, ...]`. In 3D, CHANNELS_LAST means a transposed `[N, L, C]`."""
+    if x.dim() == 3 and x.stride(1) == 1 and x.shape[1] > 1 and x.shape[2] > 1 and x.stride(2) >= x.shape[1]:
+        return CHANNELS_LAST
+    return layout_of(x)
 
-    Stock keeps those strides in bfloat16, for which it never uses cuDNN. cuDNN's result is contiguous.
+
+def norm_layout(x: Tensor) -> torch.memory_format:
+    """Return the layout of a batch norm's output.
+
+    Stock keeps a 3D input's strides in bfloat16, for which it never uses cuDNN. cuDNN's result is contiguous.
     """
     if x.dim() == 3 and x.dtype is torch.bfloat16 and not x.is_contiguous() and is_ordered(x, CHANNELS_LAST):
         return CHANNELS_LAST
@@ -76,6 +83,6 @@ def to_layout(y: Tensor, layout: torch.memory_format) -> Tensor:
         return y
     if not torch.compiler.is_compiling() and is_legacy_batched_tensor(y):
         return y
-    if layout == CHANNELS_LAST and y.dim() == 3:  # See `norm_layout`.
+    if layout == CHANNELS_LAST and y.dim() == 3:  # See `channels_layout`.
         return y.transpose(1, 2).contiguous().transpose(1, 2)
     return y.contiguous(memory_format=layout)

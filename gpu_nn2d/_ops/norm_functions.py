@@ -1,4 +1,4 @@
-"""The public functions of batch norm."""
+"""The public functions of the norms."""
 
 import functools
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from .. import _activation
 from .._norm_arguments import Affine, Epilogue, Running
 from .arguments import check_tensor
-from .norm.forward import check, run
+from .norm import group
+from .norm.batch import check, run
 from .norm.frozen import check_frozen, run_frozen
 from .staged_norm import Excite, run_stages
 
@@ -89,6 +90,56 @@ def frozen_batch_norm(
     normalize = functools.partial(run_frozen, input, affine, running, eps=eps, keep_dtype=keep_dtype)
     check_norm = functools.partial(check_frozen, input, **norm)
     return run_stages(normalize, check_norm, input, epilogue, excite, pool).output
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    activation_first: bool = False,
+    keep_layout: bool = False,
+    keep_dtype: bool = False,
+) -> Tensor:
+    """Return `activation(F.group_norm(...) + residual)`, computed without the intermediate tensors.
+
+    `activation` and `activation_first` are as for `batch_norm`. The result has the layout that stock's has,
+    which on CUDA is NCHW, unless `keep_layout` asks for the input's. Under CUDA's autocast it is float32, as
+    stock's is, unless `keep_dtype` asks for the input's dtype.
+    """
+    if num_groups is None:
+        raise TypeError("num_groups must be an int, not None")
+    arguments = group.GroupArguments(
+        num_groups, Affine(weight, bias), Running(), True, eps, keep_layout, keep_dtype
+    )
+    return group.run(input, arguments, epilogue_of(residual, activation, None, activation_first))
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | nn.Module | None = None,
+    activation_first: bool = False,
+    keep_layout: bool = False,
+) -> Tensor:
+    """`F.instance_norm`, with the keyword arguments of `group_norm`. The result has the input's dtype."""
+    if momentum is None:
+        raise TypeError("momentum must be a number, not None")
+    running = Running(running_mean, running_var, None, momentum)
+    arguments = group.GroupArguments(None, Affine(weight, bias), running, use_input_stats, eps, keep_layout)
+    return group.run(input, arguments, epilogue_of(residual, activation, None, activation_first))
 
 
 def epilogue_of(

@@ -19,8 +19,9 @@ from .._schedule import Signature
 from . import squeeze_excite
 from .arguments import check_tensor
 from .max_pool import relu_max_pool
+from .norm.checked import CheckedNorm
 from .norm.checks import check_epilogue, is_like
-from .norm.forward import CheckedNorm, apply_unfused, kernels_take, run_checked
+from .norm.forward import apply_unfused, kernels_take, run_checked
 from .pool import adaptive_avg_pool2d
 
 # Takes the mean of each plane, as `[N, C, 1, 1]`, and returns the gate by which to multiply that plane.

@@ -11,6 +11,7 @@ from ._batch_norm import (
     prelu_weight_backward,
 )
 from ._cross_entropy import cross_entropy, cross_entropy_backward
+from ._group_norm import group_norm, group_norm_backward, instance_norm, instance_norm_backward
 from ._lrn import (
     cross_map_lrn2d,
     cross_map_lrn2d_backward,
@@ -41,6 +42,10 @@ __all__ = [
     "cross_entropy_backward",
     "cross_map_lrn2d",
     "cross_map_lrn2d_backward",
+    "group_norm",
+    "group_norm_backward",
+    "instance_norm",
+    "instance_norm_backward",
     "local_response_norm",
     "local_response_norm_backward",
     "max_pool2d",

@@ -12,7 +12,7 @@ import gpu_nn2d
 from gpu_nn2d._fusion import forward as fused_forward
 from gpu_nn2d._fusion import lookahead
 from gpu_nn2d._fusion.lookahead import callees
-from gpu_nn2d._ops.norm import forward as batch_norm
+from gpu_nn2d._ops.norm import batch as batch_norm
 from tests.fusion.blocks import block
 from tests.fusion.models import CHANNELS, Residual, assert_same_step, batch, frozen, fusions, twins
 from tests.support import torchscript

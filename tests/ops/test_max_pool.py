@@ -18,7 +18,7 @@ from gpu_nn2d import reference
 from gpu_nn2d._norm_arguments import Affine, PoolWindow, Running
 from gpu_nn2d._ops.max_pool import relu_max_pool
 from gpu_nn2d._ops.max_pool.window import pooled_shape, unpool
-from gpu_nn2d._ops.norm import forward, sync
+from gpu_nn2d._ops.norm import batch, sync
 from gpu_nn2d._ops.norm.peers import Peers
 from gpu_nn2d._schedule import signature_of
 from tests.support import targets
@@ -256,7 +256,7 @@ def test_declines_before_anything_has_run(target):
     """Only Triton has the kernels, and it leaves the error for too small an input to stock's pool."""
     x = random((2, 3, 2 if target.name == "triton" else 5, 5), device=target.device)
     running = Running(x.new_zeros(3), x.new_ones(3), momentum=MOMENTUM)
-    norm = forward.check(x, signature_of(x), Affine(), running, True, EPS)
+    norm = batch.check(x, signature_of(x), Affine(), running, True, EPS)
     assert relu_max_pool(norm, PoolWindow(3, 0, False)) is None
     assert not (target.calls or target.launches or running.mean.any())
 

@@ -8,7 +8,7 @@ import torch
 from gpu_nn2d import reference
 from gpu_nn2d._backends.tracing import eager_signature
 from gpu_nn2d._norm_arguments import Affine, Epilogue, Running
-from gpu_nn2d._ops.norm.forward import check
+from gpu_nn2d._ops.norm.batch import check
 from gpu_nn2d._ops.squeeze_excite import excite, squeeze
 from tests.support.checks import _KINKS, SLOPE, _case_id
 from tests.support.tensors import array, assert_fresh, assert_matches, memory_format, random

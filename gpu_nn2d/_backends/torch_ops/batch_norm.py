@@ -143,7 +143,7 @@ def other_axes(x: Tensor) -> tuple[int, ...]:
     return 0, *range(2, x.dim())
 
 
-def _epilogue_backward(
+def epilogue_backward(
     grad_output: Tensor,
     xhat: Tensor | None,
     passed: Tensor | None,
@@ -205,7 +205,7 @@ def backward(
             centred = centred - averages(centred.sum(axes))
             invstd = torch.rsqrt(averages(centred.square().sum(axes)) + eps)
         xhat = centred * invstd
-    grads = _epilogue_backward(grad_output, xhat, saved.passed, affine, epilogue)
+    grads = epilogue_backward(grad_output, xhat, saved.passed, affine, epilogue)
     grad = grads.input
     assert grad is not None
     grads.bias = grad.sum(axes)

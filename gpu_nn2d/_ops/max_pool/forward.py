@@ -6,7 +6,8 @@ from torch import Tensor
 from ..._backends.log import record
 from ..._norm_arguments import PoolWindow
 from ..norm.autograd import running_fields
-from ..norm.forward import CheckedNorm, remember
+from ..norm.checked import CheckedNorm
+from ..norm.forward import remember
 from .autograd import apply_relu_max_pool
 from .schedules import prepare_pool
 from .window import pooled_shape

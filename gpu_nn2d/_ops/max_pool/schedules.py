@@ -10,7 +10,7 @@ from ..._norm_arguments import Affine, Gradients, PoolWindow
 from ..._schedule import Buffer, Schedule, Shape, Signature, accumulator, signature_of
 from ..buffers import as_image, as_saved, dense
 from ..layout import layout_of
-from ..norm.forward import CheckedNorm
+from ..norm.checked import CheckedNorm
 from ..norm.inputs import statistics_inputs, vector_inputs
 from ..norm.peers import Peers
 from ..runner import Runner, runner

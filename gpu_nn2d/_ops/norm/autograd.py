@@ -1,12 +1,14 @@
-"""Batch norm's prepared calls under autograd."""
+"""A norm's prepared calls under autograd."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._backends.torch_ops import batch_norm as torch_ops
-from ..._norm_arguments import Affine, Epilogue, Running, Saved
+from ..._backends.torch_ops import batch_norm, group_norm
+from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._schedule import dense_strides
 from ..autograd import backward_runner, direct_apply
 from ..layout import to_layout
@@ -20,7 +22,7 @@ def running_fields(running: Running[Tensor]) -> tuple[Any, ...]:
     return running.mean, running.var, running.counter, None if momentum is None else float(momentum)
 
 
-class BatchNormFunction(torch.autograd.Function):
+class NormFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -44,16 +46,17 @@ class BatchNormFunction(torch.autograd.Function):
         return gradients(ctx, grad_output, ctx.saved_tensors)
 
 
-apply_batch_norm = direct_apply(BatchNormFunction)
+apply_norm = direct_apply(NormFunction)
 
 
 def gradients(ctx: Any, grad_output: Tensor, saved: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
-    """Return a gradient, or None, for each argument of `BatchNormFunction.forward`.
+    """Return a gradient, or None, for each argument of `NormFunction.forward`.
 
     `saved` holds the tensors that `PreparedCall` lists.
     """
     context = ctx.context
-    run = backward_runner("batch_norm_backward", plan_backward, context, grad_output, saved)
+    op = "batch_norm_backward" if context.groups is None else "group_norm_backward"
+    run = backward_runner(op, plan_backward, context, grad_output, saved)
     if run is None:
         return *_torch_backward(context, grad_output, saved, ctx.peers), None, None, None, None
     return *run(grad_output, *saved, ctx.peers), None, None, None, None
@@ -63,14 +66,16 @@ def _torch_backward(
     context: Context, grad_output: Tensor, saved: tuple[Any, ...], peers: Peers | None
 ) -> list[Tensor | None]:
     x, residual, passed, stats, weight, bias, slopes, scale = saved
-    grads = torch_ops.backward(
+    backward: Callable[..., Gradients[Tensor]] = group_norm.backward
+    if context.groups is None:
+        backward = functools.partial(batch_norm.backward, total=peers.total if peers else None)
+    grads = backward(
         grad_output,
         Saved(stats, x, None if passed is None else unpack_passed(passed, grad_output.shape, context.layout)),
         Affine(weight, bias),
         Epilogue(residual, context.activation, context.slope, slopes, scale, context.activation_first),
         training=context.training,
         eps=context.eps,
-        total=peers.total if peers else None,
     )
     assert grads.input is not None
     in_order = to_layout(grads.input, context.layout), grads.residual, grads.weight, grads.bias, grads.slopes

@@ -1,4 +1,4 @@
-"""Checks batch norm's arguments before anything is launched or updated."""
+"""Checks a norm's arguments before anything is launched or updated."""
 
 import math
 import numbers
@@ -29,11 +29,15 @@ def check_arguments(
     return check_per_channel(x, affine, running, training)
 
 
-def check_scalars(training: bool, momentum: float | None, eps: float) -> None:
+def check_types(momentum: float | None, eps: float) -> None:
     if not isinstance(eps, (float, numbers.Real, Tensor)):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if momentum is not None and not isinstance(momentum, (float, numbers.Real, Tensor)):
         raise TypeError(f"momentum must be a number, not {type(momentum).__name__}")
+
+
+def check_scalars(training: bool, momentum: float | None, eps: float) -> None:
+    check_types(momentum, eps)
     if eps <= 0:
         if training or not EVAL_ALLOWS_ZERO_EPS:
             raise ValueError(f"batch_norm eps must be positive, but got {eps}")

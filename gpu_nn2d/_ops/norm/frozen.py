@@ -13,7 +13,9 @@ from ..._backends.tracing import eager_signature
 from ..._norm_arguments import Affine, Epilogue, Running
 from ..._schedule import Signature, signature_of
 from ..arguments import check_tensor
-from .forward import CheckedNorm, apply_unfused, check, run_checked
+from .batch import check
+from .checked import CheckedNorm
+from .forward import apply_unfused, run_checked
 
 
 def run_frozen(
@@ -41,7 +43,7 @@ def check_frozen(
     eps: float,
     keep_dtype: bool,
 ) -> CheckedNorm:
-    """`forward.check`, for a frozen layer."""
+    """`batch.check`, for a frozen layer."""
     dtype = _result_dtype(x, running, keep_dtype)
     if dtype is not x.dtype and not _kernels_widen(x, affine, dtype):
         x = x.to(dtype)

@@ -1,6 +1,7 @@
-"""The base classes of batch norm modules. They turn a module's state into the arguments of the op."""
+"""The base classes of the norm modules. They turn a module's state into the arguments of the op."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,16 +10,19 @@ from torch import Tensor, nn
 from ..._backends.torch_ops.batch_norm import Arguments
 from ..._norm_arguments import Affine, Epilogue, Running
 from ..._schedule import Signature
-from . import sync
-from .forward import CheckedNorm, check, run
+from . import group, sync
+from .batch import check, run
+from .checked import CheckedNorm
+from .forward import apply_unfused
 from .peers import Peers, peers_of
 
 _BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
+_NO_RUNNING: Running[Tensor] = Running()
 
 
 class NormLayer(nn.Module):
     def _normalize(self, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
-        """Return the batch norm of `input`, with `epilogue` applied."""
+        """Return the norm of `input`, with `epilogue` applied."""
         raise NotImplementedError
 
     def _check_arguments(self, input: Tensor, signature: Signature) -> CheckedNorm | None:
@@ -93,6 +97,66 @@ class SyncBatchNormLayer(BatchNormLayer):
         mean, var, counter, weight, bias, _, momentum, eps = self._arguments()
         running = Running(mean, var, counter, momentum)
         return sync.check(input, signature, Affine(weight, bias), running, eps, peers)
+
+
+class GroupedLayer(NormLayer):
+    """A norm that takes each image's statistics apart."""
+
+    def _group_arguments(self) -> group.GroupArguments:
+        raise NotImplementedError
+
+    def _normalize(self, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
+        return group.run(input, self._group_arguments(), epilogue)
+
+    def _check_arguments(self, input: Tensor, signature: Signature) -> CheckedNorm | None:
+        return group.check(input, signature, self._group_arguments())
+
+
+class GroupNormLayer(GroupedLayer):
+    """For subclasses of torch's GroupNorm."""
+
+    def _group_arguments(self: Any) -> group.GroupArguments:
+        return group.GroupArguments(
+            self.num_groups, _affine(self), _NO_RUNNING, True, self.eps, self.keep_layout, self.keep_dtype
+        )
+
+
+class InstanceNormLayer(GroupedLayer):
+    """For subclasses of torch's instance norms, which also take one image with no batch dimension."""
+
+    def _group_arguments(self: Any) -> group.GroupArguments:
+        buffers = self._buffers
+        if "running_mean" in buffers and "running_var" in buffers:
+            running = Running(buffers["running_mean"], buffers["running_var"], None, self.momentum or 0.0)
+        else:
+            running = Running(self.running_mean, self.running_var, None, self.momentum or 0.0)
+        uses_input_statistics = self.training or not self.track_running_stats
+        return group.GroupArguments(
+            None, _affine(self), running, uses_input_statistics, self.eps, self.keep_layout
+        )
+
+    def _normalize(self: Any, input: Tensor, epilogue: Epilogue[Tensor]) -> Tensor:
+        if input.dim() != self._get_no_batch_dim():
+            return group.run(input, self._group_arguments(), epilogue)
+        residual = epilogue.residual
+        if isinstance(residual, Tensor) and residual.dim() > input.dim():  # The sum is no single image.
+            return apply_unfused(self._normalize(input, Epilogue()), epilogue)
+        if isinstance(residual, Tensor):
+            epilogue = replace(epilogue, residual=residual.unsqueeze(0))
+        return group.run(input.unsqueeze(0), self._group_arguments(), epilogue).squeeze(0)
+
+    def _check_arguments(self: Any, input: Tensor, signature: Signature) -> CheckedNorm | None:
+        if input.dim() == self._get_no_batch_dim():
+            return None
+        return group.check(input, signature, self._group_arguments())
+
+
+def _affine(layer: Any) -> Affine[Tensor]:
+    """As `_buffers_and_parameters`."""
+    parameters = layer._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return Affine(parameters["weight"], parameters["bias"])
+    return Affine(layer.weight, layer.bias)
 
 
 def _buffers_and_parameters(layer: Any) -> tuple[Any, ...]:

@@ -1,17 +1,18 @@
-"""Plans batch norm's two passes: what each is given, allocates and returns. The backend adds the launches."""
+"""Plans a norm's two passes: what each is given, allocates and returns. The backend adds the launches."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._backends.protocol import Backend, Kernels
-from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
+from ..._norm_arguments import Affine, Epilogue, Gradients, Saved
 from ..._schedule import Buffer, Schedule, Shape, Signature, accumulator, signature_of
 from ..buffers import as_image, as_saved, dense
-from ..layout import norm_layout
 from ..runner import Runner, runner
+from .checked import CheckedNorm
 from .inputs import saved_vector, statistics_inputs, vector_inputs
 from .peers import Peers
 
@@ -30,7 +31,8 @@ class Context(NamedTuple):
     """What backward needs to know of the forward pass."""
 
     backend: Backend
-    layout: torch.memory_format
+    groups: int | None  # None for a batch norm
+    layout: torch.memory_format  # of the input
     input_dtype: torch.dtype
     parameter_dtype: torch.dtype
     wanted: Wanted
@@ -56,32 +58,25 @@ class PreparedCall(NamedTuple):
     forward: Runner
 
 
-def context_of(
-    backend: Backend,
-    x: Tensor,
-    affine: Affine[Tensor],
-    epilogue: Epilogue[Tensor],
-    *,
-    training: bool,
-    eps: float,
-    synchronized: bool,
-) -> Context:
+def context_of(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> Context:
+    x, affine, prepared = norm.x, norm.affine, norm.prepared
     tensors = x, epilogue.residual, affine.weight, affine.bias, epilogue.slopes
     parameter = next((tensor for tensor in tensors[2:] if tensor is not None), x)
     return Context(
-        backend=backend,
-        layout=norm_layout(x),
+        backend=prepared.backend,
+        groups=prepared.groups,
+        layout=prepared.input_layout,
         input_dtype=x.dtype,
         parameter_dtype=parameter.dtype,
         wanted=Wanted(
             *(tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors)
         ),
-        training=training,
-        eps=eps,
+        training=bool(norm.training),
+        eps=float(norm.eps),
         activation=epilogue.activation,
         slope=epilogue.slope,
         activation_first=epilogue.activation is not None and not epilogue.ends_in_activation,
-        synchronized=synchronized,
+        synchronized=norm.peers is not None,
     )
 
 
@@ -110,41 +105,44 @@ def _epilogue_buffers(
     )
 
 
-def prepare_call(
-    backend: Backend,
-    x: Tensor,
-    affine: Affine[Tensor],
-    running: Running[Tensor],
-    epilogue: Epilogue[Tensor],
-    *,
-    dtype: torch.dtype,
-    training: bool,
-    eps: float,
-    processes: int = 1,
-) -> PreparedCall:
-    """Plan the forward pass of checked arguments. `dtype` is the result's."""
-    kernels, schedule = backend.kernels, Schedule(x.device)
+def _stats_shape(context: Context, shape: Shape) -> Shape:
+    """See the `Kernels` protocol."""
+    images, channels = shape[:2]
+    return (3, channels) if context.groups is None else (2, images, context.groups)
+
+
+def prepare_call(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> PreparedCall:
+    """Plan the forward pass."""
+    x, affine, context = norm.x, norm.affine, context_of(norm, epilogue)
+    kernels, schedule = context.backend.kernels, Schedule(x.device)
     assert kernels is not None
-    context = context_of(backend, x, affine, epilogue, training=training, eps=eps, synchronized=processes > 1)
     source = schedule.input(signature_of(x))
     residual = schedule.optional_input(None if epilogue.residual is None else signature_of(epilogue.residual))
     vectors = affine.weight, affine.bias, epilogue.slopes, epilogue.image_scale
     weight, bias, slopes, scale = vector_inputs(schedule, *vectors)
-    running_buffers, all_gather = statistics_inputs(schedule, running, processes)
+    running_buffers, all_gather = statistics_inputs(schedule, norm.running, norm.processes)
 
     # Backward needs the activation's derivative, and usually recomputes it from x and the residual. A final
     # ReLU can instead save where it let its input through. That pays only where it spares saving a whole
     # tensor: the residual, or the input of a frozen layer, whose backward sums nothing over x.
     differentiable = any(context.wanted)
-    sums_x = training or context.wanted.weight or context.wanted.bias
-    ends_in_relu = epilogue.activation == "relu" and not context.activation_first
-    saves_passed = differentiable and ends_in_relu and (residual is not None or not sums_x)
+    sums_x = norm.always_saves_input
+    saves_passed = differentiable and norm.can_save_passed(epilogue) and (residual is not None or not sums_x)
     recomputed = epilogue.activation is not None and not saves_passed
 
     image = dense(schedule, source, context.layout)
-    y = schedule.empty_like(image, dtype)
-    stats = schedule.empty((3, x.shape[1]), accumulator(x.dtype)) if training or differentiable else None
-    mask = kernels.batch_norm_forward(
+    if norm.prepared.layout is context.layout:
+        y = schedule.empty_like(image, norm.dtype)
+    else:
+        y = schedule.empty(x.shape, norm.dtype, norm.prepared.layout)
+    if context.groups is None:
+        needs_stats = differentiable or context.training  # Its launches hand them on in this buffer.
+        forward = functools.partial(kernels.batch_norm_forward, all_gather=all_gather)
+    else:
+        needs_stats = differentiable
+        forward = functools.partial(kernels.group_norm_forward, groups=context.groups)
+    stats = schedule.empty(_stats_shape(context, x.shape), accumulator(x.dtype)) if needs_stats else None
+    mask = forward(
         schedule,
         as_image(schedule, image),
         as_image(schedule, y),
@@ -152,10 +150,9 @@ def prepare_call(
         running_buffers,
         _epilogue_buffers(schedule, context, x.shape, residual=residual, slopes=slopes, scale=scale),
         stats=stats,
-        training=training,
-        eps=eps,
+        training=context.training,
+        eps=context.eps,
         want_mask=saves_passed,
-        all_gather=all_gather,
     )
     if not differentiable:
         schedule.results = (y,)
@@ -201,7 +198,9 @@ def plan_backward(
         passed = image(passed, grad.dtype)
     elif passed is not None:
         passed = dense(schedule, as_saved(schedule, passed, passed.shape, torch.uint8))
-    stats = dense(schedule, as_saved(schedule, stats, (3, channels), accumulator(grad.dtype)))
+    stats = dense(
+        schedule, as_saved(schedule, stats, _stats_shape(context, grad.shape), accumulator(grad.dtype))
+    )
     epilogue = _epilogue_buffers(
         schedule,
         context,
@@ -224,7 +223,13 @@ def plan_backward(
         grads.slopes = schedule.empty((channels,), context.parameter_dtype)
 
     if grads != Gradients() or context.synchronized:
-        kernels.batch_norm_backward(
+        backward: Callable[..., None] = kernels.batch_norm_backward
+        if context.groups is not None:
+            backward = kernels.group_norm_backward
+        elif context.synchronized:
+            all_reduce = functools.partial(schedule.call, Peers.all_reduce, peers)
+            backward = functools.partial(backward, all_reduce=all_reduce)
+        backward(
             schedule,
             as_image(schedule, grad),
             grads,
@@ -232,9 +237,6 @@ def plan_backward(
             Affine(weight and parameter(weight), bias and parameter(bias)),
             epilogue,
             training=context.training,
-            all_reduce=functools.partial(schedule.call, Peers.all_reduce, peers)
-            if context.synchronized
-            else None,
         )
     # With no activation after the add, the residual's gradient is the output's.
     grad_residual = (grads.residual or grad) if wanted.residual else None

@@ -15,20 +15,14 @@ from ..._backends.torch_ops import sync_batch_norm as torch_ops
 from ..._backends.tracing import eager_signature
 from ..._norm_arguments import Affine, Epilogue, Running
 from ..._schedule import Signature
-from ..layout import to_layout
-from .autograd import BatchNormFunction
+from ..layout import norm_layout, to_layout
+from .autograd import NormFunction
+from .batch import norm_key
+from .checked import CheckedNorm, PreparedNorm, prepared_norms
 from .checks import check_epilogue, check_per_channel, check_scalars
-from .forward import (
-    CheckedNorm,
-    PreparedNorm,
-    apply_unfused,
-    norm_key,
-    prepare_kernels,
-    prepared_norms,
-    run_checked,
-)
+from .forward import apply_unfused, run_checked
 from .peers import Peers
-from .schedules import Context, PreparedCall, context_of
+from .schedules import Context, PreparedCall, context_of, prepare_call
 
 
 def run(
@@ -40,14 +34,12 @@ def run(
     eps: float,
     peers: Peers,
 ) -> Tensor:
-    """`forward.run` in training, for input of two or more dimensions."""
+    """`batch.run` in training, for input of two or more dimensions."""
     signature = eager_signature(x)
     norm = check(x, signature, affine, running, eps, peers)
     if norm is not None:
         # A traced call needs the Python wrappers that the default `apply` goes without.
-        return (
-            run_checked(norm, epilogue) if signature else run_checked(norm, epilogue, BatchNormFunction.apply)
-        )
+        return run_checked(norm, epilogue) if signature else run_checked(norm, epilogue, NormFunction.apply)
 
     check_epilogue(x, epilogue)
     return apply_unfused(_join_without_data(x, affine, running, epilogue, eps, peers), epilogue)
@@ -61,7 +53,7 @@ def check(
     eps: float,
     peers: Peers,
 ) -> CheckedNorm | None:
-    """`forward.check`. It returns None for an empty input, which only `run` takes."""
+    """`batch.check`. It returns None for an empty input, which only `run` takes."""
     key = signature and norm_key(x, signature, affine, running, training=True, eps=eps, processes=peers.size)
     prepared = prepared_norms.get(key)
     if prepared is None:
@@ -74,24 +66,21 @@ def check(
         if key is None:
             reason = "the input is a tensor subclass, or the call is traced"
         backend = Backend("torch", None, reason) if reason else resolve(setting.name, x.device)
-        if backend.kernels is None:
-            prepared = PreparedNorm(backend, can_defer=not reason, prepare=_prepare_torch_ops, dtype=x.dtype)
-        else:
-            prepared = PreparedNorm(backend, can_defer=True, prepare=prepare_kernels, dtype=x.dtype)
+        prepared = PreparedNorm(
+            backend,
+            can_defer=not reason,
+            dtype=x.dtype,
+            layout=norm_layout(x),
+            input_layout=norm_layout(x),
+            prepare=_prepare_torch_ops if backend.kernels is None else prepare_call,
+        )
+        if backend.kernels is not None:
             prepared_norms.add(key, prepared)
     return CheckedNorm(prepared, x, affine, running, training=True, eps=eps, peers=peers)
 
 
 def _prepare_torch_ops(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> PreparedCall:
-    context = context_of(
-        norm.prepared.backend,
-        norm.x,
-        norm.affine,
-        epilogue,
-        training=True,
-        eps=float(norm.eps),
-        synchronized=True,
-    )
+    context = context_of(norm, epilogue)
     return PreparedCall(context, differentiable=True, forward=functools.partial(_torch_forward, context))
 
 

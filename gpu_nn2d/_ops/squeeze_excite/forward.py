@@ -10,7 +10,8 @@ from torch import Tensor
 from ..._backends.log import record
 from ..._norm_arguments import Affine, Epilogue
 from ..norm.autograd import running_fields
-from ..norm.forward import CheckedNorm, remember, tensor_key
+from ..norm.checked import CheckedNorm, tensor_key
+from ..norm.forward import remember
 from .autograd import apply_excite, apply_squeeze
 from .protocol import SqueezeExciteKernels
 from .schedules import SqueezeCall, prepare_excite, prepare_squeeze

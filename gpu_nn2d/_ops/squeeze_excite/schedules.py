@@ -11,7 +11,7 @@ from ..._norm_arguments import Affine, Epilogue
 from ..._schedule import Buffer, Schedule, accumulator, dense_strides, signature_of
 from ..buffers import as_image, dense
 from ..layout import NCHW, layout_of
-from ..norm.forward import CheckedNorm
+from ..norm.checked import CheckedNorm
 from ..norm.inputs import statistics_inputs, vector_inputs
 from ..runner import Runner, runner
 from .backward_schedules import plan_excite_backward, plan_squeeze_backward
