@@ -16,6 +16,9 @@ class PlaneTile(NamedTuple):
     padded: bool  # whether NCHW planes are rounded outward to whole vectors
     channel_vector: int  # channels_last only: the channel count is a multiple of this
     pixel_vector: int  # NCHW only: the length of a plane, with any padding, is a multiple of this
+    # Whether the tensors with strides of their own are all *transposed*: contiguous along the other axis than
+    # x, as an NCHW output is beside a channels_last x. If so, this is the length of their vectors, or else 0.
+    transposed_vector: int
     int64_offsets: bool
 
 
@@ -33,7 +36,7 @@ class PlaneDivisors(NamedTuple):
 
 
 class ImageStrides(NamedTuple):
-    """The strides of an input that has x's shape, but not its layout."""
+    """The strides of a tensor that has x's shape, but not its layout."""
 
     image: Int
     channel: Int

@@ -16,23 +16,61 @@ def load_tile(pointer: Pointer, at: PlaneLocation) -> Tile:
 
 
 @triton.jit
-def load_strided_tile(
-    pointer: Pointer, strides: ImageStrides, strip: PlaneStrip, at: PlaneLocation, TILE: tl.constexpr
-) -> Tile:
-    """`load_tile` for an input that may have strides of its own, and is then loaded element by element."""
-    if strides is None:
-        offsets = at.offsets
-    else:
-        decoded = ImageStrides(*unspecialized.decode_ints(strides, TILE.int64_offsets))
-        start = strip.planes.image * decoded.image + strip.planes.channel * decoded.channel
-        offsets = over_tile(start) + at.pixel * decoded.pixel
-    return tiles.to_accumulator(tl.load(pointer + offsets, at.readable, other=0.0))
+def store_tile(pointer: Pointer, at: PlaneLocation, tile: Tile) -> None:
+    """Store to a tensor that has x's strides."""
+    tl.store(pointer + at.offsets, tile.to(pointer.dtype.element_ty), at.writable)
 
 
 @triton.jit
-def store_tile(pointer: Pointer, at: PlaneLocation, tile: Tile) -> None:
-    """Store to a tensor that has x's strides, as every output does."""
-    tl.store(pointer + at.offsets, tile.to(pointer.dtype.element_ty), at.writable)
+def _relocate(
+    strides: ImageStrides, strip: PlaneStrip, at: PlaneLocation, TILE: tl.constexpr
+) -> PlaneLocation:
+    """Locate the tile in a tensor with these strides. None stands for x's. Only then may planes be padded.
+
+    A transposed tensor is accessed in vectors along its own contiguous axis, and the compiler passes the tile
+    through shared memory. Any other is accessed element by element.
+    """
+    if strides is not None:
+        decoded = ImageStrides(*unspecialized.decode_ints(strides, TILE.int64_offsets))
+        start = strip.planes.image * decoded.image + strip.planes.channel * decoded.channel
+        offsets = over_tile(start) + at.pixel * decoded.pixel
+        mask = at.readable
+        V: tl.constexpr = TILE.transposed_vector
+        if V > 0:
+            # As in `locate_tile`, these hints order the axes. A warp of an NCHW tensor takes the steps before
+            # the planes, since those are adjacent pixels.
+            mask = over_tile(strip.planes.exists) & (at.pixel < strip.plane_size)
+            if TILE.channels_last:
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (2, 1, 8))
+                mask = tl.max_constancy(mask, (1, 1, V))
+            else:
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, 8, 2))
+                mask = tl.max_constancy(mask, (1, V, 1))
+        result = PlaneLocation(at.first_pixel, at.pixel, offsets, mask, mask, mask, mask)
+    else:
+        result = at
+    return result
+
+
+@triton.jit
+def load_strided_tile(
+    pointer: Pointer, strides: ImageStrides, strip: PlaneStrip, at: PlaneLocation, TILE: tl.constexpr
+) -> Tile:
+    """`load_tile` for an input that may have strides of its own."""
+    return load_tile(pointer, _relocate(strides, strip, at, TILE))
+
+
+@triton.jit
+def store_strided_tile(
+    pointer: Pointer,
+    strides: ImageStrides,
+    strip: PlaneStrip,
+    at: PlaneLocation,
+    tile: Tile,
+    TILE: tl.constexpr,
+) -> None:
+    """`store_tile` for an output that may have strides of its own."""
+    store_tile(pointer, _relocate(strides, strip, at, TILE), tile)
 
 
 @triton.jit

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from ..annotations import Pointer, Tile
-from ..batch_norm.kernels.statistics import Moments
+from ..batch_norm.kernels.statistics import Moments, increment_counter
 from . import sums
+from .arguments import PlaneDivisors, PlaneSizes
 from .memory import load_tile
-from .strip import PlaneLocation, PlaneStrip, count_before, locate_tile, over_tile
+from .strip import PlaneLocation, PlaneStrip, count_before, locate_strip, locate_tile, over_tile
 
 
 @triton.jit
@@ -52,3 +53,21 @@ def plane_moments(x: Pointer, strip: PlaneStrip, TILE: tl.constexpr) -> Moments:
     mean_deviation = deviation_sum / tl.maximum(count, 1.0)
     m2 = sums.sum_of_planes(squares) - deviation_sum * mean_deviation
     return Moments(count, centre + mean_deviation, tl.where(m2 < 0, 0.0, m2))
+
+
+@triton.jit(do_not_specialize_on_alignment=["counter"])
+def plane_moments_kernel(
+    x: Pointer,
+    partials: Pointer,
+    counter: Pointer,
+    sizes: PlaneSizes,
+    divisors: PlaneDivisors,
+    TILE: tl.constexpr,
+) -> None:
+    """A program reads its strip once, and writes its planes' moments to `partials[3, split, plane]`.
+
+    That is also the layout of batch norm's partials, with one for each image in each split.
+    """
+    strip = locate_strip(sizes, divisors, TILE, REVERSE=True)
+    sums.store_sums(partials, strip, plane_moments(x, strip, TILE))
+    increment_counter(counter)

@@ -53,9 +53,9 @@ class PlaneLocation(NamedTuple):
 
 @triton.jit
 def _planes_at(
-    number: Indices, sizes: PlaneSizes, channels: Divisor, TILE: tl.constexpr, V: tl.constexpr
+    number: Indices, stop: Int, sizes: PlaneSizes, channels: Divisor, TILE: tl.constexpr, V: tl.constexpr
 ) -> Planes:
-    """Aligned groups of V of these planes are consecutive channels of one image."""
+    """Aligned groups of V of these planes are consecutive channels of one image. They exist below `stop`."""
     image, channel = divide_vectors(number, channels, V)
     if TILE.channels_last:
         start = image * (sizes.plane_size * (channels.size // V * V)) + channel
@@ -63,16 +63,17 @@ def _planes_at(
         start = number * sizes.plane_size
     else:
         start = number * (sizes.plane_size // TILE.pixel_vector * TILE.pixel_vector)
-    return Planes(number, image, channel, exists=number < sizes.plane_count // V * V, start=start)
+    return Planes(number, image, channel, exists=number < stop // V * V, start=start)
 
 
 @triton.jit
 def locate_strip(
-    sizes: PlaneSizes, divisors: PlaneDivisors, TILE: tl.constexpr, REVERSE: tl.constexpr
+    sizes: PlaneSizes, divisors: PlaneDivisors, TILE: tl.constexpr, REVERSE: tl.constexpr, width: Int = None
 ) -> PlaneStrip:
     """Decode the kernel's arguments, and return this program's strip.
 
     With REVERSE, the first programs take the last strips, which the sweep before has left in L2.
+    `width` is `PlaneTiling.strip_planes`, if that may be fewer than the tile's. The others then do not exist.
     """
     sizes = PlaneSizes(*unspecialized.decode_ints(sizes, TILE.int64_offsets))
     divisors = PlaneDivisors(*unspecialized.decode_divisors(divisors, TILE.int64_offsets))
@@ -81,7 +82,12 @@ def locate_strip(
     split, index_in_split = divide(strip_index, divisors.strips_across)
     first_tile = split * sizes.tiles_per_strip
 
-    first = index_in_split * TILE.planes
+    if width is None:
+        first = index_in_split * TILE.planes
+        stop = sizes.plane_count
+    else:
+        first = index_in_split * (width // V * V)
+        stop = tl.minimum(first + width, sizes.plane_count)
     number, vector_number = first + tl.arange(0, TILE.planes), first + tl.arange(0, TILE.planes // V) * V
     channels = divisors.channel_count
     return PlaneStrip(
@@ -92,9 +98,9 @@ def locate_strip(
         split=split,
         first_tile=first_tile,
         tile_count=tl.minimum(sizes.tiles_per_strip, sizes.tiles_per_plane - first_tile),
-        planes=_planes_at(number, sizes, channels, TILE, V),
-        next_planes=_planes_at(number + 1, sizes, channels, TILE, 1),
-        vector_planes=_planes_at(vector_number, sizes, channels, TILE, 1),
+        planes=_planes_at(number, stop, sizes, channels, TILE, V),
+        next_planes=_planes_at(number + 1, stop, sizes, channels, TILE, 1),
+        vector_planes=_planes_at(vector_number, stop, sizes, channels, TILE, 1),
     )
 
 

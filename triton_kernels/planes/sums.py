@@ -102,9 +102,11 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def locate_columns(sizes: TableSizes, TILE: tl.constexpr) -> Columns:
+def locate_columns(sizes: TableSizes, TILE: tl.constexpr, first_program: Int = 0) -> Columns:
+    """The programs before `first_program` have other work."""
     column_count, row_count = unspecialized.decode_ints(sizes, TILE.int64_offsets)
-    number = tl.program_id(0).to(column_count.dtype) * TILE.columns + tl.arange(0, TILE.columns)
+    program = (tl.program_id(0) - first_program).to(column_count.dtype)
+    number = program * TILE.columns + tl.arange(0, TILE.columns)
     return Columns(column_count, row_count, number, exists=number < column_count)
 
 

@@ -35,7 +35,7 @@ from .. import unspecialized
 from ..division import Divisor
 from ..matrix import CHANNELS, VECTOR, PixelMatrix
 from ..planning import RESIDENT_WARPS, Launch, best_tile_length, needs_int64
-from .arguments import ImageStrides, PlaneDivisors, PlaneSizes, PlaneTile, TableSizes, TableTile
+from .arguments import ImageStrides, PlaneDivisors, PlaneSizes, PlaneTile
 
 _WARP_ELEMENTS = 32 * VECTOR  # in one step
 _SETUP_STEPS = 2  # A thread's work before and after its loop takes about as many instructions as these.
@@ -43,9 +43,6 @@ _HIGH_EFFICIENCY = 0.85  # see `Loop.min_efficiency`
 # Planes that already make this many waves of programs are not split for a sum. A fuller last wave would gain
 # less than the launch that adds up the partials costs.
 _UNSPLIT_WAVES = 1.5
-# The tiles that add up a table, as columns and rows. Each serves tables of up to twice its rows, and the last
-# one any number.
-_TABLE_TILES, _TABLE_WARPS = ((512, 1), (128, 8), (8, 128)), 4
 
 
 class Loop(NamedTuple):
@@ -75,7 +72,8 @@ class PlaneTiling(NamedTuple):
     tile: PlaneTile
     length: int  # of a plane, with any padding
     strip_length: int
-    has_strided_input: bool  # whether another input has strides of its own
+    strip_planes: int  # the tile's planes, or fewer; see `with_whole_planes`
+    has_strided_input: bool  # whether another tensor has strides of its own
     aligned: bool  # whether every input starts on a 16-byte boundary. If not, its loads are narrow.
 
     @property
@@ -88,7 +86,7 @@ class PlaneTiling(NamedTuple):
 
     @property
     def strips_across(self) -> int:
-        return cdiv(self.plane_count, self.tile.planes)
+        return cdiv(self.plane_count, self.strip_planes)
 
     @property
     def splits(self) -> int:
@@ -99,8 +97,21 @@ class PlaneTiling(NamedTuple):
         """Whether tiles are made of whole vectors of x. Only then can a launch write a bit mask."""
         return VECTOR in (self.tile.channel_vector, self.tile.pixel_vector)
 
+    @property
+    def is_simple(self) -> bool:
+        """Whether accesses are vectors, and values and offsets have 32 bits. That takes fewest registers."""
+        return self.vectorized and self.aligned and not self.tile.int64_offsets and self.itemsize < 8
+
+    def with_whole_planes(self, *, steps: int, planes: int, pixels: int, strip_planes: int) -> "PlaneTiling":
+        """Return a tiling with this tile, whose strips are `strip_planes` whole planes, without padding."""
+        tile, length = self.tile._replace(steps=steps, planes=planes, pixels=pixels), self.x.plane_size
+        if tile.padded:
+            tile = tile._replace(padded=False, pixel_vector=1)
+        strip_length = round_up(length, steps * pixels)
+        return self._replace(tile=tile, length=length, strip_length=strip_length, strip_planes=strip_planes)
+
     def strides_of(self, other: Buffer | None) -> ImageStrides | None:
-        """Return the kernel argument for another input of x's shape: None if x's offsets serve for it."""
+        """Return the kernel argument for another tensor of x's shape: None if x's offsets serve for it."""
         matrix = _if_different(other, self.x)
         if matrix is None:
             return None
@@ -132,13 +143,18 @@ class PlaneTiling(NamedTuple):
         )
 
 
+class Sweep(NamedTuple):
+    launch: Launch
+    tiling: PlaneTiling
+
+
 def is_channels_last(x: Buffer) -> bool:
     """Whether a dense tensor's channels are adjacent, as they also are for NCHW planes of 1x1."""
     return PixelMatrix.of(x.shape, x.strides).access.contiguous_axis == CHANNELS
 
 
 def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> PlaneTiling:
-    """Tile a dense `x`. `others` are the inputs that have its shape, and may have strides of their own."""
+    """Tile a dense `x`. `others` are the tensors that have its shape, and may have strides of their own."""
     matrix = PixelMatrix.of(x.shape, x.strides)
     strided = [found for other in others if (found := _if_different(other, matrix))]
     plane_count, plane_size = matrix.images * matrix.channels, matrix.plane_size
@@ -157,6 +173,9 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
     if padded and not loop.sums:  # Each element selects its factors, which takes registers.
         steps = min(steps, 2)
     shapes = _channels_last_steps(matrix, x.itemsize) if channels_last else _NCHW_STEPS
+    transposed_vector = min((_transposed_vector(other, channels_last) for other in strided), default=0)
+    if transposed_vector:  # The tile must be long along both axes, to fill the sectors of every tensor.
+        shapes = shapes[:1] if channels_last else (_NCHW_TRANSPOSING_STEP,)
     choices = [(step, steps) for step in shapes]
     # A small plane fills a shorter tile better. A single step keeps few loads in flight, and pays only where
     # it saves a wave: in channels_last it takes fewer registers, so that more programs fit.
@@ -177,11 +196,19 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
         padded=padded,
         channel_vector=math.gcd(matrix.channels, VECTOR) if channels_last else 1,
         pixel_vector=VECTOR if not channels_last and length % VECTOR == 0 else 1,
+        transposed_vector=transposed_vector,
         int64_offsets=needs_int64(x.numel, partials_size, *(other.max_offset for other in strided)),
     )
     aligned = all(each.aligned for each in (x, *others) if each is not None)
     return PlaneTiling(
-        matrix, x.itemsize, tile, length, strip_length, has_strided_input=bool(strided), aligned=aligned
+        matrix,
+        x.itemsize,
+        tile,
+        length,
+        strip_length,
+        strip_planes=step.planes,
+        has_strided_input=bool(strided),
+        aligned=aligned,
     )
 
 
@@ -204,6 +231,15 @@ def _if_different(other: Buffer | None, x: PixelMatrix) -> PixelMatrix | None:
     return None if matrix == x else matrix
 
 
+def _transposed_vector(other: PixelMatrix, channels_last: bool) -> int:
+    """See `PlaneTile.transposed_vector`. `channels_last` is x's layout."""
+    if channels_last and other.pixel_stride == 1:
+        return math.gcd(VECTOR, other.plane_size, other.channel_stride, other.image_stride)
+    if not channels_last and other.channel_stride == 1:
+        return math.gcd(VECTOR, other.channels, other.pixel_stride, other.image_stride)
+    return 0
+
+
 # From the most threads on a plane to the fewest. There are few shapes, so a new image size rarely compiles.
 _NCHW_STEPS = (
     _Step(planes=4, pixels=256),
@@ -211,6 +247,7 @@ _NCHW_STEPS = (
     _Step(planes=8, pixels=32),
     _Step(planes=16, pixels=16),
 )
+_NCHW_TRANSPOSING_STEP = _Step(planes=32, pixels=32)
 
 
 def _channels_last_steps(x: PixelMatrix, itemsize: int) -> tuple[_Step, ...]:
@@ -224,17 +261,3 @@ def _channels_last_steps(x: PixelMatrix, itemsize: int) -> tuple[_Step, ...]:
 def _efficiency(length: int, step: _Step, steps: int) -> float:
     """See `Loop.min_efficiency`. The first choice that has enough wins, or else the one with the most."""
     return length / (round_up(length, steps * step.pixels) + _SETUP_STEPS * step.pixels)
-
-
-def table_launch(kernel: Any, *, columns: int, rows: int, fields: int) -> Launch:
-    """Plan a kernel whose programs each add up all the rows of some columns, in `fields` tables."""
-    tile = next((tile for tile in _TABLE_TILES if rows <= 2 * tile[1]), _TABLE_TILES[-1])
-    return Launch.of(
-        kernel,
-        programs=cdiv(columns, tile[0]),
-        warps=_TABLE_WARPS,
-        arguments=dict(
-            sizes=unspecialized.encode(TableSizes(columns, rows)),
-            TILE=TableTile(*tile, int64_offsets=needs_int64(fields * rows * columns)),
-        ),
-    )

@@ -10,7 +10,7 @@ from ..._plan_tools import cdiv
 from ..._schedule import Buffer, Schedule
 from .. import unspecialized
 from ..batch_norm.launch import add_statistics, finish_statistics
-from ..planes.tiling import table_launch
+from ..planes.plan import plan_moments, table_launch
 from ..planning import add_launch
 from . import kernels, plan
 
@@ -68,7 +68,7 @@ def _squeeze_by_moments(
     eps: float,
     all_gather: Callable[[Buffer], Buffer] | None,
 ) -> None:
-    sweep, tiling = plan.plan_moments(x, schedule.gpu)
+    sweep, tiling = plan_moments(x, schedule.gpu)
     splits, plane_count = tiling.splits, tiling.plane_count
     partials = schedule.empty((3, splits * plane_count), stats.dtype)
     add_launch(schedule, sweep, x=x, partials=partials, counter=running.counter)

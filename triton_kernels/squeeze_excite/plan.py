@@ -12,19 +12,18 @@ A launch in brackets runs only if the planes were split, because they were too f
 processes, the all-gather comes before `finish_moments`, and the all-reduce before `gradient`.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._gpu import Gpu
 from ..._norm_arguments import Epilogue
 from ..._schedule import Buffer
-from ..planes.tiling import Loop, PlaneTiling, is_channels_last, plane_tiling
-from ..planning import MAX_REGISTERS, Launch
+from ..planes.tiling import Loop, PlaneTiling, Sweep, is_channels_last, plane_tiling
+from ..planning import MAX_REGISTERS
 from . import kernels
 
 # A loop that reads one tensor takes twice the steps of one that reads two, to keep as many bytes in flight.
 # A loop that computes an activation and only reads has the fewest instructions to spare.
 _MEANS_LOOP = Loop(sums=1, half_dtype_steps=4, min_steps=12, min_efficiency=0.85)
-_MOMENTS_LOOP = Loop(sums=3, half_dtype_steps=4, min_steps=12, min_efficiency=0.8)
 _EXCITE_LOOP = Loop(sums=0, half_dtype_steps=4, min_steps=8, min_efficiency=0.6)
 _TWO_INPUT_LOOP = Loop(sums=0, half_dtype_steps=2, min_steps=6, min_efficiency=0.6)
 _ACTIVATED_SUMS_LOOP = Loop(sums=5, half_dtype_steps=2, min_steps=16, min_efficiency=0.88)
@@ -39,19 +38,8 @@ _CHANNELS_LAST_ACTIVATED_SUMS_LOOP = _ACTIVATED_SUMS_LOOP._replace(resident_warp
 _SMALL_ACTIVATIONS = (None, "relu", "relu6", "silu", "hardswish")
 
 
-class Sweep(NamedTuple):
-    launch: Launch
-    tiling: PlaneTiling
-
-
 def plan_means(x: Buffer, epilogue: Epilogue[Buffer], gpu: Gpu) -> Sweep:
     return _sweep(kernels.means_kernel, plane_tiling(x, _MEANS_LOOP, gpu), epilogue, fits=96)
-
-
-def plan_moments(x: Buffer, gpu: Gpu) -> Sweep:
-    return _sweep(
-        kernels.plane_moments_kernel, plane_tiling(x, _MOMENTS_LOOP, gpu), Epilogue(), fits=MAX_REGISTERS
-    )
 
 
 def plan_excite(x: Buffer, epilogue: Epilogue[Buffer], gpu: Gpu) -> Sweep:
@@ -97,11 +85,7 @@ def _sweep(
     """
     tile = tiling.tile
     is_simple = (
-        tiling.vectorized
-        and tiling.aligned
-        and not (tiling.has_strided_input or tile.int64_offsets)
-        and tiling.itemsize < 8
-        and epilogue.activation in _SMALL_ACTIVATIONS
+        tiling.is_simple and not tiling.has_strided_input and epilogue.activation in _SMALL_ACTIVATIONS
     )
     has_short_programs = tiling.itemsize == 2 and tiling.warps == 1
     if has_short_programs and tile.padded and padded_fits and epilogue.activation in ("silu", "hardswish"):

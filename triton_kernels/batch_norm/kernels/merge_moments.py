@@ -36,6 +36,26 @@ def combine(partials: Moments, count: Tile, centre: Tile) -> Moments:
 
 
 @triton.jit
+def union(old: Moments, new: Moments) -> Moments:
+    """Chan's update, element by element, for the union of two sets. Either may be empty."""
+    delta = tl.where(new.count > 0, new.mean - old.mean, 0.0)
+    new_fraction = tl.where(old.count > 0, new.count / (old.count + new.count), 1.0)
+    m2 = old.m2 + (new.m2 + old.count * new_fraction * delta * delta)
+    mean = old.mean + delta * new_fraction
+    return Moments(old.count + new.count, mean, m2)
+
+
+@triton.jit
+def combine_any(partials: Moments) -> Moments:
+    """`combine` for a caller that knows neither the counts nor a centre."""
+    # Any partial may be empty, even the first. So the search for a centre starts from the largest real mean.
+    count = tl.sum(partials.count, 1)
+    largest_mean = tl.max(tl.where(partials.count > 0, partials.mean, float("-inf")), 1)
+    centre = _mean_around(tl.where(count > 0, largest_mean, 0.0), partials, count)
+    return combine(partials, count, centre)
+
+
+@triton.jit
 def merge_for_strip(partials: Pointer, partial_count: Int, strip: Strip, TILE: tl.constexpr) -> Moments:
     """Return the moments of `strip.factor_channel`, from partials that are few enough to load at once."""
     loaded = Moments(*load_partials(partials, partial_count, strip, TILE, FIELDS=3))
@@ -66,19 +86,8 @@ def _merge_region(
         new_count = tl.load(pointers, mask, other=0.0)
         new_mean = tl.load(pointers + field_stride, mask, other=0.0)
         new_m2 = tl.load(pointers + 2 * field_stride, mask, other=0.0)
-        # Chan's update for the union of two sets, either of which may be empty.
-        delta = tl.where(new_count > 0, new_mean - mean, 0.0)
-        new_fraction = tl.where(count > 0, new_count / (count + new_count), 1.0)
-        m2 += new_m2 + count * new_fraction * delta * delta
-        mean += delta * new_fraction
-        count += new_count
-
-    # Any partial may be empty, even the first. So the search for a centre starts from the largest real mean.
-    moments = Moments(count, mean, m2)
-    total_count = tl.sum(count, 1)
-    largest_mean = tl.max(tl.where(count > 0, mean, float("-inf")), 1)
-    centre = _mean_around(tl.where(total_count > 0, largest_mean, 0.0), moments, total_count)
-    return combine(moments, total_count, centre)
+        count, mean, m2 = union(Moments(count, mean, m2), Moments(new_count, new_mean, new_m2))
+    return combine_any(Moments(count, mean, m2))
 
 
 @triton.jit

@@ -58,16 +58,8 @@ def increment_counter(counter: Pointer) -> None:
 
 
 @triton.jit
-def store_statistics(
-    stats: Pointer,
-    running: RunningAverages,
-    statistics: Statistics,
-    channel: Indices,
-    mask: Mask,
-    channel_count: Int,
-) -> None:
-    """Update the running averages of these channels, and write their `stats`."""
-    count, mean, m2, invstd = statistics
+def update_running_averages(running: RunningAverages, moments: Moments, channel: Indices, mask: Mask) -> None:
+    count, mean, m2 = moments
     if running.mean is not None:
         if running.counter is None:
             rate = tl.full((), running.momentum, mean.dtype)
@@ -81,6 +73,20 @@ def store_statistics(
         new_var = ((1 - rate) * old_var + rate * (m2 / (count - 1))).to(old_var.dtype)
         tl.store(running.mean + channel, new_mean.to(running.mean.dtype.element_ty), updates)
         tl.store(running.var + channel, new_var.to(running.var.dtype.element_ty), updates)
+
+
+@triton.jit
+def store_statistics(
+    stats: Pointer,
+    running: RunningAverages,
+    statistics: Statistics,
+    channel: Indices,
+    mask: Mask,
+    channel_count: Int,
+) -> None:
+    """Update the running averages of these channels, and write their `stats`."""
+    count, mean, m2, invstd = statistics
+    update_running_averages(running, Moments(count, mean, m2), channel, mask)
     tl.store(stats + channel, mean, mask)
     tl.store(stats + channel_count + channel, invstd, mask)
     tl.store(stats + channel_count + channel_count + channel, count, mask)

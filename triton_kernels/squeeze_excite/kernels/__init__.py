@@ -13,7 +13,7 @@ Only x and y are stored. Each sweep computes `a` again from x. `dz` is the gradi
 
 from .excite import excite_kernel
 from .excite_backward import PlaneSums, finish_plane_sums_kernel, plane_sums_kernel
-from .squeeze import finish_means_kernel, means_from_moments_kernel, means_kernel, plane_moments_kernel
+from .squeeze import finish_means_kernel, means_from_moments_kernel, means_kernel
 from .squeeze_backward import channel_sums_kernel, gradient_kernel
 
 __all__ = [
@@ -25,6 +25,5 @@ __all__ = [
     "gradient_kernel",
     "means_from_moments_kernel",
     "means_kernel",
-    "plane_moments_kernel",
     "plane_sums_kernel",
 ]

@@ -12,11 +12,10 @@ from ... import tiles, unspecialized
 from ...annotations import Int, Pointer
 from ...batch_norm.kernels.activation import as_product
 from ...batch_norm.kernels.factors import load_factors
-from ...batch_norm.kernels.statistics import increment_counter, inverse_std
+from ...batch_norm.kernels.statistics import inverse_std
 from ...planes import sums
 from ...planes.arguments import PlaneDivisors, PlaneSizes, TableSizes
 from ...planes.memory import load_tile
-from ...planes.moments import plane_moments
 from ...planes.strip import locate_strip, locate_tile, over_tile
 from .factors import ANY_ALIGNMENT, NormTensors, load_norm_factors
 
@@ -68,24 +67,6 @@ def finish_means_kernel(partials: Pointer, means: Pointer, sizes: TableSizes, TI
     planes = sums.locate_columns(sizes, TILE)
     (total,) = sums.add_up_rows(partials, planes, TILE, FIELDS=1)
     tl.store(means + planes.number, total.to(means.dtype.element_ty), planes.exists)
-
-
-@triton.jit(do_not_specialize_on_alignment=["counter"])
-def plane_moments_kernel(
-    x: Pointer,
-    partials: Pointer,
-    counter: Pointer,
-    sizes: PlaneSizes,
-    divisors: PlaneDivisors,
-    TILE: tl.constexpr,
-) -> None:
-    """A program reads its strip once, and writes its planes' moments to `partials[3, split, plane]`.
-
-    That is also the layout of batch norm's partials, with one for each image in each split.
-    """
-    strip = locate_strip(sizes, divisors, TILE, REVERSE=True)
-    sums.store_sums(partials, strip, plane_moments(x, strip, TILE))
-    increment_counter(counter)
 
 
 @triton.jit(do_not_specialize_on_alignment=ANY_ALIGNMENT)

@@ -1,0 +1,80 @@
+"""Finds each plane's group and, where a strip holds whole groups, merges their planes.
+
+With 3 channels in a group, a tile of 8 planes holds 2 groups. The sums of its planes are spread over a
+`[groups, planes]` table, whose rows are then added up:
+
+    plane      0  1  2  3  4  5  6  7
+    group 0    a  b  c  .  .  .  .  .
+    group 1    .  .  .  d  e  f  .  .
+
+GROUPS is the number of rows, which may be more than the strip needs. An instance norm has nothing to merge.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ... import unspecialized
+from ...annotations import Fields, Indices, Int, Mask, Pointer, Tile
+from ...batch_norm.kernels.merge_moments import combine
+from ...batch_norm.kernels.statistics import Moments
+from ...division import Divisor, divide
+from ...planes.strip import PlaneStrip
+
+
+class GroupSizes(NamedTuple):
+    group_count: Int  # in the whole batch
+    strip_planes: Int
+
+
+class Grouping(NamedTuple):
+    count: Int
+    size: Divisor  # the planes in a group
+    strip_planes: Int
+
+
+@triton.jit
+def decode_grouping(sizes: GroupSizes, group_size: Fields, TILE: tl.constexpr) -> Grouping:
+    count, strip_planes = unspecialized.decode_ints(sizes, TILE.int64_offsets)
+    return Grouping(count, unspecialized.decode_divisor(group_size, TILE.int64_offsets), strip_planes)
+
+
+@triton.jit
+def store_stats(stats: Pointer, mean: Tile, invstd: Tile, strip: PlaneStrip, grouping: Grouping) -> None:
+    """Write the statistics of the groups that begin in this strip, given those of its planes."""
+    group, member = divide(strip.planes.number, grouping.size)
+    is_first = strip.planes.exists & (member == 0) & (strip.split == 0)
+    tl.store(stats + group, mean, is_first)
+    tl.store(stats + grouping.count + group, invstd, is_first)
+
+
+@triton.jit
+def _rows(grouping: Grouping, TILE: tl.constexpr, GROUPS: tl.constexpr) -> "tuple[Indices, Mask]":
+    """Return each plane's row of the table, and the table's entries that are in use."""
+    row = divide(tl.arange(0, TILE.planes), grouping.size).quotient.to(tl.int32)
+    return tl.minimum(row, GROUPS - 1), row[None, :] == tl.arange(0, GROUPS)[:, None]
+
+
+@triton.jit
+def sum_of_group(values: Tile, grouping: Grouping, TILE: tl.constexpr, GROUPS: tl.constexpr) -> Tile:
+    """Give each plane the sum of its group's values."""
+    if TILE.planes > GROUPS:
+        row, in_use = _rows(grouping, TILE, GROUPS)
+        values = tl.gather(tl.sum(tl.where(in_use, values[None, :], 0.0), 1), row, 0)
+    return values
+
+
+@triton.jit
+def moments_of_group(
+    moments: Moments, grouping: Grouping, TILE: tl.constexpr, GROUPS: tl.constexpr
+) -> Moments:
+    """Give each plane the moments of its group."""
+    if TILE.planes > GROUPS:
+        row, in_use = _rows(grouping, TILE, GROUPS)
+        table = Moments(*[tl.where(in_use, field[None, :], 0.0) for field in moments])
+        group_size = grouping.size.size.to(moments.mean.dtype)
+        merged = combine(table, count=tl.sum(table.count, 1), centre=tl.sum(table.mean, 1) / group_size)
+        mean, m2 = tl.gather(merged.mean, row, 0), tl.gather(merged.m2, row, 0)
+        moments = Moments(moments.count * group_size, mean, m2)
+    return moments
