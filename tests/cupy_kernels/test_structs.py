@@ -6,7 +6,7 @@ import pytest
 
 from gpu_nn2d._cupy_kernels import planning, source
 from gpu_nn2d._cupy_kernels.batch_norm import structs
-from gpu_nn2d._cupy_kernels.common import gather_plan, per_pixel_plan, tile_plan
+from gpu_nn2d._cupy_kernels.common import gather_plan, per_pixel_plan, reduction_plan, tile_plan
 from gpu_nn2d._cupy_kernels.lrn import plan as lrn_plan
 from gpu_nn2d._cupy_kernels.pool import launch as pool_launch
 from gpu_nn2d._cupy_kernels.pool import plan as pool_plan
@@ -57,8 +57,8 @@ def test_a_launcher_mirrors_the_pointers_and_doubles(mirror, file, struct):
         (lrn_plan.SettingsIntegers, LRN, "LrnSettings"),
         (lrn_plan.LrnIntegers, LRN, "LrnForwardArgs"),
         (lrn_plan.LrnIntegers, LRN, "LrnBackwardArgs"),
-        (structs.BlockReduction, FORWARD, "BlockReduction"),
-        (structs.MergePlan, FORWARD, "MergePlan"),
+        (reduction_plan.BlockReduction, FORWARD, "BlockReduction"),
+        (reduction_plan.MergePlan, FORWARD, "MergePlan"),
         (structs.WalkPlan, FORWARD, "WalkPlan"),
         (structs.EpiloguePlan, FORWARD, "EpiloguePlan"),
         (structs.ForwardLayerIntegers, FORWARD, "ForwardLayer"),

@@ -12,6 +12,7 @@ import torch
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv, round_up
 from ..._schedule import Buffer, Schedule
+from ..common.norm_plan import have_image_dtype
 from . import plan as plans
 from .structs import BackwardImages, BackwardLayer, ForwardImages, ForwardLayer, StatisticsExchange
 
@@ -32,7 +33,7 @@ def batch_norm_forward(
     want_mask: bool = False,
     all_gather: Callable[[Buffer], Buffer] | None = None,
 ) -> Buffer | None:
-    has_image_dtype = _have_image_dtype(x, running.mean, affine.weight, affine.bias, epilogue.slopes)
+    has_image_dtype = have_image_dtype(x, running.mean, affine.weight, affine.bias, epilogue.slopes)
     cumulative = training and running.momentum is None and running.mean is not None
     plan = plans.forward(
         x,
@@ -116,7 +117,7 @@ def batch_norm_backward(
         epilogue,
         training=training,
         extra_is_output=passed_is_output,
-        has_image_dtype=_have_image_dtype(like_x, affine.weight, affine.bias, epilogue.slopes, grads.bias),
+        has_image_dtype=have_image_dtype(like_x, affine.weight, affine.bias, epilogue.slopes, grads.bias),
         needs_sums=bool(grad_input_needs_sums or grads.weight or grads.bias or grads.slopes or all_reduce),
         grad_input_needs_sums=grad_input_needs_sums,
         stores_dv=grads.residual is not None,
@@ -176,11 +177,3 @@ def batch_norm_backward(
                 grad_input=grads.input,
             )
         schedule.launch(plan.last, *images, *last_layer)
-
-
-def _have_image_dtype(image: Buffer, *per_channel: Buffer | None) -> bool:
-    """Whether the per-channel tensors, all of one dtype, have the image's dtype and not its accumulator's."""
-    for tensor in per_channel:
-        if tensor is not None:
-            return tensor.dtype is image.dtype
-    return False

@@ -22,10 +22,11 @@ import torch
 from ..._gpu import Gpu
 from ..._norm_arguments import Epilogue
 from ..._schedule import Buffer
+from ..common.norm_plan import Stage
 from ..planning import ImageBatch, Launch
 from .structs import BackwardIntegers, BackwardLayerIntegers, ForwardIntegers, ForwardLayerIntegers
 from .tiling import Tiling, single_launch, split
-from .variants import Kernels, Stage
+from .variants import Kernels
 
 # A single launch loops over its tile twice. It waits for memory after every four iterations in forward, and
 # after every two in backward. With more iterations than these, two launches are faster.

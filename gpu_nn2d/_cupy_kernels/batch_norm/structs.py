@@ -12,6 +12,7 @@ has both kinds, so it sits in the middle of each kernel's argument:
 from typing import NamedTuple
 
 from ..._schedule import Buffer, Variable
+from ..common.reduction_plan import BlockReduction, MergePlan
 from ..planning import Divisor, Strides
 
 
@@ -73,24 +74,6 @@ class BackwardLayer(NamedTuple):
     grad_bias: Buffer | None = None
     grad_slopes: Buffer | None = None
     slope: float = 0.0
-
-
-class BlockReduction(NamedTuple):
-    """Mirrors `BlockReduction` in batch_norm/kernels/reduction.cuh."""
-
-    segments: int
-    rows: int
-    team_size: int
-    width: Divisor
-
-
-class MergePlan(NamedTuple):
-    """Mirrors `MergePlan` in batch_norm/kernels/reduction.cuh."""
-
-    channels: int
-    partial_count: int
-    block_channels: Divisor
-    reduction: BlockReduction
 
 
 class WalkPlan(NamedTuple):

@@ -24,16 +24,14 @@ from ..._plan_tools import (
     LINE_BYTES,
     SECTOR_BYTES,
     cdiv,
-    floor_power_of_two,
     iterations_per_program,
     round_up,
 )
-from ..._schedule import accumulator
-from ..planning import MAX_THREADS, WARP, Divisor, ImageBatch, blocks_per_sm
-from .structs import BlockReduction, WalkPlan
+from ..common.reduction_plan import block_reduction, mergeable_partials, shared_bytes
+from ..planning import MAX_THREADS, Divisor, ImageBatch, blocks_per_sm
+from .structs import WalkPlan
 from .traversal import MASK_BYTE_ELEMENTS, Traversal, traversals
 
-_TABLE_VALUES = 5  # as in kernels/reduction.cuh
 _RESIDENT_THREADS = 512  # on an SM, at the 128 registers that the vectorized column walk may take
 # With fewer values than this in a channel, the partials would be nearly as large as the data.
 _MIN_SPLIT_PIXEL_COUNT = 80
@@ -42,7 +40,6 @@ _MIN_SPLIT_PIXEL_COUNT = 80
 _MIN_REDUCE_ITERATIONS, _MIN_APPLY_ITERATIONS = 16, 8
 _SETUP_ITERATIONS = 4  # A block's set-up takes about as long as this many iterations.
 _MERGE_LAUNCH_ITERATIONS = 8  # A launch that merges partials takes about as long as this many.
-_MERGED_PARTIALS_PER_THREAD = 16  # In MERGE_AND_APPLY, this many take a thread two round trips to memory.
 _GOOD_EFFICIENCY = 0.85  # Tile widths with at least this efficiency are ranked by their other qualities.
 
 
@@ -82,7 +79,7 @@ class Tiling(NamedTuple):
     @property
     def max_merged_partials(self) -> int:
         """How many partials of each channel a block of MERGE_AND_APPLY can afford to merge."""
-        return _MERGED_PARTIALS_PER_THREAD * _team_size(self.segments, self.block)
+        return mergeable_partials(self.segments, self.block)
 
     def walk_plan(self, *, reverse: bool, partial_count: int) -> WalkPlan:
         traversal = self.traversal
@@ -107,20 +104,6 @@ class Tiling(NamedTuple):
             ),
             dense_strides=traversal.strides[0],
         )
-
-
-def shared_bytes(dense: ImageBatch, block: int, reduced_values: int) -> int:
-    """Return the size of a block's table and of its scratch, to which each thread brings `reduced_values`."""
-    return (block * _TABLE_VALUES + (block + 1) * reduced_values) * accumulator(dense.dtype).itemsize
-
-
-def block_reduction(*, segments: int, rows: int, width: int, block: int) -> BlockReduction:
-    return BlockReduction(segments, rows, _team_size(segments, block), Divisor.of(width))
-
-
-def _team_size(segments: int, block: int) -> int:
-    """Return the largest team that a block can give to each of its segments."""
-    return min(WARP, floor_power_of_two(block // segments))
 
 
 def single_launch(

@@ -9,15 +9,15 @@ Most options are run-time values. Only these make the compiler run again:
 | `EXTENDED` | Whether the kernel has the rarer parts of the epilogue: see `kernels/epilogue.cuh` |
 """
 
-import enum
 from typing import NamedTuple
 
 import torch
 
 from ..._norm_arguments import Epilogue
-from ..._plan_tools import cdiv, next_power_of_two
 from ..._schedule import Buffer
-from ..planning import MAX_THREADS, Divisor, ImageBatch, Launch
+from ..common.norm_plan import Stage
+from ..common.reduction_plan import MergePlan, shared_bytes
+from ..planning import MAX_THREADS, ImageBatch, Launch
 from ..source import Kernel, instantiate
 from .epilogue import epilogue_plan, needs_extended_kernel, slopes_bytes
 from .structs import (
@@ -27,30 +27,10 @@ from .structs import (
     ForwardIntegers,
     ForwardLayerIntegers,
     MergeLaunchIntegers,
-    MergePlan,
 )
-from .tiling import Tiling, block_reduction, shared_bytes
+from .tiling import Tiling
 
 _FORWARD_FILE, _BACKWARD_FILE = "batch_norm/kernels/forward.cu", "batch_norm/kernels/backward.cu"
-
-
-class Stage(enum.IntEnum):
-    """The job of one launch, in the order of `Stage` in kernels/layer.cuh."""
-
-    REDUCE = 0  # Reduces each tile, and writes partials.
-    APPLY = 1  # Writes the output, from per-channel results that a merge has left.
-    MERGE_AND_APPLY = 2  # Each block merges the partials of its own channels, and then writes the output.
-    SINGLE_LAUNCH = 3  # Each block reduces entire channels, and then writes their output.
-    NO_REDUCTION = 4  # Writes the output, which needs no reduction.
-
-    @property
-    def reduces(self) -> bool:
-        return self in (Stage.REDUCE, Stage.SINGLE_LAUNCH)
-
-    @property
-    def follows_reduce(self) -> bool:
-        """Such a launch takes its tiles in reverse, to start with those that REDUCE has left in L2."""
-        return self in (Stage.APPLY, Stage.MERGE_AND_APPLY)
 
 
 class Kernels(NamedTuple):
@@ -112,18 +92,10 @@ class Kernels(NamedTuple):
         )
 
     def merge_launch(self, partial_count: int, layer: ForwardLayerIntegers | BackwardLayerIntegers) -> Launch:
-        """A channel gets a thread for every two partials, up to a whole block."""
-        rows = min(MAX_THREADS, next_power_of_two(cdiv(partial_count, 2)))
-        block_channels = MAX_THREADS // rows
-        merge = MergePlan(
-            channels=self.dense.channels,
-            partial_count=partial_count,
-            block_channels=Divisor.of(block_channels),
-            reduction=block_reduction(segments=block_channels, rows=rows, width=1, block=MAX_THREADS),
-        )
+        merge = MergePlan.of(self.dense.channels, partial_count)
         return Launch.of(
             self.merge_kernel,
-            grid=cdiv(self.dense.channels, block_channels),
+            grid=merge.grid,
             shared_bytes=shared_bytes(self.dense, MAX_THREADS, reduced_values=self.partial_values),
             integers=MergeLaunchIntegers(layer, merge),
         )

@@ -5,8 +5,12 @@
 | `intrinsics.cuh` | All inline PTX | every op |
 | `numeric.cuh` | Element types, fast division, strides, warp shuffles | every op |
 | `vector.cuh` | 16-byte loads and stores, of which only some elements may count | every op |
-| `tile.cuh` | Copies a tile between a tensor and shared memory | the next two |
+| `tile.cuh` | Copies a tile between a tensor and shared memory | group norm, and the next two |
 | `per_pixel.cuh` | Kernel body for ops that work along each pixel's channels | LRN, softmax |
 | `gather.cuh` | Kernel body for ops whose output pixel sums a rectangle of inputs | padding, pooling |
-| `imagewise.py` | Splits a batch that needs more blocks than a grid can have | all but batch norm |
+| `imagewise.py` | Splits a batch that needs more blocks than a grid can have | all but the norms |
+| `norm.cuh` | The stages of a pass, and optional per-channel tensors | batch norm, group norm |
+| `activation.cuh` | The activations and their derivatives | the same |
+| `totals.cuh` | Centred moments, and the backward pass's sums | the same |
+| `reduction.cuh` | Adds those up over a block, and over a grid's partials, in a fixed order | the same |
 """

@@ -30,6 +30,7 @@ class TileSize(NamedTuple):
     channels: int
     pixels: int
     first_pixel_multiple: int  # Every tile starts at a pixel whose index is a multiple of this.
+    first_channel_multiple: int | None = None  # The same for its first channel, if that is not `channels`.
 
 
 class Staging(NamedTuple):
@@ -84,7 +85,8 @@ def _staging(tile: TileSize, shared_offset: int) -> Staging:
     if tensor.channels_last:
         runs, run_length = tile.pixels, tile.channels
         run_stride, element_stride = tensor.pixel_stride, tensor.channel_stride
-        start_multiple = tile.channels if tile.channels < tensor.channels else 0
+        channel_multiple = tile.first_channel_multiple or tile.channels
+        start_multiple = channel_multiple if tile.channels < tensor.channels else 0
     else:
         runs, run_length = tile.channels, tile.pixels
         run_stride, element_stride = tensor.channel_stride, tensor.pixel_stride

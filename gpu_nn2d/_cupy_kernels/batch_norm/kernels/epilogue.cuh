@@ -11,9 +11,9 @@
 //     the image scale, and of the gradients of y and the residual. Such a kernel has only the stage
 //     NO_REDUCTION.
 
-#include "batch_norm/kernels/activation.cuh"
-#include "batch_norm/kernels/layer.cuh"
 #include "batch_norm/kernels/walk.cuh"
+#include "common/activation.cuh"
+#include "common/norm.cuh"
 
 // The same for all blocks. `epilogue_plan` in epilogue.py fills it in.
 struct EpiloguePlan {

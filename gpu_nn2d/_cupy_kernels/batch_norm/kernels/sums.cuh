@@ -1,28 +1,7 @@
-// The backward pass's reduction. backward.cu has the formulas.
+// The part of the backward pass's reduction that only PReLU needs. backward.cu has the formulas.
 
-#include "batch_norm/kernels/reduction.cuh"
-
-// The sums of dz and of dz * (x - mean), and in an EXTENDED kernel also the gradient of the channel's slope.
-enum { DZ, PRODUCT, SLOPE };
-
-template <class A, bool EXTENDED>
-struct alignas(EXTENDED ? sizeof(A) : 2 * sizeof(A)) Sums {
-    static constexpr int COUNT = EXTENDED ? 3 : 2, MERGE_UNROLL = 1;
-    A of[COUNT];
-
-    INLINE void merge(const Sums& other) {
-        unrolled<COUNT>([&](int i) { of[i] += other.of[i]; });
-    }
-    template <int N>
-    INLINE void merge(const Sums (&others)[N]) {
-        unrolled<N>([&](int i) { merge(others[i]); });
-    }
-    INLINE Sums from_lane_xor(int distance) const {
-        Sums other;
-        unrolled<COUNT>([&](int i) { other.of[i] = shuffle_xor(of[i], distance); });
-        return other;
-    }
-};
+#include "common/reduction.cuh"
+#include "common/totals.cuh"
 
 // A thread's running sums for the slopes of its channels. The registers are full, so these borrow the
 // reduction's scratch, which is idle until the loop ends. Unless they are `wanted`, the methods do nothing.

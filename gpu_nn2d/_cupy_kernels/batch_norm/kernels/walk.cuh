@@ -44,7 +44,7 @@
 // In every case, one column of the tile is a sequence of "accesses", numbered image by image. With R rows of
 // threads, the threads of row r make the accesses r, r + R, r + 2R and so on.
 
-#include "batch_norm/kernels/reduction.cuh"
+#include "common/reduction.cuh"
 
 // The same for all blocks. `Tiling.walk_plan` in tiling.py fills it in. Here and below, an "image" of the
 // vectorized column walk is a row of the matrix.
@@ -155,7 +155,7 @@ struct Walk {
 
     // ---- Per-channel work ----
     //
-    // Each segment has a leader (see reduction.cuh), which does the work that is needed once for a channel:
+    // Each segment has a leader (see common/reduction.cuh), which does the work that is needed once for a channel:
     // it reads the parameters, computes the coefficients and puts them in the table in shared memory. The
     // segment that a thread leads has nothing to do with the column that it walks.
 
@@ -181,24 +181,8 @@ struct Walk {
     // `partials` points to the first one of `team_channel()`. The whole block calls it.
     template <class Total>
     INLINE Total merge_partials(const Total* partials) const {
-        Total total = {};
-        constexpr int UNROLL = 8;  // loads in flight
-        const BlockReduction& teams = plan.reduction;
-        const int channels = plan.channels.value;
-        const int count = teams.team_segment() < segments ? plan.partial_count : 0;
-#pragma unroll 1
-        for (int first = teams.rank(); first < count; first += UNROLL * teams.team_size) {
-            Total loaded[UNROLL];
-            unrolled<UNROLL>([&](int u) {
-                const int index = first + u * teams.team_size;
-                loaded[u] = index < count ? partials[Long(index) * channels] : Total{};
-            });
-            total.merge(loaded);
-        }
-#pragma unroll 1
-        for (int distance = 1; distance < teams.team_size; distance *= 2)
-            total.merge(total.from_lane_xor(distance));
-        return total;
+        const int count = plan.reduction.team_segment() < segments ? plan.partial_count : 0;
+        return plan.reduction.merge_partials(partials, count, /*stride=*/int(plan.channels.value));
     }
 
     // Waits for the leaders to fill the table, and copies the entries of this thread's columns to registers.

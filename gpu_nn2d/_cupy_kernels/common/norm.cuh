@@ -1,9 +1,9 @@
-// What the forward and backward kernels both know about a layer: the stages, and its per-channel tensors.
+// What all kernels of batch norm and group norm know about a layer: the stages, and its per-channel tensors.
 
 #include "common/numeric.cuh"
 
 // The job of one launch. It is a run-time value, so that one compiled kernel serves all five. `Stage` in
-// variants.py has the same order, and describes them.
+// norm_plan.py has the same order, and describes them.
 enum Stage { REDUCE, APPLY, MERGE_AND_APPLY, SINGLE_LAUNCH, NO_REDUCTION };
 
 // An optional tensor of one value per channel, such as the weight. Its elements have the images' type T if

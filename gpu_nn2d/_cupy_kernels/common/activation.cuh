@@ -1,14 +1,14 @@
-// The activations that can be fused into batch norm, and their derivatives. `z` is an activation's input.
+// The activations that can be fused into a norm, and their derivatives. `z` is an activation's input.
 //
 // The kind is a run-time value. That costs one uniform branch for each vector, and saves compiling every
 // kernel once for each activation. Every kind passes NaN on.
 //
-// Only EXTENDED kernels (see epilogue.cuh) have MISH. They also run PReLU, which is LEAKY_RELU with a slope
-// for each channel. `Slopes` in that file holds the slopes of either.
+// MISH is compiled only where EXTENDED is set. PReLU is LEAKY_RELU with a slope for each channel. The caller
+// holds the slopes of either: `slopes.multiply(values, z)` applies them to `values` where z is not positive.
 
 #include "common/numeric.cuh"
 
-// As `_ACTIVATIONS` in epilogue.py numbers them.
+// As `_ACTIVATIONS` in norm_plan.py numbers them.
 enum Activation { IDENTITY, RELU, RELU6, LEAKY_RELU, HARDSWISH, SILU, GELU_TANH, GELU, MISH };
 
 // The tanh form of GELU is z * sigmoid(LINEAR * z + CUBIC * z^3).

@@ -1,7 +1,7 @@
-// Adds up what the threads of a block, and then the blocks of a grid, have accumulated for each channel.
-// Everything is merged in a fixed order and without atomics, so results are the same in every run.
+// Adds up what the threads of a block, and then the blocks of a grid, have accumulated for each channel or
+// group. Everything is merged in a fixed order and without atomics, so every run gives the same results.
 //
-// The code is generic in a `Total`, which is `Moments` in moments.cuh and `Sums` in sums.cuh. A Total has:
+// The code is generic in a `Total`, such as `Moments` or `Sums` in totals.cuh. A Total has:
 //
 //     Total{}                    the total of nothing
 //     merge(other)               adds one Total, or an array of them, to this one
@@ -10,10 +10,10 @@
 
 #include "common/vector.cuh"
 
-// A block's shared memory has two parts. First comes a table with an entry of per-channel coefficients for
-// each segment (see walk.cuh). It has room for blockDim.x entries of TABLE_VALUES accumulators. Then comes
-// the scratch space of a `BlockReduction`. `shared_bytes` in tiling.py computes their size. An EXTENDED
-// kernel may add its `Slopes` after both.
+// A block's shared memory has two parts. First comes a table with an entry of coefficients for each segment
+// (see `BlockReduction`). It has room for blockDim.x entries of TABLE_VALUES accumulators. Then comes the
+// scratch space of a `BlockReduction`. `shared_bytes` in reduction_plan.py computes their size. A kernel may
+// put data of its own after both.
 constexpr int TABLE_VALUES = 5;
 
 template <class Entry>
@@ -96,6 +96,29 @@ struct BlockReduction {
             });
             total.merge(loaded);
         }
+        return merge_team(total);
+    }
+
+    // Each team adds up `count` partials from global memory, `stride` apart, and its leader gets the total.
+    // The whole block calls it. A spare team passes a count of 0.
+    template <class Total, class Index>
+    INLINE Total merge_partials(const Total* partials, int count, Index stride) const {
+        Total total = {};
+        constexpr int UNROLL = 8;  // loads in flight
+#pragma unroll 1
+        for (int first = rank(); first < count; first += UNROLL * team_size) {
+            Total loaded[UNROLL];
+            unrolled<UNROLL>([&](int u) {
+                const int index = first + u * team_size;
+                loaded[u] = index < count ? partials[Long(index) * stride] : Total{};
+            });
+            total.merge(loaded);
+        }
+        return merge_team(total);
+    }
+
+    template <class Total>
+    INLINE Total merge_team(Total total) const {
 #pragma unroll 1
         for (int distance = 1; distance < team_size; distance *= 2)
             total.merge(total.from_lane_xor(distance));
@@ -113,9 +136,10 @@ struct MergePlan {
     BlockReduction reduction;
 
     // `read(i, c)` returns partial i of channel c. One thread calls `finish(c, total)` for each channel.
+    // `block` is the block's index among those that do this merge.
     template <class Total, class A, class Read, class Finish>
-    INLINE void run(Read read, Finish finish) const {
-        const Long first_channel = Long(blockIdx.x) * reduction.segments;
+    INLINE void run(Read read, Finish finish, unsigned block = blockIdx.x) const {
+        const Long first_channel = Long(block) * reduction.segments;
         int row = threadIdx.x;
         const Long channel = first_channel + block_channels.divmod(row);
         Total totals[1] = {};
