@@ -17,7 +17,7 @@ from perf.emulator.cupy_compiler import compile_kernel
 pytestmark = pytest.mark.offline
 
 # Kernels that move single elements: the merges, and instantiations with V = 1.
-_SCALAR_KERNEL = re.compile(r"batch_norm_statistics|batch_norm_sums|pool_merge|, 1, ")
+_SCALAR_KERNEL = re.compile(r"norm_statistics|norm_sums|pool_merge|, 1, ")
 _16_BYTE_ACCESS = r"\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)"
 
 

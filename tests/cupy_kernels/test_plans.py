@@ -25,7 +25,13 @@ pytestmark = pytest.mark.offline
 LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
 T4 = Gpu.of(40, 64 * 1024)
 LARGE_BYTES = 8 * 2**20
-MERGES = ("batch_norm_statistics", "batch_norm_sums", "pool_merge")
+MERGES = (
+    "batch_norm_statistics",
+    "batch_norm_sums",
+    "group_norm_statistics",
+    "group_norm_sums",
+    "pool_merge",
+)
 WORKLOADS = [workload for workload in workloads.load() if "cupy" in workload.kernel_backends]
 
 

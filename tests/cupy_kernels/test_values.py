@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpu_nn2d import functional
-from tests.cupy_kernels import variants
+from tests.cupy_kernels import group_norm_variants, variants
 from tests.support import targets
 from tests.support.checks import BatchNormCase, LayerCase
 from tests.support.tensors import DTYPES, name_of
@@ -15,6 +15,10 @@ DEVICES = pytest.mark.parametrize("small_device", [False, True], ids=["h100", "s
 
 # Before sm_80 there are no asynchronous copies and no paired conversions, so intrinsics.cuh has other code.
 OLDER = [(HALF, 75), (BFLOAT, 75), (BFLOAT, 80)]
+WIDENING_CASES = {
+    "batch_norm_extended": variants.WIDENING_CASES,
+    "group_norm": group_norm_variants.WIDENING_CASES,
+}
 
 
 @pytest.mark.parametrize(
@@ -36,9 +40,8 @@ def test_every_instantiation_runs(op, dtype, capability):
             case._replace(dtype=dtype).check(target)
             if op in ("lrn", "softmax") and dtype.itemsize == 2:
                 case._replace(dtype=dtype, autocast=True).check(target)
-        if op == "batch_norm_extended" and dtype.itemsize == 2:
-            for case in variants.WIDENING_CASES:
-                case._replace(dtype=dtype).check(target)
+        for case in WIDENING_CASES.get(op, []) if dtype.itemsize == 2 else []:
+            case._replace(dtype=dtype).check(target)
     assert {launch.plan.kernel for launch in target.launches} == variants.instantiations(op, dtype)
 
 

@@ -12,7 +12,7 @@ import torch
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._plan_tools import cdiv, round_up
 from ..._schedule import Buffer, Schedule
-from ..common.norm_plan import have_image_dtype
+from ..common.norm_plan import derivative_sources, have_image_dtype
 from . import plan as plans
 from .structs import BackwardImages, BackwardLayer, ForwardImages, ForwardLayer, StatisticsExchange
 
@@ -103,8 +103,7 @@ def batch_norm_backward(
 ) -> None:
     if epilogue.activation_first or saved.passed is not None:  # Then no derivative depends on the residual.
         epilogue = dataclasses.replace(epilogue, residual=None)
-    passed_is_output = saved.passed is not None and saved.passed.dtype is not torch.uint8
-    mask, extra = (None, saved.passed) if passed_is_output else (saved.passed, epilogue.residual)
+    mask, extra, passed_is_output = derivative_sources(saved, epilogue)
     like_x = saved.x or grads.input
     if like_x is None:  # Only grad_residual is wanted. It needs no parameter, and may not have their dtype.
         like_x, affine = grads.residual, Affine()

@@ -1,8 +1,11 @@
 """Describes a stage, an activation and per-channel tensors to the kernels of batch norm and group norm."""
 
 import enum
+from typing import NamedTuple
 
-from ..._norm_arguments import Epilogue
+import torch
+
+from ..._norm_arguments import Epilogue, Saved
 from ..._schedule import Buffer
 
 # The values of `Activation` in activation.cuh. PReLU is a leaky ReLU whose slopes are in a tensor.
@@ -37,6 +40,23 @@ class Stage(enum.IntEnum):
     def follows_reduce(self) -> bool:
         """Such a launch takes its tiles in reverse, to start with those that REDUCE has left in L2."""
         return self in (Stage.APPLY, Stage.MERGE_AND_APPLY)
+
+
+class DerivativeSources(NamedTuple):
+    """What a backward kernel reads, besides x, for the activation's derivative."""
+
+    mask: Buffer | None
+    extra: Buffer | None
+    extra_is_output: bool  # ReLU's, and not the residual
+
+
+def derivative_sources(saved: Saved[Buffer], epilogue: Epilogue[Buffer]) -> DerivativeSources:
+    if saved.passed is None:
+        residual = None if epilogue.activation_first else epilogue.residual
+        return DerivativeSources(mask=None, extra=residual, extra_is_output=False)
+    if saved.passed.dtype is torch.uint8:
+        return DerivativeSources(mask=saved.passed, extra=None, extra_is_output=False)
+    return DerivativeSources(mask=None, extra=saved.passed, extra_is_output=True)
 
 
 def activation_code(epilogue: Epilogue[Buffer]) -> int:

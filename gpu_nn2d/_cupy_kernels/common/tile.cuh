@@ -35,6 +35,18 @@ struct Staging {
     Divisor vectors_per_run;         // enough for the worst misalignment
 };
 
+// A cheaper way to copy a tile whose runs all start and end on vectors. The threads form a rectangle that
+// spans either all of a run or all the runs, and move it in the other direction. So each of a thread's vectors
+// is the same distance from its last, and takes about a quarter of the instructions. tile_plan.py fills it in.
+struct AlignedCopy {
+    INT applies;          // whether the runs are such
+    INT along_runs;       // whether the rectangle moves along the runs, and not from run to run
+    INT runs;             // that the rectangle covers
+    Divisor run_threads;  // and the vectors that it covers of each
+    INT shared_step;      // how far it moves, in bytes
+    Long tensor_step;
+};
+
 // Element access to a [channels, pixels] array. With `Index` = int the array is a staged tile, and with
 // `Index` = Long it is the tensor itself. So an op is written once, and also serves tiles that are too large
 // for shared memory. Strides are in bytes, which saves a shift in each access.
@@ -173,5 +185,52 @@ struct Tile {
             if (is_inside_run(start)) return store_16(target, vector.bits);
             vector.store_elements(target, valid_within<V>(start, run_length));
         });
+    }
+
+    // Where `copy.applies`, these do the work of `load` and `store`.
+    INLINE void load_aligned(const T* tensor, const AlignedCopy& copy) const {
+        // Without asynchronous copies a thread waits for each load, unless it issues several together.
+        constexpr int UNROLL = __CUDA_ARCH__ >= 800 ? 1 : 4;
+        AlignedCursor at = first_aligned(tensor, copy);
+#pragma unroll 1
+        while (at.shared < at.end) {
+            if constexpr (UNROLL == 1) {
+                start_copy(__cvta_shared_to_generic(at.shared), at.global), at.advance(copy);
+            } else {
+                uint4 loaded[UNROLL] = {};
+                AlignedCursor ahead = at;
+                unrolled<UNROLL>([&](int u) {
+                    if (ahead.shared < at.end) loaded[u] = load_16(ahead.global);
+                    ahead.advance(copy);
+                });
+                unrolled<UNROLL>([&](int u) {
+                    if (at.shared < at.end) store_shared<16>(at.shared, loaded[u]);
+                    at.advance(copy);
+                });
+            }
+        }
+    }
+    INLINE void store_aligned(T* tensor, const AlignedCopy& copy) const {
+#pragma unroll 1
+        for (AlignedCursor at = first_aligned(tensor, copy); at.shared < at.end; at.advance(copy))
+            store_16(const_cast<char*>(at.global), load_shared<16>(at.shared));
+    }
+
+    // The addresses of a thread's current vector, and the address in shared memory at which it stops.
+    struct AlignedCursor {
+        const char* global;
+        int shared, end;
+
+        INLINE void advance(const AlignedCopy& copy) { global += copy.tensor_step, shared += copy.shared_step; }
+    };
+
+    INLINE AlignedCursor first_aligned(const T* tensor, const AlignedCopy& copy) const {
+        int run = threadIdx.x;
+        const int start = copy.run_threads.divmod(run) * V, index = run * staging.pitch + start;
+        const bool idle = run >= min_of(copy.runs, runs) || start >= run_length;
+        const int end = idle ? 0 : copy.along_runs ? index - start + run_length : runs * staging.pitch;
+        const int base = __cvta_generic_to_shared(shared), size = sizeof(T);
+        return {reinterpret_cast<const char*>(tensor_address(tensor + origin, run, index)), base + index * size,
+                base + end * size};
     }
 };

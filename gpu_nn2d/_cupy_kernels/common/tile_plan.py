@@ -16,6 +16,7 @@ _FULL_BLOCK_BYTES = 48 * 1024
 # A thread spends some 200 instructions on locating its tiles, whatever their size. To pay for that, a block
 # has MAX_THREADS only if each thread gets this many elements.
 _MIN_THREAD_ELEMENTS = 36
+_MIN_RUN_THREADS = 4  # In an `AlignedCopy`, this many neighbouring threads take two whole sectors.
 
 # The team size that avoids bank conflicts in a channels_last tile. Four lanes take neighbouring channels of a
 # pixel, so a warp covers 8 pixels. Those are an odd number of vectors apart, which spreads it over all 32
@@ -48,6 +49,17 @@ class Staging(NamedTuple):
     vectors_per_run: Divisor
 
 
+class AlignedCopy(NamedTuple):
+    """Mirrors `AlignedCopy` in common/tile.cuh."""
+
+    applies: bool
+    along_runs: bool
+    runs: int
+    run_threads: Divisor
+    shared_step: int
+    tensor_step: int
+
+
 class SharedLayout(NamedTuple):
     stagings: tuple[Staging, ...]  # one for each tile
     shared_bytes: int
@@ -65,9 +77,9 @@ def block_threads(tile_elements: int, shared_bytes: int) -> int:
     return MAX_THREADS if full else MAX_THREADS // 2
 
 
-def lay_out(*tiles: TileSize) -> SharedLayout:
-    """Put a block's tiles one after another in its shared memory."""
-    stagings, offset = [], 0
+def lay_out(*tiles: TileSize, offset: int = 0) -> SharedLayout:
+    """Put a block's tiles one after another in its shared memory, after its first `offset` bytes."""
+    stagings, offset = [], round_up(offset, VECTOR_BYTES)
     for tile in tiles:
         staging = _staging(tile, shared_offset=offset)
         stagings.append(staging)
@@ -78,26 +90,71 @@ def lay_out(*tiles: TileSize) -> SharedLayout:
     return SharedLayout(tuple(stagings), shared_bytes=offset)
 
 
+class Runs(NamedTuple):
+    """The runs of a full tile."""
+
+    number: int
+    length: int
+    stride: int  # from one to the next, in the tensor
+    element_stride: int
+    # In all tiles, each run starts a multiple of this many elements after the tensor's start. It may be 0.
+    start_multiple: int
+    axis_length: int  # of the tensor, in the direction of the runs
+
+    @classmethod
+    def of(cls, tile: TileSize) -> "Runs":
+        tensor = tile.tensor
+        if tensor.channels_last:
+            number, length, axis_length = tile.pixels, tile.channels, tensor.channels
+            stride, element_stride = tensor.pixel_stride, tensor.channel_stride
+            tile_multiple = tile.first_channel_multiple or tile.channels
+        else:
+            number, length, axis_length = tile.channels, tile.pixels, tensor.plane_size
+            stride, element_stride = tensor.channel_stride, tensor.pixel_stride
+            tile_multiple = tile.first_pixel_multiple
+        start_multiple = math.gcd(tensor.image_stride, stride, tile_multiple if length < axis_length else 0)
+        return cls(number, length, stride, element_stride, start_multiple, axis_length)
+
+    def are_whole_vectors(self, tensor: ImageBatch) -> bool:
+        """Whether they all start and end at multiples of 16 bytes, also in a last, smaller tile."""
+        multiple = math.gcd(self.start_multiple, self.length, self.axis_length)
+        return tensor.aligned and self.element_stride == 1 and multiple % tensor.vector_size == 0
+
+
+def aligned_copy(tile: TileSize, staging: Staging, block: int) -> AlignedCopy:
+    """A block needs a thread for each of the tile's channels."""
+    tensor, runs = tile.tensor, Runs.of(tile)
+    number, length = (1, runs.number * runs.length) if staging.single_run else (runs.number, runs.length)
+    vectors = cdiv(length, tensor.vector_size)
+    # Move in the direction that takes fewer steps. But a warp needs a few vectors of each run that it meets.
+    across_steps = cdiv(number, block // vectors) if vectors <= block else math.inf
+    along_threads = block // number // _MIN_RUN_THREADS * _MIN_RUN_THREADS or block // number
+    may_go_along = along_threads >= _MIN_RUN_THREADS or vectors > block
+    along_runs = number == 1 or (may_go_along and cdiv(vectors, along_threads) < across_steps)
+    covered_runs, run_threads = (number, along_threads) if along_runs else (block // vectors, vectors)
+    return AlignedCopy(
+        applies=runs.are_whole_vectors(tensor),
+        along_runs=along_runs,
+        runs=covered_runs,
+        run_threads=Divisor.of(run_threads),
+        shared_step=run_threads * VECTOR_BYTES
+        if along_runs
+        else covered_runs * staging.pitch * tensor.itemsize,
+        tensor_step=run_threads * VECTOR_BYTES
+        if along_runs
+        else covered_runs * runs.stride * tensor.itemsize,
+    )
+
+
 def _staging(tile: TileSize, shared_offset: int) -> Staging:
     tensor = tile.tensor
     vector_size, itemsize = tensor.vector_size, tensor.itemsize
-    # Tiles start at multiples of `start_multiple` along a run's axis. It is 0 where one tile spans the axis.
-    if tensor.channels_last:
-        runs, run_length = tile.pixels, tile.channels
-        run_stride, element_stride = tensor.pixel_stride, tensor.channel_stride
-        channel_multiple = tile.first_channel_multiple or tile.channels
-        start_multiple = channel_multiple if tile.channels < tensor.channels else 0
-    else:
-        runs, run_length = tile.channels, tile.pixels
-        run_stride, element_stride = tensor.channel_stride, tensor.pixel_stride
-        start_multiple = tile.first_pixel_multiple if tile.pixels < tensor.plane_size else 0
+    runs, run_length, run_stride, element_stride, start_multiple, _ = Runs.of(tile)
     contiguous = element_stride == 1
 
     # Every run starts at a multiple of `alignment` elements. If that is 2 and a vector has 8, a run can start
     # up to 6 elements into its first vector. Strided runs are gathered one by one, and stored aligned.
-    alignment = (
-        math.gcd(tensor.image_stride, run_stride, start_multiple, vector_size) if tensor.aligned else 1
-    )
+    alignment = math.gcd(start_multiple, vector_size) if tensor.aligned else 1
     max_misalignment = vector_size - alignment if contiguous else 0
 
     # Runs that follow each other directly are copied as one, unless each is an even number of vectors long.

@@ -1,0 +1,81 @@
+// What follows the normalisation z = (x - mean) * inverse_std * weight + bias. It has two orders:
+//
+//     y = activation(z + residual)
+//     y = activation(z) + residual      with `activation_first`
+//
+// Every part is optional, and chosen at run time. T is the type of x and of its gradient. Y is the type of y
+// and the residual and of their gradients: T, or float for a half type.
+
+#include "common/activation.cuh"
+#include "common/norm.cuh"
+#include "common/tile.cuh"
+#include "group_norm/kernels/sweep.cuh"
+
+// The same for all blocks. plan.py fills it in.
+struct EpiloguePlan {
+    INT activation, activation_first;
+    INT slope_stride;  // 1, or 0 where one of PReLU's slopes serves all channels
+};
+
+// The parameters of a thread's channel.
+template <class A>
+struct Parameters {
+    A weight, bias, slope;
+
+    // `layer` is a `ForwardLayer` or a `BackwardLayer`.
+    template <class Layer>
+    INLINE Parameters(const Layer& layer, const EpiloguePlan& plan, int c)
+        : weight(layer.weight.read(c, layer.has_image_dtype, /*if_absent=*/1)),
+          bias(layer.bias.read(c, layer.has_image_dtype)),
+          slope(layer.slopes.read(c * plan.slope_stride, layer.has_image_dtype, /*if_absent=*/layer.slope)) {}
+
+    // LEAKY_RELU, as common/activation.cuh asks for it.
+    INLINE void multiply(A (&values)[STEP_PIXELS], const A (&z)[STEP_PIXELS]) const {
+        unrolled<STEP_PIXELS>([&](int i) { values[i] = z[i] > 0 ? values[i] : values[i] * slope; });
+    }
+};
+
+// Where ReLU let its input through: one bit for each element of x, in memory order. The methods take and give
+// a thread's step as 8 bits, one for each pixel.
+//
+// In NCHW those are one byte of the mask. In channels_last they are one bit each of 8 bytes, which the thread
+// shares with the threads of 7 neighbouring channels. The plan asks for a mask only where all that lines up.
+struct ReluMask {
+    const unsigned char* bytes;
+    const Staging& x;
+    const Sweep& sweep;
+
+    // The byte that has the step's pixel number `i`.
+    INLINE const unsigned char* byte(const Chunk& chunk, const Step& step, int i = 0) const {
+        const Long pixel = chunk.first_pixel + (step.pixel + i * int(sweep.plan.pixel_step.value));
+        return bytes + (x.strides.offset(sweep.image, sweep.channel(), pixel) >> 3);
+    }
+
+    // The step must have a pixel. The bits after its last one mean nothing.
+    INLINE unsigned read(const Chunk& chunk, const Step& step) const {
+        const unsigned char* first = byte(chunk, step);
+        if (!x.channels_last) return *first;
+        const Long stride = sweep.plan.pixel_step.value * x.strides.pixel >> 3;
+        unsigned long long loaded = 0;
+        unrolled<STEP_PIXELS>([&](int i) { loaded |= Long(first[i < step.count ? i * stride : 0]) << 8 * i; });
+        // The product gathers the lowest bit of each byte in the top byte.
+        return (loaded >> (sweep.channel() & 7) & 0x0101010101010101) * 0x0102040810204080 >> 56;
+    }
+
+    // The whole warp must call it.
+    INLINE void write(unsigned bits, const Chunk& chunk, const Step& step) const {
+        int own_pixel = 0;
+        if (x.channels_last) {
+            // Transposes the 8 x 8 bits of 8 lanes, by swapping single bits, then pairs, and then fours. Lane i
+            // is left with the byte of pixel i.
+            own_pixel = threadIdx.x & 7;
+            unrolled<3>([&](int level) {
+                const unsigned distance = 1 << level, low = level == 0 ? 0x55 : level == 1 ? 0x33 : 0x0f;
+                const unsigned other = shuffle_xor(bits, distance);
+                bits = own_pixel & distance ? (bits & ~low) | (other >> distance & low)
+                                            : (bits & low) | (other & low) << distance;
+            });
+        }
+        if (own_pixel < step.count) *const_cast<unsigned char*>(byte(chunk, step, own_pixel)) = bits;
+    }
+};

@@ -1,0 +1,168 @@
+"""Adds group norm's launches to a schedule. `Kernels` in `_backends/protocol.py` describes the arguments.
+
+A kernel skips the work for a tensor that is absent. So each launch is given only the tensors that it should
+read or write.
+"""
+
+import torch
+
+from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
+from ..._schedule import Buffer, Schedule, accumulator
+from ..common.norm_plan import Stage, derivative_sources, have_image_dtype
+from ..planning import Launch
+from .plan import BackwardPlan, ForwardPlan, images_of_two_sweeps
+from .structs import BackwardImages, BackwardLayer, ForwardImages, ForwardLayer
+
+# The accumulators in `Moments`, and in kernels/backward.cu's `GroupSums` and `ChannelSums`.
+_MOMENTS, _GROUP_SUMS, _CHANNEL_SUMS = 4, 2, 3
+
+
+def group_norm_forward(
+    schedule: Schedule,
+    x: Buffer,
+    y: Buffer,
+    affine: Affine[Buffer],
+    running: Running[Buffer],
+    epilogue: Epilogue[Buffer],
+    *,
+    stats: Buffer | None,
+    groups: int,
+    training: bool,
+    eps: float,
+    want_mask: bool = False,
+) -> Buffer | None:
+    images = ForwardImages(x=x, residual=epilogue.residual, y=y)
+    has_image_dtype = have_image_dtype(x, running.mean, affine.weight, affine.bias, epilogue.slopes)
+    plan = ForwardPlan.of(
+        images, groups, training=training, has_image_dtype=has_image_dtype, gpu=schedule.gpu
+    )
+    reducing, last, stage = plan.stages
+    if want_mask and last.can_write_mask:
+        images = images._replace(mask=schedule.empty((x.numel // 8,), torch.uint8))
+
+    all_groups, updates_running = plan.layer.all_groups, training and running.mean is not None
+    partials, own_stats, variances = _scratch(
+        schedule,
+        accumulator(x.dtype),
+        plan.stages.partial_count * all_groups * _MOMENTS,
+        2 * all_groups if stats is None and (stage is Stage.APPLY or updates_running) else 0,
+        all_groups if updates_running else 0,
+    )
+    stats = stats or own_stats
+    layer = ForwardLayer(
+        stats=stats,
+        weight=affine.weight,
+        bias=affine.bias,
+        slopes=epilogue.slopes,
+        eps=eps,
+        slope=epilogue.slope,
+    )
+
+    if reducing:
+        launches = plan.sweep(reducing, Stage.REDUCE, Epilogue(), has_mask=False)
+        _launch_all(schedule, launches, *ForwardImages(x), *ForwardLayer(partials=partials))
+    if stage is Stage.APPLY:
+        merging_layer = ForwardLayer(partials=partials, stats=stats, variances=variances, eps=eps)
+        schedule.launch(plan.merge(columns=all_groups, rows=plan.stages.partial_count), *merging_layer)
+    elif training:
+        layer = layer._replace(partials=partials, variances=variances)
+    else:
+        layer = layer._replace(running_mean=running.mean, running_var=running.var)
+    _launch_all(
+        schedule, plan.sweep(last, stage, epilogue, has_mask=images.mask is not None), *images, *layer
+    )
+
+    if updates_running:
+        running_layer = ForwardLayer(
+            stats=stats,
+            variances=variances,
+            running_mean=running.mean,
+            running_var=running.var,
+            momentum=running.momentum,
+        )
+        schedule.launch(plan.merge(columns=groups, rows=x.shape[0]), *running_layer)
+    return images.mask
+
+
+def group_norm_backward(
+    schedule: Schedule,
+    grad_output: Buffer,
+    grads: Gradients[Buffer],
+    saved: Saved[Buffer],
+    affine: Affine[Buffer],
+    epilogue: Epilogue[Buffer],
+    *,
+    training: bool,
+) -> None:
+    x = saved.x
+    assert x is not None
+    mask, extra, extra_is_output = derivative_sources(saved, epilogue)
+    images = BackwardImages(grad_output, x, extra, mask, grad_input=grads.input, grad_residual=grads.residual)
+    parameter_grads = grads.weight, grads.bias, grads.slopes
+    plan = BackwardPlan.of(
+        images,
+        groups=saved.stats.shape[2],
+        training=training,
+        extra_is_output=extra_is_output,
+        sums_channels=any(parameter_grads),
+        has_image_dtype=have_image_dtype(x, affine.weight, affine.bias, epilogue.slopes, *parameter_grads),
+        gpu=schedule.gpu,
+    )
+    reducing, last, stage = plan.stages
+    # The block that has a channel's only partial writes its gradients itself.
+    merges_channels = plan.channel_partial_count > 1
+    group_partials, group_sums, channel_partials = _scratch(
+        schedule,
+        saved.stats.dtype,
+        plan.stages.partial_count * plan.layer.all_groups * _GROUP_SUMS,
+        plan.layer.all_groups * _GROUP_SUMS if stage is Stage.APPLY else 0,
+        plan.channel_partial_count * x.shape[1] * _CHANNEL_SUMS if merges_channels else 0,
+    )
+    layer = BackwardLayer(
+        stats=saved.stats,
+        weight=affine.weight,
+        bias=affine.bias,
+        slopes=epilogue.slopes,
+        slope=epilogue.slope,
+    )
+
+    def with_grads(layer: BackwardLayer) -> BackwardLayer:
+        return layer._replace(grad_weight=grads.weight, grad_bias=grads.bias, grad_slopes=grads.slopes)
+
+    def with_partials(layer: BackwardLayer) -> BackwardLayer:
+        return layer._replace(group_partials=group_partials, channel_partials=channel_partials)
+
+    def merging(layer: BackwardLayer) -> BackwardLayer:
+        return with_grads(with_partials(layer)) if merges_channels else with_partials(layer)
+
+    first_layer = with_partials(layer) if merges_channels else with_grads(with_partials(layer))
+    if reducing is None:  # There is only one sweeping launch.
+        _launch_all(schedule, plan.sweep(last, stage, epilogue), *images, *first_layer)
+        if merges_channels:
+            schedule.launch(plan.merge(merges_groups=False, merges_channels=True), *merging(BackwardLayer()))
+        return
+
+    first_images, last_images = images_of_two_sweeps(images)
+    _launch_all(schedule, plan.sweep(reducing, Stage.REDUCE, epilogue), *first_images, *first_layer)
+    if grads.residual is not None:  # The last launch reads dz.
+        epilogue = Epilogue()
+    if stage is Stage.MERGE_AND_APPLY:
+        launches = plan.sweep(last, stage, epilogue, merges_channels=merges_channels)
+        _launch_all(schedule, launches, *last_images, *merging(layer))
+    else:
+        merge = plan.merge(merges_groups=True, merges_channels=merges_channels)
+        schedule.launch(merge, *merging(BackwardLayer(group_sums=group_sums)))
+        _launch_all(
+            schedule, plan.sweep(last, stage, epilogue), *last_images, *layer._replace(group_sums=group_sums)
+        )
+
+
+def _launch_all(schedule: Schedule, launches: list[Launch], *arguments: object) -> None:
+    for launch in launches:
+        schedule.launch(launch, *arguments)
+
+
+def _scratch(schedule: Schedule, dtype: torch.dtype, *sizes: int) -> list[Buffer | None]:
+    """Return a buffer for each size that is not 0, with one allocation at most."""
+    buffers = iter(schedule.scratch(dtype, *((size,) for size in sizes if size)) if any(sizes) else ())
+    return [next(buffers) if size else None for size in sizes]
