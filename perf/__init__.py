@@ -13,9 +13,11 @@ Each command has a folder:
 The commands have these in common:
 
     workloads/   the layer shapes to measure, and how to build each layer
+    networks/    the whole models that no library builds by name
     emulator/    what stands in for a GPU; the tests use it too
     results/     the stored results
-    common/      paths, the usage error, tables, progress, and a simple kind of result file
+    common/      paths, the usage error, tables, progress, a simple kind of result file, and CUDA's
+                 autocast for meta tensors
 
 `guard.py`, `saved_memory.py` and `sync_batch_norm.py` are only other names for commands.
 """

@@ -180,7 +180,7 @@ def _parser() -> argparse.ArgumentParser:
     traffic.add_argument(
         "models",
         nargs="*",
-        help="such as resnet18, timm/resnet50:drop_path_rate=0.1 or hf/detr; default: those of the report",
+        help="such as resnet18, vae, timm/resnet50:drop_path_rate=0.1 or hf/detr; default: the report's",
     )
     traffic.add_argument(
         "--shape",
@@ -190,7 +190,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="of the input; default: the model's usual one",
     )
-    traffic.add_argument("--layout", choices=LAYOUTS, default="nhwc", help="default: nhwc")
+    traffic.add_argument(
+        "--layout", choices=LAYOUTS, default="", help="default: nhwc, and both for models such as vae"
+    )
     traffic.add_argument(
         "--breakdown",
         action="store_true",

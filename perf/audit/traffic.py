@@ -20,8 +20,16 @@ _UNREAD_ARGUMENT = {
     **dict.fromkeys(("zeros_like", "ones_like", "full_like", "rand_like", "randn_like"), 0),
     **dict.fromkeys(("new_zeros", "new_ones", "new_full"), 0),
     **dict.fromkeys(("avg_pool2d_backward", "avg_pool3d_backward", "_adaptive_avg_pool2d_backward"), 1),
-    **dict.fromkeys(("replication_pad2d_backward", "max_pool2d_with_indices_backward"), 1),
+    **dict.fromkeys(("replication_pad2d_backward", "reflection_pad2d_backward"), 1),
+    **dict.fromkeys(("max_pool2d_with_indices_backward", "nll_loss2d_backward"), 1),
 }
+# On CUDA, a launch of its own zero-fills the result of each of these, and a second adds to all of it.
+_ZERO_FILLED = (
+    "max_pool2d_with_indices_backward",
+    "replication_pad2d_backward",
+    "reflection_pad2d_backward",
+    "upsample_bilinear2d_backward",
+)
 # These pick elements out of their first argument, so they read no more of it than they write.
 _GATHERS = ("embedding", "gather", "index", "index_select")
 
@@ -58,14 +66,26 @@ def op_bytes(op: Any, args: Sequence[Any], result: Any) -> int | None:
     read = _tensor_bytes([value for index, value in enumerate(args) if index != _UNREAD_ARGUMENT.get(name)])
     if name in _GATHERS:
         read -= max(_tensor_bytes(args[0]) - written, 0)
-    if (
-        name == "max_pool2d_with_indices_backward"
-    ):  # On CUDA, a launch of its own first zero-fills the result.
+    if name in _ZERO_FILLED:
         written *= 2
-    # In training, batch norm reads its inputs twice in each direction: once for its sums, and once to apply
-    # them. `training` is the sixth argument of the forward op, and the eighth of the backward.
-    reads_twice = name.startswith("native_batch_norm") and args[7 if name.endswith("backward") else 5]
-    return (2 if reads_twice else 1) * read + written
+    # The loss reads the score of only one class at each pixel. Its backward zero-fills the gradient, and then
+    # writes that one element.
+    if name == "nll_loss2d_forward":
+        read -= args[0].nbytes - args[0].nbytes // args[0].shape[1]
+    elif name == "nll_loss2d_backward":
+        written += result.nbytes // result.shape[1]
+    return (2 if _reads_twice(name, args) else 1) * read + written
+
+
+def _reads_twice(name: str, args: Sequence[Any]) -> bool:
+    """A norm reads its inputs twice in each direction: once for its sums, and once to apply them.
+
+    Batch norm does so in training, which is the sixth argument of its forward op and the eighth of its
+    backward. Stock's instance norm is a batch norm of one image with N * C channels.
+    """
+    if name.startswith("native_batch_norm"):
+        return bool(args[7 if name.endswith("backward") else 5])
+    return name.startswith("native_group_norm")
 
 
 def _tensor_bytes(tree: Any) -> int:
@@ -89,7 +109,7 @@ class TorchOps(TorchDispatchMode):
 def eager(workload: Workload, dtype: str) -> list[EagerCost]:
     """Return the cost of the stock layer's forward pass, and then of its backward pass.
 
-    These are lower bounds: copies, zero-fills and further passes inside an op are mostly not seen.
+    These are lower bounds: copies and further passes inside an op are mostly not seen.
     """
     if workload.layer != "CrossMapLRN2d":
         return _eager(workload, dtype)

@@ -24,6 +24,9 @@ _MIN_INPUTS, _MAX_INPUTS = 2, 32
 # The standard deviation of LRN's inputs. At the usual alpha of 1e-4, smaller inputs would hardly be
 # normalised at all, which would hide a wrong window. Larger ones would overflow stock's float16.
 _LRN_DEVIATION = 25.0
+# The gradient of a loss, which is `GradScaler`'s first scale. Without it, the gradient of a mean over
+# millions of pixels would underflow in float16.
+_LOSS_SCALE = 2.0**16
 
 
 @dataclass
@@ -97,7 +100,11 @@ class LayerBenchCase:
                 verify.compare(results[:checked], expected(workload.layer)[:checked])
 
             backend = name if name in BACKENDS else "auto"
-            return Contender(name, function, check, parameters, backend=backend, note=note)
+            inputs: list[tuple[Tensor, ...]] | None = None
+            if workload.keep_layout and workload.residual and name not in BACKENDS:
+                # The residual comes from an earlier norm, and stock's gives NCHW.
+                inputs = [(x, skip.detach().contiguous().requires_grad_()) for x, skip in pool.inputs]
+            return Contender(name, function, check, parameters, backend=backend, note=note, inputs=inputs)
 
         return [contender(name) for name in names], pool
 
@@ -113,7 +120,8 @@ class LayerBenchCase:
                 tensor.detach().normal_(0.3, deviation, generator=generator)
             grad = torch.empty(workload.output_shape, dtype=workload.output_dtype(self.dtype), device=device)
             pool.inputs.append(inputs)
-            pool.grad_outputs.append(grad.normal_(generator=generator))
+            grad.normal_(generator=generator)
+            pool.grad_outputs.append(grad.fill_(_LOSS_SCALE) if workload.is_loss else grad)
         verify.silence_kinks(workload, pool.inputs[0], pool.grad_outputs[0])
         return pool
 

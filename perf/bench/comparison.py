@@ -8,7 +8,7 @@ from ..workloads import BACKENDS, DIRECTIONS
 from .results import FAILED, OK, WRONG, Row
 
 # The contenders that run our kernels. If one of them fails, the command fails.
-OURS = (*BACKENDS, "converted", "fused", "fused-graph")
+OURS = (*BACKENDS, "converted", "fused", "fused-graph", "fused-keep")
 
 
 @dataclass

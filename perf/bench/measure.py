@@ -42,6 +42,8 @@ class Contender:
     note: str = ""
     # Whether it replays CUDA graphs of its own. Those cannot be captured again, and their memory is not seen.
     has_graphs: bool = False
+    # The pool's inputs in other layouts, where a model would give this contender those.
+    inputs: list[tuple[Tensor, ...]] | None = None
 
 
 @dataclass
@@ -50,17 +52,17 @@ class InputPool:
 
     inputs: list[tuple[Tensor, ...]]
     grad_outputs: list[Tensor] = field(default_factory=list)
-    _by_strides: dict[tuple[int, ...], list[Tensor]] = field(default_factory=dict)
+    _by_form: dict[tuple[torch.dtype, tuple[int, ...]], list[Tensor]] = field(default_factory=dict)
 
     def grads_like(self, output: Tensor) -> list[Tensor]:
-        """Return the output gradients in this output's layout, as the next layer would send them."""
-        strides = output.stride()
-        if strides not in self._by_strides:
-            self._by_strides[strides] = [
-                grad if grad.stride() == strides else torch.empty_like(output).copy_(grad)
+        """Return the output gradients in this output's dtype and layout, as the next layer sends them."""
+        form = output.dtype, output.stride()
+        if form not in self._by_form:
+            self._by_form[form] = [
+                grad if (grad.dtype, grad.stride()) == form else torch.empty_like(output).copy_(grad)
                 for grad in self.grad_outputs
             ]
-        return self._by_strides[strides]
+        return self._by_form[form]
 
 
 class Measurement:
@@ -78,7 +80,8 @@ class Measurement:
 
         The forward function fills `results` with the outputs, and the backward one appends the gradients.
         """
-        contender, inputs = self.contender, self.pool.inputs[:count]
+        contender = self.contender
+        inputs = (contender.inputs or self.pool.inputs)[:count]
 
         def forward() -> None:
             results.clear()

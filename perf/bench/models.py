@@ -1,6 +1,7 @@
 """A whole training step as a benchmark case."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 import gpu_nn2d
 
+from ..networks import GENERATORS, NETWORKS
 from ..workloads import DTYPES, LAYOUTS
 from . import verify
 from .clock import Clock, Work
@@ -18,14 +20,21 @@ from .measure import Contender, InputPool
 
 MODELS = ("resnet50", "mobilenet_v3_large", "efficientnet_b0")
 CONTENDERS = ("eager", "converted", "fused", "fused-graph", "compile", "reduce-overhead")
+KEEPING = "fused-keep"  # a further contender for the generators, whose stock layers change dtype or layout
 COMPILED = ("compile", "reduce-overhead")
 BATCH, REHEARSAL_BATCH = (128, 3, 224, 224), (8, 3, 64, 64)
+_GENERATOR_REHEARSAL_BATCH = (1, 3, 16, 16)
 SMALL_BATCHES = (32, 16)  # The host's work stays the same as the batch shrinks, so these show its cost.
 # Stock batch norm uses cuDNN for float16 but never for bfloat16, which alone would flatter us.
 HALF_DTYPES = ("bfloat16", "float16")
 
 # What each of our contenders does to the stock model.
-_CHANGES = {"converted": gpu_nn2d.convert, "fused": gpu_nn2d.fuse, "fused-graph": gpu_nn2d.fuse}
+_CHANGES: dict[str, Callable[[nn.Module], nn.Module]] = {
+    "converted": gpu_nn2d.convert,
+    "fused": gpu_nn2d.fuse,
+    "fused-graph": gpu_nn2d.fuse,
+    KEEPING: functools.partial(gpu_nn2d.fuse, keep_dtype=True, keep_layout=True),
+}
 _STEPS = 3  # are timed in a row, so that the host can run ahead of the GPU as it does in training
 _LOSS_TOLERANCE = 0.05  # The contenders round differently and draw different dropout masks.
 
@@ -36,17 +45,33 @@ def build_model(name: str) -> nn.Module:
     import torchvision
 
     torch.manual_seed(0)
-    return torchvision.models.get_model(name, weights=None)
+    return NETWORKS[name].build() if name in NETWORKS else torchvision.models.get_model(name, weights=None)
+
+
+def cases(
+    name: str, dtypes: Sequence[str], layouts: Sequence[str], full_size: bool
+) -> list["ModelBenchCase"]:
+    """Return a model's cases. A classifier has three batch sizes, and a generator both layouts."""
+    if name in GENERATORS:
+        shape = NETWORKS[name].shape if full_size else _GENERATOR_REHEARSAL_BATCH
+        return [GeneratorBenchCase(name, dtype, shape, layout) for layout in layouts for dtype in dtypes]
+    shapes = [(images, *BATCH[1:]) for images in (BATCH[0], *SMALL_BATCHES)]
+    return [
+        ModelBenchCase(name, dtype, shape)
+        for shape in (shapes if full_size else [REHEARSAL_BATCH])
+        for dtype in dtypes
+        if ModelBenchCase.layout in layouts
+    ]
 
 
 @dataclass
 class ModelBenchCase:
-    """An SGD step of a torchvision model. `LayerBenchCase` explains the methods that the two share."""
+    """An SGD step of a torchvision classifier. `LayerBenchCase` explains the methods that the two share."""
 
     model: str
     dtype: str
     shape: tuple[int, ...]
-    layout = "nhwc"
+    layout: str = "nhwc"
     kind = "model"
 
     def names(self) -> list[str]:
@@ -71,7 +96,13 @@ class ModelBenchCase:
         layout = LAYOUTS[self.layout]
         model = build_model(self.model).to(device, memory_format=layout)  # type: ignore[call-overload]
         images = torch.randn(self.shape, device=device).contiguous(memory_format=layout)
-        return model, images, torch.arange(self.shape[0], device=device)
+        return model, images, self._labels(images)
+
+    def _labels(self, images: Tensor) -> Tensor:
+        return torch.arange(len(images), device=images.device)
+
+    def _criterion(self, output: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(output, labels)
 
     def build(self, names: Sequence[str], clock: Clock) -> tuple[list[Contender], InputPool]:
         stock, images, labels = self._model_and_batch(clock.device)
@@ -99,7 +130,7 @@ class ModelBenchCase:
         with torch.autocast(
             images.device.type, DTYPES[self.dtype] if half else None, enabled=half, cache_enabled=False
         ):
-            return F.cross_entropy(model(images).float(), labels)
+            return self._criterion(model(images).float(), labels)
 
     def _step(self, model: nn.Module, name: str, clock: Clock) -> TrainingStep:
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
@@ -119,6 +150,19 @@ class ModelBenchCase:
             return loss.detach()
 
         return _GraphedStep(step, model, clock) if name == "fused-graph" else step
+
+
+class GeneratorBenchCase(ModelBenchCase):
+    """An SGD step of an image-to-image model, which learns to reconstruct its input."""
+
+    def names(self) -> list[str]:
+        return [*CONTENDERS, KEEPING]
+
+    def _labels(self, images: Tensor) -> Tensor:
+        return images
+
+    def _criterion(self, output: Tensor, labels: Tensor) -> Tensor:
+        return F.l1_loss(output, labels)
 
 
 class _GraphedStep:

@@ -14,6 +14,7 @@ import torch
 from .. import workloads
 from ..common.errors import UsageError
 from ..common.text import progress
+from ..networks import GENERATORS
 from . import cases, comparison, environment, models, precompile, results
 from .cases import LayerBenchCase
 from .clock import Clock
@@ -22,7 +23,7 @@ from .models import ModelBenchCase
 from .results import FAILED, OK, REHEARSED, Row
 
 BenchCase = LayerBenchCase | ModelBenchCase
-CONTENDERS = tuple(dict.fromkeys((*cases.CONTENDERS, *models.CONTENDERS)))
+CONTENDERS = tuple(dict.fromkeys((*cases.CONTENDERS, *models.CONTENDERS, models.KEEPING)))
 
 # A large workload for each layer.
 QUICK_LAYERS = (
@@ -32,6 +33,10 @@ QUICK_LAYERS = (
     "softmax_c21",
     "pad_video_vae",
     "pool_psp_6_overlap",
+    "gn_vae_1024",
+    "in_dynunet",
+    "ce_cityscapes",
+    "reflect_cyclegan_out",
 )
 # A quick run must end within six minutes. It starts no case after this time, which leaves its last case more
 # than a minute.
@@ -54,7 +59,7 @@ class BenchSelection:
         """Return the cases in the order in which they run. A rehearsal does not use `full_size`."""
         known = {workload.id: workload if full_size else workload.shrunk() for workload in workloads.load()}
         patterns = self.patterns or ((*QUICK_LAYERS, models.MODELS[0]) if self.quick else ())
-        names = workloads.matching(patterns, (*known, *models.MODELS))
+        names = workloads.matching(patterns, (*known, *models.MODELS, *GENERATORS))
         layouts = self.layouts or tuple(workloads.LAYOUTS)
         usual_dtypes = models.HALF_DTYPES if self.quick else tuple(workloads.DTYPES)
         dtypes = self.dtypes or (usual_dtypes if self.sweep is None else usual_dtypes[:1])
@@ -74,14 +79,11 @@ class BenchSelection:
             settings = self.sweep or sweep.DEFAULT_SETTINGS
             return [sweep.SweepBenchCase(*combination, settings) for combination in combinations]
         layer_cases = [LayerBenchCase(*combination) for combination in combinations]
-        batch_size, *image_shape = models.BATCH
-        full_shapes = [(images, *image_shape) for images in (batch_size, *models.SMALL_BATCHES)]
         model_cases = [
-            ModelBenchCase(name, dtype, shape)
-            for shape in (full_shapes if full_size else [models.REHEARSAL_BATCH])
-            for dtype in self.dtypes or models.HALF_DTYPES
+            case
             for name in names
-            if name not in known and ModelBenchCase.layout in layouts
+            if name not in known
+            for case in models.cases(name, self.dtypes or models.HALF_DTYPES, layouts, full_size)
         ]
         # A quick run may not get to its last cases, and training steps are what users ask about first.
         return [*model_cases, *layer_cases] if self.quick else [*layer_cases, *model_cases]
@@ -99,7 +101,9 @@ def run(selection: BenchSelection, clock: Clock, folder: Path, again: bool = Fal
     deadline = time.monotonic() + (_QUICK_SECONDS if selection.quick else math.inf)
     chosen = [case for case in selection.cases(clock.is_gpu) if selection.names(case)]
     if not chosen:
-        raise UsageError("the filters leave nothing to run; whole models run in nhwc only, and are not swept")
+        raise UsageError(
+            "the filters leave nothing to run; classifiers run in nhwc only, and no model is swept"
+        )
     common = environment.setup_columns(clock.name)
     path = results.path_for(folder, clock.name)
     setup = common["gpu"], common["versions"], common["source"]

@@ -10,12 +10,16 @@ from .errors import UsageError
 
 
 def read(path: Path, kind: Any, newest_format: int) -> list[Any]:
-    """Return the lines as instances of the dataclass `kind`. A later release may have added other fields."""
+    """Return the lines as instances of the dataclass `kind`.
+
+    A later release may have added other fields, and an earlier one may lack those that have a default.
+    """
+    names = {field.name for field in fields(kind)}
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] > newest_format:
             raise UsageError(f"{path} has format {stored['format']}, which needs a newer gpu_nn2d")
-        return [kind(**{field.name: row[field.name] for field in fields(kind)}) for row in stored["models"]]
+        return [kind(**{name: row[name] for name in names if name in row}) for row in stored["models"]]
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is damaged: {error!r}") from error
 

@@ -16,7 +16,7 @@ from .stages import GRACE_SECONDS, TIMED_OUT, Outcome, Stage
 
 # Together with the grace period and this process's own start, this stays under 360 s.
 _TOTAL_SECONDS = 330
-_TIMING_SECONDS = 120
+_TIMING_SECONDS = 150
 _LOG_LINES = 30  # that are shown from the log of a stage that did not pass
 _SELF_CHECK = ("-m", "gpu_nn2d")
 

@@ -14,6 +14,7 @@ import torch
 from .. import workloads
 from ..common.text import progress
 from ..emulator.models import TIMM_MODEL
+from ..networks import GENERATORS
 from ..workloads import BACKENDS
 from . import first_use, records, tables, timing
 from .records import INFERENCE, MODEL, FirstUse, HostTimes, Ratio
@@ -26,6 +27,7 @@ MODELS = (
     "regnet_y_400mf",
     "densenet121",
     TIMM_MODEL,
+    *GENERATORS,
 )
 FIRST_USE = "first_use"
 _FIRST_USE_PROCESSES = 3

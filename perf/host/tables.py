@@ -12,7 +12,7 @@ from .records import MODEL, FirstUse, Ratio
 LIMITS = {
     MODEL: 1.3,
     **dict.fromkeys(FUSED_GROUPS, 1.2),
-    **dict.fromkeys(("softmax", "padding", "global pooling", "non-global pooling"), 1.8),
+    **dict.fromkeys(("softmax", "cross-entropy", "padding", "global pooling", "non-global pooling"), 1.8),
 }
 
 LEGEND = """\

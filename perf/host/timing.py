@@ -6,9 +6,10 @@ A *routine* is what is timed: the passes of a layer or of a model, either stock 
 import ctypes
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from gpu_nn2d._backends import choice, log
 
 from ..bench.models import BATCH
 from ..emulator import models
+from ..networks import GENERATORS, NETWORKS
+from ..networks.allocating import allocating
 from ..workloads import LAYOUTS, Workload, layers
 
 LAYOUT, DTYPE = "nhwc", "bfloat16"
@@ -38,6 +41,10 @@ class Reading(NamedTuple):
     launches: float  # including those of torch's own kernels
 
 
+def _autocast(enabled: bool) -> AbstractContextManager[Any]:
+    return torch.autocast("cuda", torch.bfloat16) if enabled else nullcontext()
+
+
 def layer_routine(workload: Workload, backend: str | None) -> Routine:
     """Return the passes of a workload's layer: ours on `backend`, or stock's if `backend` is None."""
     if backend is None and workload.layer == "CrossMapLRN2d":  # Stock's own is thousands of ops.
@@ -49,9 +56,11 @@ def layer_routine(workload: Workload, backend: str | None) -> Routine:
         leaf for layer, own in zip(built, inputs, strict=True) for leaf in (*own, *layer.parameters)
     )
     grads: list[Tensor] = []
+    autocast = _autocast(workload.autocast)  # is entered once for all the copies, as it is for a whole model
 
     def run() -> object:
-        outputs = tuple([layer.function(*own) for layer, own in zip(built, inputs, strict=True)])
+        with autocast:
+            outputs = tuple([layer.function(*own) for layer, own in zip(built, inputs, strict=True)])
         if not grads:
             grads.extend(map(torch.empty_like, outputs))
         # This is what `torch.autograd.grad` calls, after checking each output in Python. Those checks would
@@ -71,18 +80,23 @@ def layer_routine(workload: Workload, backend: str | None) -> Routine:
 
 def model_routine(name: str, backend: str | None, training: bool = True) -> Routine:
     """Return a model's step, with no loss or optimizer: fused on `backend`, or stock if that is None."""
-    model: nn.Module = models.allocating(name, LAYOUTS[LAYOUT], "cuda").train(training)
+    is_generator = name in GENERATORS
+    build, shape = (allocating, NETWORKS[name].shape) if is_generator else (models.allocating, BATCH)
+    model: nn.Module = build(name, LAYOUTS[LAYOUT], "cuda").train(training)
+    autocast = _autocast(is_generator)  # It would change nothing in the classifiers.
     if backend:
         gpu_nn2d.fuse(model)
-    images = torch.empty(BATCH, dtype=torch.bfloat16, device="cuda", memory_format=LAYOUTS[LAYOUT])
+    images = torch.empty(shape, dtype=torch.bfloat16, device="cuda", memory_format=LAYOUTS[LAYOUT])
 
     def train() -> None:
-        scores = model(images)
-        scores.backward(torch.empty_like(scores))
+        with autocast:
+            output = model(images)
+        output.backward(torch.empty_like(output))
 
     @torch.no_grad()
     def infer() -> None:
-        model(images)
+        with autocast:
+            model(images)
 
     return Routine(train if training else infer, backend or "auto", reset=model.zero_grad)
 

@@ -24,6 +24,8 @@ GROUP_NAMES = {
     "frozen BN": "frozen batch norm from half to float32",
     "squeeze-excite BN": "batch norm with squeeze-excite",
     "max-pool BN": "batch norm with ReLU and max-pool",
+    "group norm": "group norm with its activation, under autocast",
+    "instance norm": "instance norm with its activation",
 }
 
 
@@ -52,8 +54,9 @@ def step_traffic(steps: Sequence[StepTraffic]) -> list[str]:
         "## Traffic of whole steps",
         "**Counted from shapes, not timed.** The table has the bytes that a forward and a backward pass move "
         "under bfloat16 autocast, and the share of them that `fuse` removes with Triton's kernels. "
-        "Convolutions, matrix products, attention, the loss and the optimizer are left out. They cost the "
-        "same with `fuse`, so a whole step gains less than this share.",
+        "Convolutions, matrix products, attention and the optimizer are left out, as is the loss unless the "
+        "model's name says otherwise. They cost the same with `fuse`, so a whole step gains less than this "
+        "share. Each row's shares are of stock's bytes in that row's layout.",
         traffic_tables.summary(steps),
         traffic_tables.parts(steps),
     ]
@@ -83,10 +86,11 @@ def traffic(audit: Audit, output: Output) -> list[str]:
         "and more: the geometric mean of the workloads, and their range.",
         table(("Bytes moved, against eager", *audit.backends), lines),
         "Eager's bytes are a lower bound. They come from the arguments and results of its ops, so they leave "
-        "out what happens inside an op. Stock softmax sweeps over its inputs several times, and first copies "
-        "a channels_last tensor. Stock padding and pooling zero-fill the gradient in backward, and then add "
-        "to it with atomics. The speed targets of these layers count on avoiding that work, so they can be "
-        "well above 1x where this table shows 0%. Only a timing can tell whether they are met.",
+        "out most of what happens inside an op. Stock softmax sweeps over its inputs several times. Like "
+        "stock's group norm, instance norm, loss and reflection padding, it first copies a channels_last "
+        "tensor. Stock pooling zero-fills the gradient in backward, and then adds to it with atomics. The "
+        "speed targets of these layers count on avoiding that work, so they can be well above 1x where this "
+        "table shows 0%. Only a timing can tell whether they are met.",
         "The *floor* is what a pass has to read and write if nothing stays in cache. Each dot is one pass "
         "of one workload in one layout.",
         output.picture("audit-bytes", plots.traffic(audit.passes)),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..bench.comparison import compare
 from ..common.text import table
 from ..host.records import INFERENCE, MODEL, HostTimes
-from ..traffic.goals import goal_of
+from ..traffic.goals import goal_of, label
 from ..workloads import BACKENDS
 from . import cpu_sections, targets
 from .stored import StoredResults
@@ -83,9 +83,8 @@ def _step_traffic(results: StoredResults) -> _Line:
         return _missing("Traffic of whole steps", "traffic --update")
     shares = []
     for step in results.steps:
-        goal = goal_of(step)
-        shares.append(f"{goal.title} {step.removed():.0%}")
-        if goal.keep_dtype:
+        shares.append(f"{label(step)} {step.removed():.0%}")
+        if goal_of(step).keep_dtype:
             shares[-1] += f" ({step.removed(keep_dtype=True):.0%} with `keep_dtype`)"
     result = f"Of the bytes moved outside convolutions, `fuse` removes: {', '.join(shares)}."
     return _Line("[Traffic of whole steps](#traffic-of-whole-steps)", "counted from shapes", result)

@@ -13,7 +13,7 @@ from ..bench.models import SMALL_BATCHES
 from ..common.text import table
 from ..host import tables as host_tables
 from ..host.records import MODEL, Ratio
-from ..traffic.goals import goal_of
+from ..traffic.goals import goal_of, label
 from ..traffic.records import StepTraffic
 from ..workloads import BACKENDS, DIRECTIONS, FUSED_GROUPS
 from .stored import StoredResults
@@ -26,16 +26,19 @@ COPY_FRACTION_BYTES = 64_000_000
 MIN_SPEEDUP = 0.95
 MIN_MEAN_SPEEDUPS = {
     "fused BN": 1.7,
+    "group norm": 1.7,
+    "instance norm": 1.7,
     "LRN": 4,
     "softmax": 1.8,
+    "cross-entropy": 1.8,
     "padding": 2,
     "non-global pooling": 3,
     "global pooling": 1,
 }
 MIN_SPEEDUP_OVER_COMPILE = 1.1
 MIN_RESNET_SPEEDUP = 1.25
-# What our peak memory may exceed stock's by, as fractions of the input's bytes. Fused batch norm may keep a
-# mask of one bit for each 16-bit element. Batch norm and pooling may hold partials.
+# What our peak memory may exceed stock's by, as fractions of the input's bytes. A fused norm may keep a
+# mask of one bit for each 16-bit element. The norms and pooling may hold partials.
 _MASK_FRACTION, _PARTIALS_FRACTION = 1 / 16, 0.1
 
 # The audit's rules whose keys would not be understood alone.
@@ -121,7 +124,7 @@ def excess_memory(case: Comparison, backend: str) -> float | None:
     if ours is None or stock is None:
         return None
     group = case.first_row.group
-    has_mask, has_partials = group in FUSED_GROUPS, group.endswith(("BN", "pooling"))
+    has_mask, has_partials = group in FUSED_GROUPS, group.endswith(("BN", "norm", "pooling"))
     allowed_fraction = _MASK_FRACTION * has_mask + _PARTIALS_FRACTION * has_partials
     return ours - stock - allowed_fraction * (case.first_row.input_bytes or 0)
 
@@ -208,7 +211,7 @@ def _step_traffic(steps: Sequence[StepTraffic]) -> Verdict:
     with_target = [step for step in steps if goal_of(step).share is not None]
     if not with_target:
         return Verdict(UNMEASURED)
-    if missed := [goal_of(step).title for step in with_target if goal_of(step).is_missed(step)]:
+    if missed := [label(step) for step in with_target if goal_of(step).is_missed(step)]:
         return Verdict(MISSED, f" by {', '.join(missed)}")
     return Verdict(MET, f" ({len(with_target)} counted)")
 

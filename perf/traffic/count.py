@@ -15,11 +15,11 @@ import gpu_nn2d
 from ..audit.traffic import launch_bytes, op_bytes
 from ..common import like_cuda
 from ..emulator import launches
+from . import layouts
 
 # The ops that are bound by arithmetic, and that gpu_nn2d leaves to cuDNN and cuBLAS. They are not counted.
 _MATRIX_OPS = frozenset({"convolution", "convolution_backward", "mm", "addmm", "bmm", "baddbmm"})
 _ATTENTION_PREFIX = "_scaled_dot_product"
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 # A site is a line of the model, so frames in these folders are skipped.
 _NOT_THE_MODEL = (
     *(str(Path(package.__file__ or "").parent) + "/" for package in (torch, gpu_nn2d)),
@@ -39,12 +39,8 @@ class Move(NamedTuple):
     is_ours: bool = False
 
 
-def _memory_format(layout: str, rank: int) -> torch.memory_format:
-    return _CHANNELS_LAST[rank] if layout == "nhwc" and rank in _CHANNELS_LAST else torch.contiguous_format
-
-
 class _Counter(TorchDispatchMode):
-    """Collects the moves. It also gives convolutions cuDNN's layout, and answers a model's sanity checks."""
+    """Collects the moves. It also gives results their layout on CUDA, and answers a model's sanity checks."""
 
     def __init__(self, layout: str) -> None:
         super().__init__()
@@ -58,20 +54,19 @@ class _Counter(TorchDispatchMode):
             return True  # as for `torch.isfinite(x).all()`, in a step that goes well
         result = op(*args, **(kwargs or {}))
         site = self._site()
-        if name.startswith("convolution"):
-            return tree_map_only(Tensor, self._in_layout, result)
-        if name not in _MATRIX_OPS and not name.startswith(_ATTENTION_PREFIX):
-            on_gpu = any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves(result))
-            if on_gpu and (moved := op_bytes(op, args, result)):
-                self.moves.append(Move(name, site, moved))
+        if not any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves(result)):
+            return result  # A GPU would not run it.
+        if demand := layouts.demand(name, args, self._layout):
+            for tensor in demand.copied():
+                self.moves.append(Move(f"copy for {name}", site, launch_bytes([tensor]) + tensor.nbytes))
+            result = tree_map_only(Tensor, demand.result, result)
+        is_counted = name not in _MATRIX_OPS and not name.startswith(_ATTENTION_PREFIX)
+        if is_counted and (moved := op_bytes(op, args, result)):
+            self.moves.append(Move(name, site, moved))
         return result
 
     def launched(self, launch: launches.CaughtLaunch) -> None:
         self.moves.append(Move(launch.kernel, self._site(), launch_bytes(launch.tensors), is_ours=True))
-
-    def _in_layout(self, tensor: Tensor) -> Tensor:
-        """A convolution of meta tensors does not keep its inputs' layout."""
-        return tensor.contiguous(memory_format=_memory_format(self._layout, tensor.dim()))
 
     def _site(self) -> str:
         if node := torch._C._current_autograd_node():
@@ -87,11 +82,11 @@ class _Counter(TorchDispatchMode):
 
 
 def step(model: nn.Module, shape: tuple[int, ...], layout: str) -> list[Move]:
-    """Return the moves of a forward and a backward pass, with no loss and no optimizer.
+    """Return the moves of a forward and a backward pass, with no optimizer, and no loss but the model's own.
 
     `model` must be on the meta device. Its layers of ours make Triton's plans for an H100.
     """
-    memory_format = _memory_format(layout, len(shape))
+    memory_format = layouts.memory_format(layout, len(shape))
     model.train().to(memory_format=memory_format).zero_grad()
     images = torch.empty(shape, device="meta", memory_format=memory_format)
     counter = _Counter(layout)

@@ -9,11 +9,15 @@ class Goal(NamedTuple):
     title: str
     share: float | None = None  # None: the model is only watched.
     keep_dtype: bool = False  # whether the share is asked of `fuse(model, keep_dtype=True)`
+    layouts: tuple[str, ...] = ("nhwc",)  # in which it is counted. The share is asked of each.
 
     def is_missed(self, step: StepTraffic) -> bool:
         """The tables show whole tenths of a per cent, and a verdict agrees with what they show."""
         return self.share is not None and round(step.removed(self.keep_dtype), 3) < self.share
 
+
+# Stock's group norm, instance norm and padding have only NCHW kernels, so these models often stay in NCHW.
+_BOTH = ("nchw", "nhwc")
 
 GOALS = {
     "resnet50": Goal("ResNet-50", 0.33),
@@ -27,8 +31,26 @@ GOALS = {
     "yolo": Goal("YOLOv8s-style"),
     "unet": Goal("U-Net"),
     "deeplabv3_resnet50": Goal("DeepLabV3"),
+    "loss/deeplabv3_resnet50": Goal("DeepLabV3 with its loss"),
+    "loss/lraspp_mobilenet_v3_large": Goal("LR-ASPP with its loss"),
+    "vae": Goal("Stable Diffusion's VAE", 0.50, keep_dtype=True, layouts=_BOTH),
+    "ddpm": Goal("DDPM's U-Net", layouts=_BOTH),
+    "cyclegan": Goal("CycleGAN's generator", 0.25, layouts=_BOTH),
+    "nnunet": Goal("2D nnU-Net", layouts=_BOTH),
+    "convnext_tiny": Goal("ConvNeXt-T"),
+    "vit_b_16": Goal("ViT-B/16"),
 }
 
 
+def goal_for(name: str) -> Goal:
+    return GOALS.get(name, Goal(name))
+
+
 def goal_of(step: StepTraffic) -> Goal:
-    return GOALS.get(step.model, Goal(step.model))
+    return goal_for(step.model)
+
+
+def label(step: StepTraffic) -> str:
+    """Return the model's title, with the layout if it is counted in several."""
+    goal = goal_of(step)
+    return goal.title if len(goal.layouts) == 1 else f"{goal.title} in {step.layout}"

@@ -3,7 +3,8 @@
 resnet50                                any name in torchvision.models
 timm/resnet50:drop_path_rate=0.05       any name in timm. Arguments follow a colon, with commas between
 hf/detr                                 any object detector's `model_type` in Hugging Face's transformers
-yolo, unet                              the two that are defined here
+loss/fcn_resnet50                       a segmenter of torchvision's, with its cross-entropy loss
+vae, cyclegan, yolo                     any name in `perf.networks`
 """
 
 import ast
@@ -15,15 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from ..common.errors import UsageError
-from .unet import UNet
-from .yolo import Yolo
+from ..networks import NETWORKS
 
 # One GPU's batch, as these models are usually trained.
 _CLASSIFIER_BATCH = 128
 _DETECTOR_SHAPE = (2, 3, 800, 1216)
 _REAL_TIME_DETECTOR_SHAPE = (16, 3, 640, 640)
 _SEGMENTER_SHAPE = (8, 3, 513, 513)
-_UNET_SHAPE = (8, 3, 512, 512)
 _VIDEO_SHAPE = (16, 3, 16, 112, 112)
 
 WHOLE = "the whole model"
@@ -58,6 +57,18 @@ class _Predictions(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         output = self.detector(images)
         return output.logits, output.pred_boxes
+
+
+class _WithLoss(nn.Module):
+    """A torchvision segmenter and the loss of each of its heads, with a label at each pixel."""
+
+    def __init__(self, segmenter: nn.Module) -> None:
+        super().__init__()
+        self.segmenter, self.loss = segmenter, nn.CrossEntropyLoss(ignore_index=255)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        labels = images.new_empty(images[:, 0].shape, dtype=torch.int64)
+        return [self.loss(logits, labels) for logits in self.segmenter(images).values()]
 
 
 def _from_torchvision(name: str, **arguments: Any) -> Subject:
@@ -103,17 +114,25 @@ def _from_hugging_face(name: str, **arguments: Any) -> Subject:
 
 
 def _from_here_or_torchvision(name: str, **arguments: Any) -> Subject:
-    if name == "yolo":
-        return Subject(Yolo(**arguments), _REAL_TIME_DETECTOR_SHAPE)
-    if name == "unet":
-        return Subject(UNet(**arguments), _UNET_SHAPE)
+    if name in NETWORKS:
+        return Subject(NETWORKS[name].build(**arguments), NETWORKS[name].shape)
     return _from_torchvision(name, **arguments)
+
+
+def _with_loss(name: str, **arguments: Any) -> Subject:
+    from torchvision import models
+
+    if name not in models.list_models(models.segmentation):
+        raise ValueError(f"{name} is not one of torchvision's segmenters")
+    segmenter, shape, _ = _from_torchvision(name, **arguments)
+    return Subject(_WithLoss(segmenter), shape)
 
 
 _LIBRARIES: dict[str, Callable[..., Subject]] = {
     "": _from_here_or_torchvision,
     "timm": _from_timm,
     "hf": _from_hugging_face,
+    "loss": _with_loss,
 }
 
 
@@ -129,7 +148,7 @@ def build(full_name: str) -> Subject:
     path, _, argument_text = full_name.partition(":")
     library, _, name = path.rpartition("/")
     if library not in _LIBRARIES:
-        raise UsageError(f"{full_name!r} names no library; a name may start with 'timm/' or 'hf/'")
+        raise UsageError(f"{full_name!r} names no library; a name may start with 'timm/', 'hf/' or 'loss/'")
     builder, arguments = _LIBRARIES[library], _arguments(argument_text)
     try:
         try:

@@ -24,6 +24,7 @@ class StepTraffic:
     stock_bytes: int
     fused_bytes: int
     keep_dtype_bytes: int  # after `fuse(model, keep_dtype=True)`
+    keep_both_bytes: int | None = None  # with `keep_layout=True` as well. Older files lack it.
 
     @property
     def case(self) -> tuple[str, str, str]:

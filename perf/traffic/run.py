@@ -10,10 +10,12 @@ from ..common.errors import UsageError
 from ..common.text import progress
 from . import count, models, records, tables
 from .count import Move
-from .goals import GOALS
+from .goals import GOALS, goal_for
 from .records import StepTraffic
 
-STOCK, FUSED, KEEP_DTYPE = "stock", "fuse", "keep_dtype"  # the forms in which a model is counted
+# The forms in which a model is counted, and the arguments that `fuse` gets for each but the first.
+STOCK, FUSED, KEEP_DTYPE, KEEP_BOTH = "stock", "fuse", "keep_dtype", "and keep_layout"
+_OPTIONS = {FUSED: {}, KEEP_DTYPE: {"keep_dtype": True}, KEEP_BOTH: {"keep_dtype": True, "keep_layout": True}}
 
 
 class TrafficSelection(NamedTuple):
@@ -21,7 +23,7 @@ class TrafficSelection(NamedTuple):
 
     names: Sequence[str] = ()
     shape: Sequence[int] = ()
-    layout: str = "nhwc"
+    layout: str = ""
 
 
 class Counted(NamedTuple):
@@ -39,8 +41,8 @@ def measure(name: str, shape: Sequence[int] = (), layout: str = "nhwc") -> Count
         cause = str(error).partition("\n")[0].rstrip(".")
         raise UsageError(f"stock {name} does not run on a meta tensor of {shape_text}: {cause}") from error
     moves = {STOCK: count.step(model, shape, layout)}
-    moves[FUSED] = count.step(gpu_nn2d.fuse(model), shape, layout)
-    moves[KEEP_DTYPE] = count.step(gpu_nn2d.fuse(gpu_nn2d.revert(model), keep_dtype=True), shape, layout)
+    for form, options in _OPTIONS.items():
+        moves[form] = count.step(gpu_nn2d.fuse(gpu_nn2d.revert(model), **options), shape, layout)
     totals = {form: sum(move.bytes for move in own) for form, own in moves.items()}
     step = StepTraffic(
         model=name,
@@ -50,15 +52,19 @@ def measure(name: str, shape: Sequence[int] = (), layout: str = "nhwc") -> Count
         stock_bytes=totals[STOCK],
         fused_bytes=totals[FUSED],
         keep_dtype_bytes=totals[KEEP_DTYPE],
+        keep_both_bytes=totals[KEEP_BOTH],
     )
     return Counted(step, moves)
 
 
 def _show_breakdown(counted: Counted) -> None:
     step, moves = counted
-    forms = [STOCK, FUSED] if step.keep_dtype_bytes == step.fused_bytes else [STOCK, FUSED, KEEP_DTYPE]
+    forms = [STOCK, FUSED]
+    forms += [KEEP_DTYPE] * (step.keep_dtype_bytes != step.fused_bytes)
+    forms += [KEEP_BOTH] * (step.keep_both_bytes != step.keep_dtype_bytes)
     by_op = tables.by_op({form: moves[form] for form in forms})
-    print(f"{step.model}, {step.shape}", by_op, tables.by_site(moves[forms[-1]]), sep="\n\n", end="\n\n")
+    by_site = tables.by_site(moves[forms[-1]])
+    print(f"{step.model}, {step.shape} {step.layout}", by_op, by_site, sep="\n\n", end="\n\n")
 
 
 def command(selection: TrafficSelection, folder: Path, breakdown: bool, update: bool) -> None:
@@ -68,8 +74,13 @@ def command(selection: TrafficSelection, folder: Path, breakdown: bool, update: 
     path = folder / records.FILE_NAME
     stored = records.read(path) if update and path.exists() else []
     steps = []
-    for name in progress(selection.names or list(GOALS), str):
-        counted = measure(name, selection.shape, selection.layout)
+    cases = [
+        (name, layout)
+        for name in selection.names or GOALS
+        for layout in ((selection.layout,) if selection.layout else goal_for(name).layouts)
+    ]
+    for name, layout in progress(cases, " ".join):
+        counted = measure(name, selection.shape, layout)
         steps.append(counted.step)
         if breakdown:
             _show_breakdown(counted)

@@ -21,18 +21,24 @@ def summary(steps: Sequence[StepTraffic], aligned: bool = False) -> str:
         if goal.share is not None:
             target = f"{goal.share:.0%}{' with `keep_dtype`' * goal.keep_dtype}"
             target += ": **missed**" if goal.is_missed(step) else ": met"
-        has_effect = step.keep_dtype_bytes != step.fused_bytes
+
+        def removed(left: int | None, left_before: int) -> str | None:
+            if left is None:
+                return None
+            return "the same" if left == left_before else f"{1 - left / step.stock_bytes:.1%}"
+
         return (
             goal.title,
             f"{step.shape} {step.layout}",
             f"{step.stock_bytes / 1e9:.1f}",
             f"{step.removed():.1%}",
-            f"{step.removed(keep_dtype=True):.1%}" if has_effect else "the same",
+            removed(step.keep_dtype_bytes, step.fused_bytes),
+            removed(step.keep_both_bytes, step.keep_dtype_bytes),
             target,
         )
 
-    header = "Model", "Input", "Stock (GB)", "Removed by `fuse`", "With `keep_dtype`", "Target"
-    return table(header, map(line, steps), aligned)
+    header = "Model", "Input", "Stock (GB)", "Removed by `fuse`", "With `keep_dtype`", "And `keep_layout`"
+    return table((*header, "Target"), map(line, steps), aligned)
 
 
 def parts(steps: Sequence[StepTraffic]) -> str:

@@ -104,8 +104,16 @@ def test_a_wrong_model_of_bytes_is_reported():
     assert [line.split(":")[0] for line in tables.failed_byte_checks(audit)] == ["far"]
 
 
-@pytest.mark.parametrize(("name", "multiples"), [("bn_r50_stem", [5, 8]), ("bn_r50_l1_tail", [8, 8])])
-def test_eager_bytes_of_batch_norm(known, name, multiples):
+@pytest.mark.parametrize(
+    ("name", "multiples"),
+    [
+        ("bn_r50_stem", [5, 8]),
+        ("bn_r50_l1_tail", [8, 8]),
+        # Under autocast: a cast of 3X each way, and then the norm and SiLU on tensors of twice the size.
+        ("gn_vae_1024", [3 + 2 * (3 + 2), 3 + 2 * (5 + 3)]),
+    ],
+)
+def test_eager_bytes_of_the_norms(known, name, multiples):
     size = known[name].input_bytes("bfloat16")
     assert [round(moved / size, 2) for moved, _ in traffic.eager(known[name], "bfloat16")] == multiples
 
@@ -158,8 +166,9 @@ def test_each_missed_point_is_found_with_a_reason(known, stored, name, excused):
 def test_variants_are_counted_over_whole_models(monkeypatch):
     monkeypatch.setattr(variants, "_OTHER_SIZES", [224])
     monkeypatch.setattr(variants, "_MODELS", {"resnet50": "ResNet-50"})
-    in_a_step, added = variants.count("nhwc", "cupy").values()
-    assert (in_a_step >= 4, added) == (True, 0)
+    monkeypatch.setattr(variants, "GENERATORS", ["cyclegan"])
+    in_a_step, added, in_a_generator = variants.count("nhwc", "cupy").values()
+    assert (in_a_step >= 4, added, in_a_generator >= 4) == (True, 0, True)
 
 
 def counted(launch, **figures):

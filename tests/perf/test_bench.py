@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 from unittest import mock
@@ -49,10 +50,21 @@ def test_a_rehearsal_checks_every_contender_and_writes_no_time(tmp_path, capsys)
 def test_stock_passes_the_check_of_the_wider_fusions_in_half_precision(tmp_path):
     """Stock rounds after each op. That moves it across kinks and ties, unless those are left out."""
     names = {"bn_pool_r50_stem", "bn_pool_vgg", "bn_se_r50_tail", "bn_prelu", "bn_frozen_tail"}
+    names |= {"gn_vae_keep", "gn_r50_tail", "in_cyclegan", "ce_c4_weighted"}
     selection = run.BenchSelection(sorted(names), ["nhwc"], ["bfloat16"], ["eager"])
     rows = run.run(selection, clock.RehearsalClock(), tmp_path)
     assert {row.workload for row in rows} == names
     assert tables.failure_lines(rows) == []
+
+
+@offline
+def test_the_loss_is_checked_in_float16_on_labels_that_are_partly_ignored(tmp_path, known):
+    selection = run.BenchSelection(["ce_cityscapes"], ["nchw"], ["float16"], ["cupy", "eager"])
+    assert set(statuses(run.run(selection, clock.RehearsalClock(), tmp_path)).values()) == {"rehearsed"}
+    small = known["ce_cityscapes"].shrunk()
+    logits = torch.zeros(small.shape, requires_grad=True)
+    layers.stock(small, "cpu").function(logits).backward()
+    assert 0 < (logits.grad == 0).all(dim=1).float().mean() < 0.5
 
 
 @offline
@@ -124,7 +136,7 @@ def test_quick_covers_every_layer_and_stops_at_its_deadline(tmp_path, monkeypatc
     steps, layer_cases = chosen[:6], chosen[6:]
     halves = {"bfloat16", "float16"}
     assert {(case.shape[0], case.dtype) for case in steps} == set(itertools.product((16, 32, 128), halves))
-    assert len({case.workload.layer for case in layer_cases}) == 6
+    assert len({case.workload.layer for case in layer_cases}) == 10
     assert {case.dtype for case in layer_cases} == halves
     assert quick.names(steps[0]) == ["eager", "converted", "fused", "fused-graph"]
     for case in layer_cases:
@@ -145,6 +157,17 @@ def test_training_steps_run_in_each_form(tmp_path, monkeypatch):
         ("step", "bfloat16", "nhwc"),
         ("step", "float16", "nhwc"),
     }
+
+
+@offline
+def test_a_generator_runs_in_both_layouts_and_with_the_layout_kept(tmp_path, monkeypatch):
+    parts = nn.ReflectionPad2d(1), nn.Conv2d(3, 3, 3), nn.InstanceNorm2d(3), nn.ReLU()
+    monkeypatch.setattr(models, "build_model", lambda name: copy.deepcopy(nn.Sequential(*parts)))
+    selection = run.BenchSelection(["cyclegan"], dtypes=["bfloat16"], contenders=["eager", "fused-keep"])
+    rows = run.run(selection, clock.RehearsalClock(), tmp_path)
+    assert [(row.layout, row.contender, row.status) for row in rows] == [
+        (layout, name, "rehearsed") for layout in ("nhwc", "nchw") for name in ("eager", "fused-keep")
+    ]
 
 
 @offline

@@ -94,9 +94,9 @@ def test_host_times_are_shown_as_cpu_times_and_a_groups_worst_case_decides(store
 def test_a_steps_traffic_is_judged_in_the_form_that_its_target_names(stored, tmp_path):
     page = report(stored, tmp_path).page
     for expected in (
-        "| made_up_net | 1x1x1x1 nhwc | 4.0 | 25.0% | the same | - |",
-        "| 1.0 | 10.0% | 90.0% | 33%: **missed** |",
-        "| 1.0 | 10.0% | 90.0% | 70% with `keep_dtype`: met |",
+        "| made_up_net | 1x1x1x1 nhwc | 4.0 | 25.0% | the same | - | - |",
+        "| 1.0 | 10.0% | 90.0% | - | 33%: **missed** |",
+        "| 1.0 | 10.0% | 90.0% | - | 70% with `keep_dtype`: met |",
         "- Counted of DETR: a made-up part.",
         "made_up_net 25%, ResNet-50 10%, DETR 10% (90% with `keep_dtype`).",
         "step | **missed** by ResNet-50 | - |",

@@ -13,6 +13,7 @@ import gpu_nn2d
 from perf.__main__ import main
 from perf.audit.traffic import TorchOps
 from perf.common import like_cuda
+from perf.networks import NETWORKS
 from perf.traffic import count, models, records, run
 
 pytestmark = pytest.mark.offline
@@ -33,12 +34,15 @@ class Block(nn.Module):
         return self.tail(self, self.conv(images))
 
 
-def multiples(model):
-    """Return the bytes of each op in units of X, without the ops on parameters."""
+def multiples(model, layout="nhwc", casts=3):
+    """Return the bytes of each op in units of X, without the ops on parameters.
+
+    The casts must come to `casts`. That of the float32 images alone is 3X.
+    """
     totals = Counter()
-    for move in count.step(model, SHAPE, "nhwc"):
+    for move in count.step(model, SHAPE, layout):
         totals["ours" if move.is_ours else move.op] += move.bytes
-    assert round(totals.pop("_to_copy") / X, 1) == 3  # the cast of the float32 images
+    assert round(totals.pop("_to_copy") / X, 1) == casts
     return {op: size for op, total in totals.items() if (size := round(total / X, 1))}
 
 
@@ -55,6 +59,38 @@ def test_a_residual_block_is_counted_as_by_hand():
     assert multiples(block) == {**norm, "add_": 3, "relu_": 2, "threshold_backward": 3, "add": 3}
     # Here the residual is the input, which a launch reads only once. So forward moves 3X and not 4X.
     assert multiples(gpu_nn2d.fuse(block)) == {"ours": pytest.approx(3 + 6 + 2 / 16, abs=0.1), "add": 3}
+
+
+def test_a_group_norm_between_convolutions_is_counted_as_by_hand():
+    def conv():
+        return nn.Conv2d(64, 64, 1, device="meta")
+
+    model = nn.Sequential(conv(), nn.GroupNorm(32, 64, device="meta"), nn.SiLU(), conv())
+    # Stock casts to float32 and back, in each direction. Between the casts, each tensor is 2X.
+    stock = {"native_group_norm": 6, "silu": 4, "silu_backward": 6, "native_group_norm_backward": 10}
+    assert multiples(model, "nchw", casts=3 + 4 * 3) == stock
+    # In channels_last, the convolutions also copy the norm's result twice, and its gradient once.
+    counted = multiples(model, casts=3 + 4 * 3)
+    assert (counted["copy for convolution"], counted["copy for convolution_backward"]) == (2, 2 + 2)
+    gpu_nn2d.fuse(model, keep_dtype=True, keep_layout=True)
+    assert multiples(model) == {"ours": pytest.approx(3 + 5, abs=0.1)}
+
+
+def test_the_loss_reads_one_class_of_each_pixel_and_its_gradient_is_zero_filled():
+    labels = torch.empty(SHAPE[:1] + SHAPE[2:], dtype=torch.int64, device="meta")
+    counted = multiples(Block(lambda block, x: F.cross_entropy(x, labels)), "nchw", casts=3 + 2 * 3)
+    per_pixel = round((8 + 4) / (64 * 2), 1)  # a label and one float32 score, for 64 classes
+    assert counted == {
+        "_log_softmax": 2,
+        "nll_loss2d_forward": per_pixel,
+        "nll_loss2d_backward": 2 + per_pixel,
+        "_log_softmax_backward_data": 3,
+    }
+
+
+def test_a_padding_gradient_is_zero_filled_and_its_input_is_not_read():
+    counted = multiples(Block(lambda block, x: F.pad(x, (0, 0, 28, 28), "reflect")), "nchw")
+    assert counted == {"reflection_pad2d": 1 + 2, "reflection_pad2d_backward": 2 + 1 + 1}
 
 
 def test_views_are_free_and_a_broadcast_counts_its_storage():
@@ -96,7 +132,8 @@ def test_meta_tensors_run_what_cuda_tensors_do_under_autocast():
 
 
 def test_attention_goes_with_the_convolutions():
-    assert multiples(Block(lambda block, x: F.scaled_dot_product_attention(x, x, x))).keys() == {"add"}
+    counted = multiples(Block(lambda block, x: F.scaled_dot_product_attention(x, x, x)))
+    assert counted.keys() == {"add", "copy for convolution_backward"}
 
 
 def test_a_detector_is_built_for_fine_tuning_without_a_download():
@@ -107,19 +144,37 @@ def test_a_detector_is_built_for_fine_tuning_without_a_download():
     assert [stage[0].conv1.weight.requires_grad for stage in (body.layer1, body.layer2)] == [False, True]
 
 
-@pytest.mark.parametrize(("name", "millions", "classes"), [("yolo", 11.2, 64 + 80), ("unet", 31.0, 2)])
+@pytest.mark.parametrize(
+    ("name", "millions", "classes"),
+    [("yolo", 11.2, 64 + 80), ("unet", 31.0, 2), ("cyclegan", 11.4, 3), ("vae", 83.7, 3), ("ddpm", 113.7, 3)],
+)
 def test_our_own_models_have_the_published_sizes(name, millions, classes):
+    pytest.importorskip(NETWORKS[name].library)
     model, shape, _ = models.build(name)
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
     outputs = tree_leaves(model(torch.empty(shape, device="meta")))
     assert {output.shape[1] for output in outputs} == {classes}
 
 
-def test_keep_dtype_is_counted_as_a_third_form():
+def test_keep_dtype_is_counted_as_a_form_of_its_own():
     pytest.importorskip("torchvision")
     step, moves = run.measure("retinanet_resnet50_fpn")
     assert step.removed(keep_dtype=True) > 0.7 > step.removed() > 0.4
-    assert [any(move.is_ours for move in own) for own in moves.values()] == [False, True, True]
+    assert [any(move.is_ours for move in own) for own in moves.values()] == [False, True, True, True]
+
+
+def test_a_generator_is_counted_in_both_layouts_and_meets_its_target(tmp_path):
+    assert main(["traffic", "cyclegan", "--update", "--results", str(tmp_path)]) == 0
+    nchw, nhwc = records.read(tmp_path / records.FILE_NAME)
+    assert (nchw.layout, nhwc.layout) == ("nchw", "nhwc") and min(nchw.removed(), nhwc.removed()) >= 0.25
+    assert nchw.keep_both_bytes == nchw.fused_bytes and nhwc.keep_both_bytes < nhwc.fused_bytes
+
+
+def test_a_segmenters_loss_is_counted_and_converted():
+    pytest.importorskip("torchvision")
+    moves = run.measure("loss/lraspp_mobilenet_v3_large", (2, 3, 64, 64)).moves
+    stock, fused = ({move.op.partition(".")[0] for move in moves[form]} for form in (run.STOCK, run.FUSED))
+    assert "nll_loss2d_forward" in stock - fused and "cross_entropy" in fused - stock
 
 
 def test_a_model_of_timm_takes_arguments():
@@ -147,6 +202,7 @@ def test_the_command_prints_a_breakdown_and_stores_only_on_request(stored, capsy
     [
         (["no_such_net"], "cannot build no_such_net"),
         (["keras/resnet50"], "names no library"),
+        (["loss/resnet50"], "not one of torchvision's segmenters"),
         (["unet:classes"], "no list of arguments"),
         (["unet", "--shape", "1", "5", "32", "32"], "does not run on a meta tensor of 1x5x32x32"),
         (["unet", "--shape", "0", "3", "32", "32"], "at least 1"),
