@@ -61,7 +61,7 @@ _TRANSPOSING_TILE_PIXELS = 128
 _MERGED_GROUP_PIXELS = 4096
 # A program loops over this many channels, to spread the cost of its divisions, if the GPU stays full enough.
 _MIN_PROGRAM_CHANNELS = 32
-_FEW_CHANNELS = 4  # Up to this many, as in an RGB image, one tile holds them all and there is no loop.
+FEW_CHANNELS = 4  # Up to this many, as in an RGB image, one tile holds them all and there is no loop.
 
 
 class Resampling(NamedTuple):
@@ -127,7 +127,7 @@ def plan_resampling(
         source, result = source.merge_planes(planes_per_group), result.merge_planes(planes_per_group)
 
     source_access = _source_access(source, result, adjacent_pixels)
-    if result.channels <= _FEW_CHANNELS:
+    if result.channels <= FEW_CHANNELS:
         # With no loop over channels to spread a program's set-up cost, a larger tile has to do that.
         shrink_tile_by = cdiv(shrink_tile_by, 2)
     shape = _tile_shape(result, source_access, itemsize, shrink_tile_by)
@@ -175,7 +175,7 @@ def _source_access(source: PixelMatrix, result: PixelMatrix, adjacent_pixels: in
     if access.contiguous_axis == PIXELS:
         return access._replace(vector=math.gcd(access.vector, adjacent_pixels))
     changes_layout = access.contiguous_axis == CHANNELS and result.access.contiguous_axis != CHANNELS
-    if changes_layout and (result.channels <= _FEW_CHANNELS or source.plane_size == 1):
+    if changes_layout and (result.channels <= FEW_CHANNELS or source.plane_size == 1):
         # Hide that the channels are contiguous, so that a warp's lanes lie along the result's pixels. One
         # thread then takes all the channels of an RGB pixel, and finds its source only once. For a source of
         # 1x1 planes, too, the lanes are better spent on the result's pixels.

@@ -32,8 +32,9 @@ def instantiations(op, dtype):
     if op == "pad":
         bits = torch.float16 if dtype is torch.bfloat16 else dtype
         return {
-            instantiate("pad/kernels.cu", "pad_forward", bits),
-            instantiate("pad/kernels.cu", "pad_backward", dtype),
+            instantiate("pad/kernels.cu", name, element, reflect)
+            for name, element in [("pad_forward", bits), ("pad_backward", dtype)]
+            for reflect in (False, True)
         }
     if op == "pool":
         reductions = (vector_size, True), (vector_size, False), (1, True)  # V and ACROSS_CHANNELS
@@ -72,7 +73,10 @@ CASES = {
     "cross_entropy": cross_entropy_variants.CASES,
     "lrn": [LayerCase("local_response_norm", (2, 40, 5, 7), (5, 0.9))],
     "softmax": [LayerCase("softmax2d", (2, 21, 5, 7), layout="nhwc")],
-    "pad": [LayerCase("replication_pad2d", (2, 10, 9, 7), ((1, 2, 2, 1),), layout="nhwc")],
+    "pad": [
+        LayerCase("replication_pad2d", (2, 10, 9, 7), ((1, 2, 2, 1),), layout="nhwc"),
+        LayerCase("reflection_pad2d", (2, 10, 9, 7), ((4, 3, 2, 1),), layout="nhwc"),
+    ],
     "pool": [
         LayerCase("adaptive_avg_pool2d", (2, 3, 9, 7), ((4, 5),)),
         LayerCase("adaptive_avg_pool2d", (1, 2, 75, 75), (1,)),

@@ -16,9 +16,10 @@ OPS = {
     "cross_map_lrn2d": "lrn",
     "softmax2d": "softmax",
     "replication_pad2d": "pad",
+    "reflection_pad2d": "pad",
     "adaptive_avg_pool2d": "pool",
 }
-GIVES_NCHW = ("cross_map_lrn2d", "softmax2d", "replication_pad2d")
+GIVES_NCHW = ("cross_map_lrn2d", "softmax2d", "replication_pad2d", "reflection_pad2d")
 
 SLOPE = 0.2
 ACTIVATIONS = {

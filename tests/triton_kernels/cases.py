@@ -136,8 +136,9 @@ _SOFTMAX = [
 ]
 
 
-def _pad(shape, padding, dtype, layout="nchw", **options):
-    return LayerCase("replication_pad2d", shape, (padding,), dtype, layout, **options)
+def _pad(shape, padding, dtype, layout="nchw", reflect=False, **options):
+    function = "reflection_pad2d" if reflect else "replication_pad2d"
+    return LayerCase(function, shape, (padding,), dtype, layout, **options)
 
 
 _PAD = [
@@ -150,6 +151,11 @@ _PAD = [
     _pad((3, 40, 4, 4), 2, BF16),  # A tile holds many planes.
     _pad((1, 3, 9, 37), (3, 3, 0, 1), F16, "nhwc"),
     _pad((2, 16, 5, 5), (2, -1, 1, 3), F64, "nhwc", keep_layout=True),
+    # Reflection with whole rows, with one mirror image across, and with two. The first two have tiles that
+    # hold no mirrored row.
+    _pad((2, 3, 40, 64), (0, 0, 9, 2), F16, reflect=True),
+    _pad((1, 16, 40, 18), (3, 3, 1, 9), BF16, "nhwc", reflect=True),
+    _pad((2, 16, 5, 5), (4, 3, -1, 3), F64, "nhwc", reflect=True, keep_layout=True),
 ]
 
 

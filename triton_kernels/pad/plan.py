@@ -1,8 +1,8 @@
 """Plans padding's launches. `resampling.py` chooses the tile and the grid, and this file adds the geometry.
 
 If the left and the right are neither padded nor cropped, rows are copied whole, and loads along them can
-vectorize. Otherwise each row is shifted against its copy, NCHW loads are scalar, and backward needs the
-border table that `kernels.py` draws.
+vectorize. Otherwise each row is shifted against its copy, NCHW loads are scalar, and backward must also
+sum each pixel's copies across. `border.py` says how.
 """
 
 import math
@@ -14,21 +14,15 @@ from .. import unspecialized
 from ..division import Divisor
 from ..matrix import VECTOR, PixelMatrix
 from ..planning import Launch
-from ..resampling import plan_resampling
-from .kernels import (
-    BorderTable,
-    InputDivisors,
-    PadBackwardSizes,
-    PadForwardSizes,
-    backward_kernel,
-    forward_kernel,
-)
+from ..resampling import FEW_CHANNELS, plan_resampling
+from .border import BorderTable, InputDivisors, PadBackwardSizes
+from .kernels import PadForwardSizes, backward_kernel, forward_kernel
 
 _MAX_SLOTS = 32  # the most copies of a border pixel, along its row, that backward loads at once
 _NO_TABLE = BorderTable(rows=0, slots=0)
 
 
-def plan_forward(x: Buffer, y: Buffer, *, top: int, left: int, gpu: Gpu) -> Launch:
+def plan_forward(x: Buffer, y: Buffer, *, top: int, left: int, reflect: bool, gpu: Gpu) -> Launch:
     source, result = PixelMatrix.of(x.shape, x.strides), PixelMatrix.of(y.shape, y.strides)
     height, width = x.shape[2:]
     padded_height, padded_width = y.shape[2:]
@@ -46,16 +40,22 @@ def plan_forward(x: Buffer, y: Buffer, *, top: int, left: int, gpu: Gpu) -> Laun
         result,
         x.itemsize,
         gpu,
-        max_offset=max(abs(top), abs(left)) + result.plane_size,
+        max_offset=_max_index(x, top, left, reflect) + result.plane_size,
         adjacent_pixels=width if copies_whole_rows else 1,
     )
     sizes = PadForwardSizes(height=height, width=width, padded_height=padded_height, top=top, left=left)
     return resampling.launch(
         forward_kernel,
+        REFLECT=reflect,
         sizes=unspecialized.encode(sizes),
         padded_width=unspecialized.encode(Divisor.of(padded_width)),
         interleaved_channels=resampling.interleaved_channels,
     )
+
+
+def _max_index(x: Buffer, top: int, left: int, reflect: bool) -> int:
+    """Return how far an index rule's integers can lie outside the padded image."""
+    return max(abs(top), abs(left)) + (2 * max(x.shape[2:]) if reflect else 0)
 
 
 def _as_flat_memory(dense: PixelMatrix) -> PixelMatrix:
@@ -69,7 +69,9 @@ def _as_flat_memory(dense: PixelMatrix) -> PixelMatrix:
     )
 
 
-def plan_backward(grad_output: Buffer, grad_input: Buffer, *, top: int, left: int, gpu: Gpu) -> Launch:
+def plan_backward(
+    grad_output: Buffer, grad_input: Buffer, *, top: int, left: int, reflect: bool, gpu: Gpu
+) -> Launch:
     source = PixelMatrix.of(grad_output.shape, grad_output.strides)
     result = PixelMatrix.of(grad_input.shape, grad_input.strides)
     height, width = grad_input.shape[2:]
@@ -81,37 +83,54 @@ def plan_backward(grad_output: Buffer, grad_input: Buffer, *, top: int, left: in
         result,
         grad_input.itemsize,
         gpu,
-        max_offset=max(abs(top), abs(left)) + source.plane_size,
+        max_offset=_max_index(grad_input, top, left, reflect) + source.plane_size,
         adjacent_pixels=width if copies_whole_rows else 1,
-        shrink_tile_by=2,
+        # An RGB image's tile is otherwise so long that reflection's offsets leave an SM only one program.
+        shrink_tile_by=4
+        if reflect and result.is_dense_channels_last and result.channels <= FEW_CHANNELS
+        else 2,
         may_interleave=False,
     )
-    max_copies_across = _max_copies(width, left, padded_width)
-    table = (
-        _NO_TABLE if copies_whole_rows else _border_table(resampling.tile.pixels, width, max_copies_across)
-    )
+    max_copies = _max_reflected_copies if reflect else _max_replicated_copies
+    max_copies_across = max_copies(width, left, padded_width)
+    table, mirrors_across = _NO_TABLE, 0
+    if reflect and not copies_whole_rows:
+        mirrors_across = max(max_copies_across - 1, 1)  # With 0, the kernel would not crop the rows either.
+    elif not copies_whole_rows:
+        table = _border_table(resampling.tile.pixels, width, max_copies_across)
     sizes = PadBackwardSizes(
         padded_height=padded_height,
         padded_width=padded_width,
         top=top,
         left=left,
-        max_copies_down=_max_copies(height, top, padded_height),
+        max_copies_down=max_copies(height, top, padded_height),
+        mirrored_rows=max(top, padded_height - height - top, 0),
         table_iterations=cdiv(max_copies_across, max(table.slots, 1)),
     )
     return resampling.launch(
         backward_kernel,
+        REFLECT=reflect,
+        MIRRORS_ACROSS=mirrors_across,
         TABLE=table,
         sizes=unspecialized.encode(sizes),
         divisors=unspecialized.encode(InputDivisors(height=Divisor.of(height), width=Divisor.of(width))),
     )
 
 
-def _max_copies(size: int, before: int, padded_size: int) -> int:
+def _max_replicated_copies(size: int, before: int, padded_size: int) -> int:
     """Return the most copies that any position has along an axis. Padded by 2 and 1, the first has 3."""
     if size == 1:
         return padded_size
     after = padded_size - size - before
     return min(max(before, after, 0) + 1, padded_size)
+
+
+def _max_reflected_copies(size: int, before: int, padded_size: int) -> int:
+    """As above, but an upper bound. Only a position that both paddings mirror has 3 copies."""
+    after = padded_size - size - before
+    if before <= 0 and after <= 0:
+        return 1
+    return 3 if min(before, after) > 0 and before + after >= size - 1 else 2
 
 
 def _border_table(tile_pixels: int, width: int, max_copies_across: int) -> BorderTable:

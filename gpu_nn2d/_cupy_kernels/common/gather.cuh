@@ -5,8 +5,10 @@
 //
 // An op describes itself by a Rule, a struct with these static members (`SumRule` has the defaults):
 //
-//     window(axis, i)  The source positions that result position i sums, along one axis. Neither end of the
-//                      window may decrease as i grows.
+//     window(axis, i)  The source positions that result position i sums, along one axis. It is a `Range`, or
+//                      a subclass whose `gap` and `drop_first` skip positions.
+//     MIRRORS          An end of the window may decrease as i grows. The rule then has `span(axis, first,
+//                      last)`, a range that holds the windows of all the results from `first` to `last`.
 //     COPIES           Every window is one position, which is copied bit for bit.
 //     AVERAGES         The sum is divided by the window's area.
 //     DIVIDES_TERMS    Source pixel (i, j) is divided by divisor(rows, i) * divisor(columns, j) before it is
@@ -46,12 +48,22 @@ struct Range {
     Index begin, end;
 
     INLINE Index size() const { return end - begin; }
+    INLINE Index gap() const { return 1; }  // from the first position to the second
+    INLINE void drop_first() { ++begin; }
 };
 
 struct SumRule {
     static constexpr bool COPIES = false, AVERAGES = false, DIVIDES_TERMS = false, REUSES_ROWS = false;
+    static constexpr bool MIRRORS = false;
     static constexpr int STRIP_CHANNELS = 8;
 };
+
+// The source positions that the results from `first` to `last` read, along one axis.
+template <class Rule>
+INLINE Range<int> span_of(const Axis& axis, int first, int last) {
+    if constexpr (Rule::MIRRORS) return Rule::span(axis, first, last);
+    else return {Rule::window(axis, first).begin, Rule::window(axis, last).end};
+}
 
 // gather_plan.py fills in the integers.
 template <class T>
@@ -71,10 +83,9 @@ struct GatherArgs {
 
 // Computes one result pixel in CHANNELS channels, from the window `rows` x `columns`. `source` starts at
 // row 0 of the window's first column, and `channel_offsets` are in bytes from there.
-template <class Rule, int CHANNELS, class T, class Source, class Index>
-INLINE void sum_window(const GatherArgs<T>& args, Range<Index> rows, Range<Index> columns,
-                       View<Source, Index> source, const Index (&channel_offsets)[CHANNELS],
-                       Bits<T> (&values)[CHANNELS]) {
+template <class Rule, int CHANNELS, class T, class Window, class Source, class Index>
+INLINE void sum_window(const GatherArgs<T>& args, Window rows, Window columns, View<Source, Index> source,
+                       const Index (&channel_offsets)[CHANNELS], Bits<T> (&values)[CHANNELS]) {
     using A = Acc<T>;
     const Index width = args.columns.source.value;
     if constexpr (Rule::COPIES) {
@@ -83,10 +94,12 @@ INLINE void sum_window(const GatherArgs<T>& args, Range<Index> rows, Range<Index
     } else {
         A sums[CHANNELS] = {};
 #pragma unroll 1
-        for (Index i = rows.begin; i < rows.end; ++i) {
+        for (Window down = rows; down.begin < down.end; down.drop_first()) {
+            const Index i = down.begin;
             View<Source, Index> pixel = source.from_pixel(i * width);
 #pragma unroll 1
-            for (Index j = columns.begin; j < columns.end; ++j, pixel = pixel.from_pixel(1)) {
+            for (Window across = columns; across.begin < across.end; across.drop_first()) {
+                const Index j = across.begin;
                 A weight = 1;
                 if constexpr (Rule::DIVIDES_TERMS)
                     weight =
@@ -94,6 +107,7 @@ INLINE void sum_window(const GatherArgs<T>& args, Range<Index> rows, Range<Index
                 unrolled<CHANNELS>([&](int c) {
                     sums[c] += widen_bits(T(), pixel.read_bits(pixel.start + channel_offsets[c])) * weight;
                 });
+                pixel = pixel.from_pixel(across.gap());
             }
         }
         const A scale = Rule::AVERAGES ? fast_reciprocal(A(rows.size()) * A(columns.size())) : 1;
@@ -127,13 +141,13 @@ INLINE void fill_strip(const GatherArgs<T>& args, const TileBounds& tile, int fi
 
 #pragma unroll 1
     for (int j = first_column; j < tile.columns; j += int(args.strips_across.value)) {
-        const Range<Index> columns = Rule::window(args.columns, Index(tile.first_column) + j);
+        const auto columns = Rule::window(args.columns, Index(tile.first_column) + j);
         const View<Source, Index> from_column = source.from_pixel(columns.begin - source_start);
         Range<Index> previous = {-1, -1};
         Bits<T> values[CHANNELS] = {};
 #pragma unroll 1
         for (int i = first_row; i < end_row; ++i) {
-            const Range<Index> rows = Rule::window(args.rows, Index(tile.first_row) + i);
+            const auto rows = Rule::window(args.rows, Index(tile.first_row) + i);
             if (!Rule::REUSES_ROWS || rows.begin != previous.begin || rows.end != previous.end)
                 sum_window<Rule>(args, rows, columns, from_column, source_offsets, values);
             previous = rows;
@@ -177,16 +191,16 @@ INLINE void gather(const GatherArgs<T>& args) {
         }
     };
 
-    // Windows never move back, so the tile reads one range of the source's flattened plane: from the start of
-    // the first result's window to the end of the last result's. The plan gives a capacity only where this
-    // arithmetic fits in 32 bits. With no capacity, the initial values choose the unstaged path.
+    // The tile reads one range of the source's flattened plane: from the top left corner of its windows to
+    // their bottom right corner. The plan gives a capacity only where this arithmetic fits in 32 bits. With
+    // no capacity, the initial values choose the unstaged path.
     int source_start = 0, source_pixels = 1;
     if (args.source_capacity) {
         const int width = args.columns.source.value;
-        const int top_row_start = Rule::window(args.rows, int(row)).begin * width;
-        source_start = top_row_start + Rule::window(args.columns, int(column)).begin;
-        const int bottom_row_start = (Rule::window(args.rows, int(row) + rows - 1).end - 1) * width;
-        const int source_end = bottom_row_start + Rule::window(args.columns, int(column) + columns - 1).end;
+        const auto down = [&] { return span_of<Rule>(args.rows, row, int(row) + rows - 1); };
+        const auto across = [&] { return span_of<Rule>(args.columns, column, int(column) + columns - 1); };
+        source_start = down().begin * width + across().begin;
+        const int source_end = (down().end - 1) * width + across().end;
         source_pixels = source_end - source_start;
     }
     if (source_pixels <= args.source_capacity) {

@@ -1,4 +1,4 @@
-"""Replication padding on CuPy."""
+"""Replication and reflection padding on CuPy."""
 
 from .launch import pad_backward, pad_forward
 

@@ -7,12 +7,14 @@ from ..common import imagewise
 from . import plan
 
 
-def pad_forward(schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int) -> None:
-    imagewise.launch(schedule, partial(plan.forward, top=top, left=left), tensors=(x, y))
+def pad_forward(schedule: Schedule, x: Buffer, y: Buffer, top: int, left: int, reflect: bool = False) -> None:
+    imagewise.launch(schedule, partial(plan.forward, top=top, left=left, reflect=reflect), tensors=(x, y))
 
 
-def pad_backward(schedule: Schedule, grad_output: Buffer, grad_input: Buffer, top: int, left: int) -> None:
+def pad_backward(
+    schedule: Schedule, grad_output: Buffer, grad_input: Buffer, top: int, left: int, reflect: bool = False
+) -> None:
     # With no padding the gradient is a copy, which the forward kernel makes bit for bit.
     is_copy = grad_output.shape == grad_input.shape and top == left == 0
-    planner = plan.forward if is_copy else plan.backward
-    imagewise.launch(schedule, partial(planner, top=top, left=left), tensors=(grad_output, grad_input))
+    planner = partial(plan.forward if is_copy else plan.backward, top=top, left=left, reflect=reflect)
+    imagewise.launch(schedule, planner, tensors=(grad_output, grad_input))

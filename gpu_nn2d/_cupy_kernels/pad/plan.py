@@ -1,4 +1,4 @@
-"""Plans replication padding. Each pass is one launch, whose tiles `common/gather_plan.py` chooses."""
+"""Plans padding. Each pass is one launch, whose tiles `common/gather_plan.py` chooses."""
 
 import torch
 
@@ -11,15 +11,18 @@ from ..source import instantiate
 _FILE = "pad/kernels.cu"
 
 
-def forward(x: Buffer, y: Buffer, *, top: int, left: int, gpu: Gpu) -> Launch:
+def forward(x: Buffer, y: Buffer, *, top: int, left: int, reflect: bool, gpu: Gpu) -> Launch:
     # The kernel only copies bits, so one instantiation serves both 16-bit types.
-    kernel = instantiate(_FILE, "pad_forward", torch.float16 if x.dtype is torch.bfloat16 else x.dtype)
+    bits = torch.float16 if x.dtype is torch.bfloat16 else x.dtype
+    kernel = instantiate(_FILE, "pad_forward", bits, reflect)
     source, result = ImageBatch.of(x), ImageBatch.of(y)
     return plan_gather(kernel, source, result, gpu, source_extent=_forward_extent, top=top, left=left)
 
 
-def backward(grad_output: Buffer, grad_input: Buffer, *, top: int, left: int, gpu: Gpu) -> Launch:
-    kernel = instantiate(_FILE, "pad_backward", grad_output.dtype)
+def backward(
+    grad_output: Buffer, grad_input: Buffer, *, top: int, left: int, reflect: bool, gpu: Gpu
+) -> Launch:
+    kernel = instantiate(_FILE, "pad_backward", grad_output.dtype, reflect)
     source, result = ImageBatch.of(grad_output), ImageBatch.of(grad_input)
     return plan_gather(kernel, source, result, gpu, source_extent=_backward_extent, top=top, left=left)
 
