@@ -67,12 +67,15 @@ _MIN_UNALIGNED_BYTES = 256
 _FEW_WAVES = 4
 
 
-class _SoftmaxProblem(NamedTuple):
+class SoftmaxProblem(NamedTuple):
     """One pass of one layer, and the conditions on it that the rules below use."""
 
-    matrices: tuple[PixelMatrix, ...]  # every tensor that the pass reads or writes. They have one shape.
+    matrices: tuple[PixelMatrix, ...]  # the tensors of x's shape that the pass reads or writes
     itemsize: int  # of x, and of its gradient
-    backward: bool
+    two_inputs: bool = False  # whether a program holds two of them at once, as softmax's backward does
+    # These two are for cross-entropy.
+    maps: tuple[PixelMatrix, ...] = ()  # tensors with one value for each pixel
+    writes_partials: bool = False  # whether each program leaves a result that a later launch must read
 
     @property
     def channels(self) -> int:
@@ -128,17 +131,17 @@ class _SoftmaxTiling(NamedTuple):
 
 
 def plan_forward(x: PixelMatrix, y: PixelMatrix, itemsize: int, gpu: Gpu) -> Launch:
-    problem = _SoftmaxProblem((x, y), itemsize, backward=False)
+    problem = SoftmaxProblem((x, y), itemsize)
     layouts = dict(
         x_strides=x.encoded_strides, y_strides=None if y == x else y.encoded_strides, X=x.access, Y=y.access
     )
-    return _plan(problem, gpu, layouts)
+    return plan_launch(forward_kernel, problem, gpu, layouts)
 
 
 def plan_backward(
     grad: PixelMatrix, y: PixelMatrix, grad_input: PixelMatrix, itemsize: int, gpu: Gpu
 ) -> Launch:
-    problem = _SoftmaxProblem((grad, y, grad_input), itemsize, backward=True)
+    problem = SoftmaxProblem((grad, y, grad_input), itemsize, two_inputs=True)
     layouts = dict(
         grad_strides=grad.encoded_strides,
         y_strides=None if y == grad else y.encoded_strides,
@@ -147,23 +150,23 @@ def plan_backward(
         Y=y.access,
         GRAD_INPUT=grad_input.access,
     )
-    return _plan(problem, gpu, layouts)
+    return plan_launch(backward_kernel, problem, gpu, layouts)
 
 
-def _plan(problem: _SoftmaxProblem, gpu: Gpu, layouts: dict[str, Any]) -> Launch:
+def plan_launch(kernel: Any, problem: SoftmaxProblem, gpu: Gpu, layouts: dict[str, Any]) -> Launch:
     """`layouts` has the kernel's arguments that describe each tensor.
 
     A tensor that is laid out like the first has None for its strides. The kernel then uses the first one's,
     and so computes the offsets only once.
     """
     tiling = _choose_tiling(problem, gpu)
-    int64_offsets = needs_int64(*(matrix.max_offset for matrix in problem.matrices))
+    int64_offsets = needs_int64(*(matrix.max_offset for matrix in (*problem.matrices, *problem.maps)))
     pixel_tiles = cdiv(problem.pixel_count, tiling.pixels)
     iterations = _iterations(problem, tiling, pixel_tiles, gpu)
     sizes = SoftmaxSizes(problem.channels, problem.pixel_count, pixel_tiles, iterations)
     fits_128 = problem.itemsize == 2 and tiling.warps == _LARGE_PROGRAM_WARPS
     return Launch.of(
-        backward_kernel if problem.backward else forward_kernel,
+        kernel,
         programs=cdiv(pixel_tiles, iterations),
         warps=tiling.warps,
         arguments=dict(
@@ -177,7 +180,7 @@ def _plan(problem: _SoftmaxProblem, gpu: Gpu, layouts: dict[str, Any]) -> Launch
     )
 
 
-def _choose_tiling(problem: _SoftmaxProblem, gpu: Gpu) -> _SoftmaxTiling:
+def _choose_tiling(problem: SoftmaxProblem, gpu: Gpu) -> _SoftmaxTiling:
     if problem.suits_flat_path:
         return _flat_tiling(problem)
     max_pixels = _max_tile_pixels(problem, gpu)
@@ -191,7 +194,7 @@ def _choose_tiling(problem: _SoftmaxProblem, gpu: Gpu) -> _SoftmaxTiling:
     return _two_sweep_tiling(problem, pixels=min(2 * min_pixels, max_pixels))
 
 
-def _max_tile_pixels(problem: _SoftmaxProblem, gpu: Gpu) -> int:
+def _max_tile_pixels(problem: SoftmaxProblem, gpu: Gpu) -> int:
     """Return the most pixels that a tile can have if at least half of the SMs are to get a tile.
 
     There is no limit if the launch is too small to saturate DRAM.
@@ -202,17 +205,17 @@ def _max_tile_pixels(problem: _SoftmaxProblem, gpu: Gpu) -> int:
     return 2**30  # no limit
 
 
-def _pixels_in_registers(problem: _SoftmaxProblem, warps: int) -> int:
+def _pixels_in_registers(problem: SoftmaxProblem, warps: int) -> int:
     """Return how many pixels a program can hold with all their channels: a power of two, or 0."""
     thread_values = problem.thread_values
-    if problem.backward and problem.has_short_nchw_vectors:
+    if problem.two_inputs and problem.has_short_nchw_vectors:
         # Backward holds two tensors, and a scalar access takes a register and an address for every value.
         thread_values //= 2
     pixels = 32 * warps * thread_values // problem.channels
     return floor_power_of_two(pixels) if pixels else 0
 
 
-def _flat_tiling(problem: _SoftmaxProblem) -> _SoftmaxTiling:
+def _flat_tiling(problem: SoftmaxProblem) -> _SoftmaxTiling:
     """A single tile holds all channels, of as many pixels as fit."""
     channels = next_power_of_two(problem.channels)
     program_values = 32 * _SMALL_PROGRAM_WARPS * problem.thread_values
@@ -224,7 +227,7 @@ def _flat_tiling(problem: _SoftmaxProblem) -> _SoftmaxTiling:
     )
 
 
-def _register_tiling(problem: _SoftmaxProblem, pixels: int, warps: int) -> _SoftmaxTiling:
+def _register_tiling(problem: SoftmaxProblem, pixels: int, warps: int) -> _SoftmaxTiling:
     """Cut the channels into the smallest tiles that three lower bounds allow, for the least padding."""
     # In a tile with less than one vector for every thread, Triton would hold each value in two threads.
     vector = min(max(access.vector for access in problem.accesses), 16 // problem.itemsize)
@@ -243,7 +246,7 @@ def _register_tiling(problem: _SoftmaxProblem, pixels: int, warps: int) -> _Soft
     return _SoftmaxTiling(channels=channels, pixels=pixels, warps=warps, algorithm=algorithm)
 
 
-def _two_sweep_tiling(problem: _SoftmaxProblem, pixels: int) -> _SoftmaxTiling:
+def _two_sweep_tiling(problem: SoftmaxProblem, pixels: int) -> _SoftmaxTiling:
     """Give a program of 8 warps a tile of 4,096 values, which is 16 for each thread, or 8 in float64.
 
     That size is a tuned choice. It is the largest tile that a program of 4 warps could hold in registers.
@@ -257,10 +260,10 @@ def _two_sweep_tiling(problem: _SoftmaxProblem, pixels: int) -> _SoftmaxTiling:
     )
 
 
-def _iterations(problem: _SoftmaxProblem, tiling: _SoftmaxTiling, pixel_tiles: int, gpu: Gpu) -> int:
+def _iterations(problem: SoftmaxProblem, tiling: _SoftmaxTiling, pixel_tiles: int, gpu: Gpu) -> int:
     """Return how many consecutive tiles of pixels each program takes."""
     two_sweeps = tiling.algorithm.register_tiles == 0
-    if two_sweeps:
+    if two_sweeps and not problem.writes_partials:
         return 1
     # A tile that starts partway through a sector shares that sector with the tile before it. If one program
     # takes both, it finds the sector in L1.
@@ -270,6 +273,6 @@ def _iterations(problem: _SoftmaxProblem, tiling: _SoftmaxTiling, pixel_tiles: i
 
     resident = RESIDENT_WARPS // tiling.warps
     wave_tiles = gpu.sm_count * resident * min_iterations
-    if pixel_tiles >= _FEW_WAVES * wave_tiles:
+    if pixel_tiles >= _FEW_WAVES * wave_tiles and not problem.writes_partials:
         return min_iterations
     return split_loops(pixel_tiles, loops=1, gpu=gpu, resident=resident, min_iterations=min_iterations)

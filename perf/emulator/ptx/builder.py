@@ -44,6 +44,7 @@ class LoweredKernel:
     starts: list[int] = field(default_factory=list)  # the first micro-op of each instruction
     constants: dict[int, int] = field(default_factory=dict)  # the register of each value
     registers: int = len(native.SPECIAL_REGISTERS)  # how many there are
+    strings: list[ctypes.Array[ctypes.c_char]] = field(default_factory=list)  # The core has their addresses.
     _rows: dict[tuple[str, ...], NDArray[np.intp]] = field(default_factory=dict)
 
     @functools.cached_property
@@ -85,6 +86,11 @@ class Builder:
         self._registers: dict[tuple[str, str], int] = {}
         self._temporaries = 0
         self._guard = -1
+
+    def add_string(self, name: str, text: bytes) -> None:
+        """Make `name` the address of a string. The core may print it, but a kernel may not load from it."""
+        self.kernel.strings.append(ctypes.create_string_buffer(text))
+        self.symbols[name] = ctypes.addressof(self.kernel.strings[-1])
 
     def begin(self, instruction: Instruction) -> None:
         """Start an instruction. The micro-ops that follow take its predicate and its role."""

@@ -23,6 +23,8 @@ def load(ptx: str) -> LoweredKernel:
     """Return the kernel in this PTX as micro-ops."""
     module = parse(ptx)
     builder = Builder(module.entry.name, module.entry.parameters, module.shared)
+    for name, text in module.strings.items():
+        builder.add_string(name, text)
     _function(builder, module, module.entry, {})
     builder.begin(_END)
     builder.emit(None, [], [], kind=Kind.EXIT)
@@ -49,6 +51,8 @@ def _function(builder: Builder, module: Module, function: Function, aliases: _Al
                 )
             elif opcode.name == "exit":
                 builder.emit(None, [], [], kind=Kind.EXIT)
+            elif opcode.name == "trap":
+                builder.emit("trap", [], [])
             elif opcode.name == "call":
                 _call(builder, module, statement)
             elif _is_call_parameter(builder, opcode, operands):
@@ -68,8 +72,11 @@ def _call(builder: Builder, module: Module, call: Instruction) -> None:
     if call.guard:
         raise Unsupported("a predicated call")
     (name,) = (operand for operand in call.operands if not operand.startswith("("))
-    callee = module.functions[name]
     actual = [item for operand in call.operands if operand.startswith("(") for item in items(operand)]
+    if name == "__assertfail":  # CUDA's own function. Its first argument is the message.
+        builder.emit("fail_assertion", [], [builder.register(f"{actual[0]}[0]")])
+        return
+    callee = module.functions[name]
     formal = [variable.name for variable in callee.results + callee.parameters]
     builder.assign("_", builder.constant(0))  # a micro-op with no effect, so that the call is counted
     aliases = {own: (builder.scope, given) for own, given in zip(formal, actual, strict=True)}

@@ -11,6 +11,7 @@ from ...annotations import Int, Pointer
 from ...division import Divisor
 from ...matrix import Strides
 from ..arguments import SoftmaxSizes
+from . import sweeps
 from .grid import program_tiles
 from .operands import PixelTile, SoftmaxOperand, load, operand, store
 
@@ -30,9 +31,7 @@ def _gradient_in_registers(
     """Load all channels of both inputs, as tuples of tiles, and keep them until the result is stored."""
     TILE_COUNT: tl.constexpr = ALGORITHM.register_tiles
     products = tiles.zeros(y.pointer, TILE.channels, TILE.pixels)
-    channel_tiles = ()
-    for i in tl.static_range(TILE_COUNT):
-        channel_tiles += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
+    channel_tiles = sweeps.all_channels(channel_count, TILE, ALGORITHM)
     grads = [load(grad, channels, TILE, ALGORITHM, GRAD) for channels in channel_tiles]
     ys = [load(y, channels, TILE, ALGORITHM, Y) for channels in channel_tiles]
 

@@ -15,8 +15,8 @@ from ... import tiles, unspecialized
 from ...annotations import Int, Pointer, Tile
 from ...division import Divisor
 from ...matrix import Strides
-from ...tiles import Channels
 from ..arguments import SoftmaxSizes
+from . import sweeps
 from .grid import program_tiles
 from .operands import PixelTile, SoftmaxOperand, load, operand, store
 
@@ -44,31 +44,15 @@ def _softmax_in_registers(
     X: tl.constexpr,
     Y: tl.constexpr,
 ) -> None:
-    """Load all channels, as a tuple of tiles, and keep them until the result is stored.
-
-    The maximum and the sum first combine the tiles element by element, so each needs only one reduction.
-    """
+    """Load all channels, as a tuple of tiles, and keep them until the result is stored."""
     TILE_COUNT: tl.constexpr = ALGORITHM.register_tiles
-    channel_tiles = ()
-    for i in tl.static_range(TILE_COUNT):
-        channel_tiles += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
+    channel_tiles = sweeps.all_channels(channel_count, TILE, ALGORITHM)
     scores = [load(x, channels, TILE, ALGORITHM, X, other=float("-inf")) for channels in channel_tiles]
-
-    highest = scores[0]
-    for i in tl.static_range(1, TILE_COUNT):
-        highest = tl.maximum(highest, scores[i])
-    peak = tl.max(highest, 0)[None, :]
+    peak = sweeps.pixel_max(scores)
 
     weights = [_weight(score, peak, y.pointer) for score in scores]
-    if ALGORITHM.flat_channels > 0:
-        # There is one tile, padded to a power of two of channels. The padding's weights are `exp(-inf)`,
-        # which is zero already. Setting them to a constant zero lets the compiler skip their `exp`.
-        channels = Channels(*channel_tiles[0])
-        weights = [tl.where(channels.mask[:, None], weights[0], 0.0)]
-    total = weights[0]
-    for i in tl.static_range(1, TILE_COUNT):
-        total += weights[i]
-    scale = (1 / tl.sum(total, 0))[None, :]
+    weights = sweeps.skip_flat_padding(weights, channel_tiles, ALGORITHM)
+    scale = 1 / sweeps.pixel_sum(weights)
 
     for i in tl.static_range(TILE_COUNT):
         store(y, channel_tiles[i], weights[i] * scale, TILE, ALGORITHM, Y)
@@ -84,32 +68,9 @@ def _softmax_in_two_sweeps(
     X: tl.constexpr,
     Y: tl.constexpr,
 ) -> None:
-    """Find the maximum and the sum together in one sweep over x, and write the result in a second.
-
-    This is "online" softmax. Each element of the tile keeps the `highest` score that it has seen, and the
-    `total` of `exp(score - highest)` so far. A new highest score rescales the total, and adds its `exp(0)`:
-
-        score     highest   total
-        1         1         1
-        0         1         1 + exp(-1)
-        3         3         (1 + exp(-1)) * exp(-2) + 1
-
-    Either way the exponent is `-abs(score - highest)`, so each score takes a single `exp`.
-    """
-    total = tiles.zeros(x.pointer, TILE.channels, TILE.pixels)
-    highest = total - float("inf")
-    for tile_start in range(0, channel_count, TILE.channels):
-        channels = tiles.channels_at(tile_start, channel_count, TILE)
-        score = load(x, channels, TILE, ALGORITHM, X, other=float("-inf"))
-        is_new_highest = score > highest
-        # A score of -inf adds nothing. If `highest` is -inf too, their difference would be NaN.
-        decay = tl.where(score == float("-inf"), 0.0, tl.exp(-tl.abs(score - highest)))
-        total = tl.where(is_new_highest, total * decay + 1, total + decay)
-        highest = tl.where(is_new_highest, score, highest)
-
-    # Merge each pixel's totals, rescaled to their common maximum.
-    peak = tl.max(highest, 0)[None, :]
-    scale = (1 / tl.sum(total * tl.exp(highest - peak), 0))[None, :]
+    """Find the maximum and the sum together in one sweep over x, and write the result in a second."""
+    peak, total = sweeps.peak_and_total(x, channel_count, TILE, ALGORITHM, X)
+    scale = 1 / total
 
     for tile_start in range(0, channel_count, TILE.channels):
         channels = tiles.channels_at(tile_start, channel_count, TILE)

@@ -228,6 +228,14 @@ inline void warp_barrier(Warp& warp, const MicroOp&, Mask lanes) {
     EACH_LANE(lane, lanes) warp.memory->warp_barrier[warp.thread(lane)] = now;
 }
 
+// The two ways in which a kernel stops itself. On a GPU either one makes every later CUDA call fail.
+inline void fail_assertion(Warp& warp, const MicroOp& op, Mask lanes) {
+    const int lane = std::countr_zero(lanes);
+    fail(lane, "assertion: %s", reinterpret_cast<const char*>(warp.values[op.in[0]][lane]));
+}
+
+inline void trap(Warp&, const MicroOp&, Mask lanes) { fail(std::countr_zero(lanes), "assertion: a trap"); }
+
 inline void def_transfers() {
     handlers.insert({
         {"load", load},
@@ -235,6 +243,8 @@ inline void def_transfers() {
         {"start_copy", start_copy},
         {"finish_copies", finish_copies},
         {"warp_barrier", warp_barrier},
+        {"fail_assertion", fail_assertion},
+        {"trap", trap},
         {"atom.add", atomic<std::plus<u32>>},
         {"atom.and", atomic<std::bit_and<u32>>},
         {"atom.or", atomic<std::bit_or<u32>>},

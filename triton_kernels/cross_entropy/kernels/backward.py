@@ -1,0 +1,127 @@
+"""Cross-entropy's backward: `grad_input = grad * (softmax(x) * sum(share) - share)`.
+
+An ignored pixel takes the same arithmetic with `grad = 0`. So a NaN in its softmax stays, as in torch.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ... import tiles, unspecialized
+from ...annotations import Indices, Int, Pointer, Tile
+from ...division import Divisor
+from ...matrix import Strides
+from ...softmax.arguments import SoftmaxSizes
+from ...softmax.kernels import sweeps
+from ...softmax.kernels.grid import program_tiles
+from ...softmax.kernels.operands import PixelTile, load, operand, store
+from ...tiles import Channels
+from . import targets
+from .targets import Labels, Smoothing
+
+
+class _Shares(NamedTuple):
+    """Each pixel's shares, times its `grad`. The shapes are `[1, pixels]`."""
+
+    label: Indices
+    of_label: Tile
+    of_each: Tile  # before the class's weight
+    total: Tile
+
+
+@triton.jit
+def _pixel_shares(grad: Tile, labels: Labels, smoothing: Smoothing, SMOOTHS: tl.constexpr) -> _Shares:
+    grad = tl.where(labels.counts, grad, 0.0)
+    of_label, of_each = grad * labels.weight, grad * smoothing.of_each
+    total = of_label
+    if SMOOTHS:
+        of_label *= smoothing.of_label
+        total = of_label + of_each * smoothing.class_weights
+    return _Shares(labels.number[None, :], of_label[None, :], of_each[None, :], total[None, :])
+
+
+@triton.jit
+def _subtract_shares(
+    scaled: Tile, channels: Channels, shares: _Shares, weight_pointer: Pointer, SMOOTHS: tl.constexpr
+) -> Tile:
+    """Turn a tile of `softmax(x) * shares.total` into the gradient."""
+    channels = Channels(*channels)
+    if SMOOTHS:
+        scaled -= shares.of_each * targets.class_weights(weight_pointer, channels, scaled.dtype)
+    return scaled - tl.where(channels.number[:, None] == shares.label, shares.of_label, 0.0)
+
+
+@triton.jit(do_not_specialize=["ignore_index"])
+def backward_kernel(
+    grad_pointer: Pointer,
+    x_pointer: Pointer,
+    labels_pointer: Pointer,
+    weight_pointer: Pointer,
+    total_weight_pointer: Pointer,
+    grad_input_pointer: Pointer,
+    ignore_index: tl.int64,
+    smoothing: tl.float64,
+    sizes: SoftmaxSizes,
+    plane_size: Divisor,
+    grad_strides: Strides,
+    x_strides: Strides,
+    label_strides: Strides,
+    grad_input_strides: Strides,
+    TILE: tl.constexpr,
+    ALGORITHM: tl.constexpr,
+    GRAD: tl.constexpr,
+    X: tl.constexpr,
+    LABELS: tl.constexpr,
+    GRAD_INPUT: tl.constexpr,
+    SMOOTHS: tl.constexpr,
+) -> None:
+    """A program owns all channels of some pixels. It reads them once if they fit in registers, else twice.
+
+    `grad_strides` is None if one `grad` serves all pixels. `total_weight` is given for a mean.
+    """
+    ACCUMULATOR: tl.constexpr = tl.float64 if x_pointer.dtype.element_ty == tl.float64 else tl.float32
+    TILE_COUNT: tl.constexpr = ALGORITHM.register_tiles
+    program = program_tiles(sizes, TILE, ALGORITHM)
+    channel_count = program.channel_count
+    plane_size = unspecialized.decode_divisor(plane_size, TILE.int64_offsets)
+    smoothed = targets.smoothing_shares(smoothing, weight_pointer, channel_count, ACCUMULATOR, SMOOTHS)
+    for iteration in tl.range(0, program.iterations, disable_licm=True):  # as in softmax
+        tile_index = program.first_tile + iteration
+        pixels, _ = tiles.pixels_at(tile_index, program.pixel_count, plane_size, TILE)
+        at = PixelTile(pixels, tile_index, program.pixel_count)
+        x = operand(x_pointer, x_strides, at, TILE)
+        grad_input = operand(grad_input_pointer, grad_input_strides, at, TILE, default_strides=x_strides)
+
+        # All loads come before the first use of any, so that they are in flight together.
+        label = targets.load_map(labels_pointer, label_strides, pixels, TILE, LABELS)
+        if grad_strides is None:
+            grad = tl.load(grad_pointer).to(ACCUMULATOR)
+        else:
+            grad = targets.load_map(grad_pointer, grad_strides, pixels, TILE, GRAD).to(ACCUMULATOR)
+        total_weight = 1.0 if total_weight_pointer is None else tl.load(total_weight_pointer)
+        if TILE_COUNT > 0:
+            channel_tiles = sweeps.all_channels(channel_count, TILE, ALGORITHM)
+            scores = [load(x, each, TILE, ALGORITHM, X, other=float("-inf")) for each in channel_tiles]
+            peak = sweeps.pixel_max(scores)
+            exponentials = [targets.exponentials(score, peak) for score in scores]
+            exponentials = sweeps.skip_flat_padding(exponentials, channel_tiles, ALGORITHM)
+            total = sweeps.pixel_sum(exponentials)
+        else:
+            peak, total = sweeps.peak_and_total(x, channel_count, TILE, ALGORITHM, X)
+
+        labels = targets.check_labels(label, pixels, ignore_index, weight_pointer, channel_count, ACCUMULATOR)
+        shares = _pixel_shares(grad / total_weight, labels, smoothed, SMOOTHS)
+        scale = shares.total / total
+        if TILE_COUNT > 0:
+            for i in tl.static_range(TILE_COUNT):
+                tile = _subtract_shares(
+                    exponentials[i] * scale, channel_tiles[i], shares, weight_pointer, SMOOTHS
+                )
+                store(grad_input, channel_tiles[i], tile, TILE, ALGORITHM, GRAD_INPUT)
+        else:
+            for tile_start in range(0, channel_count, TILE.channels):
+                channels = tiles.channels_at(tile_start, channel_count, TILE)
+                scaled = targets.exponentials(load(x, channels, TILE, ALGORITHM, X), peak) * scale
+                tile = _subtract_shares(scaled, channels, shares, weight_pointer, SMOOTHS)
+                store(grad_input, channels, tile, TILE, ALGORITHM, GRAD_INPUT)
