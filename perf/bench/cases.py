@@ -39,8 +39,9 @@ class LayerBenchCase:
     kind = "layer"
 
     def names(self) -> list[str]:
-        """Return the contenders. Only CrossMapLRN2d has a functional form that differs from its eager one."""
-        return [name for name in CONTENDERS if name != "functional" or self.workload.layer == "CrossMapLRN2d"]
+        """Return the contenders. Only two layers have a functional form that is cheaper than eager's."""
+        has_functional = self.workload.layer in ("CrossMapLRN2d", "InstanceNorm2d")
+        return [name for name in CONTENDERS if name != "functional" or has_functional]
 
     def slow_names(self) -> tuple[str, ...]:
         """Return the contenders that a quick run leaves out.
@@ -92,7 +93,10 @@ class LayerBenchCase:
                 workload, note = replace(workload, layer="LocalResponseNorm"), "F.local_response_norm"
             elif workload.layer == "CrossMapLRN2d" and name == "eager":
                 note, checked = "stock's gradient is known to be wrong, and is not checked", 1
-            function, parameters = (layers.ours if name in BACKENDS else layers.stock)(workload, clock.device)
+            elif name == "functional":
+                note = "the activation is not in place"
+            stock = functools.partial(layers.stock, in_place=name != "functional")
+            function, parameters = (layers.ours if name in BACKENDS else stock)(workload, clock.device)
             if name == "compile":
                 function = clock.compile(function, fullgraph=True)
 

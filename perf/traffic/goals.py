@@ -36,6 +36,8 @@ GOALS = {
     "vae": Goal("Stable Diffusion's VAE", 0.50, keep_dtype=True, layouts=_BOTH),
     "ddpm": Goal("DDPM's U-Net", layouts=_BOTH),
     "cyclegan": Goal("CycleGAN's generator", 0.25, layouts=_BOTH),
+    # Stock's instance norm returns a view. To write to that in place costs 9X more in backward.
+    "cyclegan:inplace=False": Goal("CycleGAN's generator with no in-place ReLU", layouts=("nchw",)),
     "nnunet": Goal("2D nnU-Net", layouts=_BOTH),
     "convnext_tiny": Goal("ConvNeXt-T"),
     "vit_b_16": Goal("ViT-B/16"),

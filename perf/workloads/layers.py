@@ -15,8 +15,8 @@ from .catalog import DTYPES, Workload
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
-# ReLU and leaky ReLU work in place, which is stock's cheapest form. The others would gain nothing by that,
-# because they would have to copy their input for backward.
+# ReLU and leaky ReLU work in place, as models have them. The others would gain nothing by that, because they
+# would have to copy their input for backward.
 _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "leaky_relu": F.leaky_relu_,
@@ -26,6 +26,9 @@ _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "mish": F.mish,
 }
+# In place is stock's cheapest form, except after an instance norm. That returns a view, and writing to a view
+# makes autograd copy the gradient several times.
+_OUT_OF_PLACE: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "leaky_relu": F.leaky_relu}
 
 # What makes a squeeze-excite gate from the planes' means. A real one has two 1x1 convolutions before its
 # sigmoid. They are the same for every contender, and like all convolutions they are left out.
@@ -68,13 +71,14 @@ def ours(workload: Workload, device: torch.device | str) -> BuiltLayer:
     return BuiltLayer(with_noise, _parameters(module, prelu))
 
 
-def stock(workload: Workload, device: torch.device | str) -> BuiltLayer:
+def stock(workload: Workload, device: torch.device | str, in_place: bool = True) -> BuiltLayer:
     """Build the stock layer, followed by separate ops in the form that timm and torchvision give them."""
     module = _norm_or_layer(nn, workload, device)
     if workload.is_loss:
         return _loss(module, workload, device, is_stock=True)
     prelu = _prelu(workload, device)
-    activate = _STOCK_ACTIVATIONS[workload.activation] if workload.activation and not prelu else None
+    activations = _STOCK_ACTIVATIONS if in_place else _STOCK_ACTIVATIONS | _OUT_OF_PLACE
+    activate = activations[workload.activation] if workload.activation and not prelu else None
     if prelu:
         activate = functools.partial(_prelu_as_under_autocast, prelu.weight)
     first, last = (activate, None) if workload.activation_first else (None, activate)

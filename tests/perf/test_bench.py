@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from perf.__main__ import main
-from perf.bench import clock, environment, models, results, run, tables
+from perf.bench import cases, clock, environment, models, results, run, tables
 from perf.common.errors import UsageError
 from perf.emulator.launches import collecting
 from perf.workloads import layers
@@ -65,6 +65,14 @@ def test_the_loss_is_checked_in_float16_on_labels_that_are_partly_ignored(tmp_pa
     logits = torch.zeros(small.shape, requires_grad=True)
     layers.stock(small, "cpu").function(logits).backward()
     assert 0 < (logits.grad == 0).all(dim=1).float().mean() < 0.5
+
+
+def test_instance_norm_is_also_timed_with_its_activation_not_in_place(known):
+    case = cases.LayerBenchCase(known["in_dynunet"].shrunk(), "nchw", "float32")
+    assert "functional" in case.names()
+    contenders, pool = case.build(["eager", "functional"], clock.RehearsalClock())
+    in_place, separate = (contender.function(*pool.inputs[0]) for contender in contenders)
+    assert torch.equal(in_place, separate) and (in_place._is_view(), separate._is_view()) == (True, False)
 
 
 @offline
