@@ -4,6 +4,7 @@ Each contender goes through the same phases: a first call whose results are chec
 memory, eager calls for the wall time, and replays of a CUDA graph for the device time.
 """
 
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -174,6 +175,9 @@ def measure(contenders: Sequence[Contender], pool: InputPool, clock: Clock) -> l
         Measurement.capture,
     ]
     for phase in (*eager_phases, *[Measurement.replay] * clock.device_rounds, Measurement.read_timers):
+        if phase is Measurement.peak_memory:
+            # Compiling leaves tensors in cycles. To free one during a call would lower that call's peak.
+            gc.collect()
         for measurement in measurements:
             if measurement.status != OK:
                 continue

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from perf.__main__ import main
-from perf.bench import cases, clock, environment, models, results, run, tables
+from perf.bench import cases, clock, environment, measure, models, results, run, tables
 from perf.common.errors import UsageError
 from perf.emulator.launches import collecting
 from perf.workloads import layers
@@ -89,6 +90,21 @@ def test_a_run_resumes_until_the_code_changes(tmp_path, monkeypatch):
 def test_a_new_contender_is_measured_beside_the_others(tmp_path):
     rehearse(tmp_path, "pad_3", contenders=["eager"])
     assert [row.contender for row in rehearse(tmp_path, "pad_3")] == ["eager"] * 4 + ["copy"]
+
+
+def test_garbage_of_a_first_call_is_freed_before_memory_is_watched():
+    garbage, alive = weakref.WeakSet(), []
+
+    def check(results):
+        cycle = nn.Identity()
+        cycle.itself = [cycle]
+        garbage.add(cycle)
+
+    watching = clock.RehearsalClock()
+    watching.watch_memory = lambda: alive.append(len(garbage)) or (lambda: 0)
+    contender = measure.Contender("copy", torch.clone, check, directions=("forward",))
+    (measured,) = measure.measure([contender], measure.InputPool([(torch.ones(1),)]), watching)
+    assert (measured.status, alive) == ("ok", [0])
 
 
 def tiny_model(name):
