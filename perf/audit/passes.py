@@ -66,6 +66,7 @@ def summarize(workload: Workload, launch: CaughtLaunch, sample: BlockSample) -> 
     """Return the figures of a whole launch, from the counts of the few blocks that were executed."""
     counts, moved = sample.counts, launch_bytes(launch.tensors)
     # An image is a floating-point tensor with at least a quarter of the elements of the layer's larger side.
+    # Those of a broadcast count once, so the gradient of a mean loss is no image.
     min_image_elements = (
         max(torch.Size(shape).numel() for shape in (workload.shape, workload.output_shape)) / 4
     )
@@ -74,7 +75,7 @@ def summarize(workload: Workload, launch: CaughtLaunch, sample: BlockSample) -> 
         for tensor, traffic in zip(launch.tensors, counts.tensors, strict=True)
         if tensor.dim() == 4
         and tensor.is_floating_point()
-        and tensor.numel() >= min_image_elements
+        and distinct_bytes(tensor) >= min_image_elements * tensor.itemsize
         and traffic.block_bytes
     ]
     figures = records.LaunchFigures(

@@ -32,9 +32,6 @@ _GROUPS = {
     **dict.fromkeys(LRN_LAYERS, "LRN"),
     **dict.fromkeys(("ReplicationPad2d", "ReflectionPad2d"), "padding"),
 }
-# What cross-entropy moves for each pixel, in each direction: its int64 label, and the float32 log-sum-exp
-# that forward writes and backward reads.
-_LOSS_PIXEL_BYTES = 8 + 4
 
 # The audit's rules on bytes and access widths apply from this input size up.
 LARGE_BYTES = 8_000_000
@@ -129,9 +126,9 @@ class Workload:
         input_bytes = self.input_bytes(dtype)
         output_bytes = math.prod(self.output_shape) * self.output_dtype(dtype).itemsize
         is_backward = direction == "backward"
-        if self.is_loss:
+        if self.is_loss:  # Both passes read the logits and the labels, and backward writes the gradient.
             pixels = math.prod(self.shape) // self.shape[1]
-            return (1 + is_backward) * input_bytes + _LOSS_PIXEL_BYTES * pixels
+            return (1 + is_backward) * input_bytes + torch.int64.itemsize * pixels
         if not self.is_norm:
             # The backward passes of LRN and softmax also read the tensor that forward saved.
             reads_saved = is_backward and self.group in ("LRN", "softmax")

@@ -48,8 +48,8 @@ def test_batch_norm_floors(known, training, activation, residual, forward, backw
         # Under autocast, so are a group norm's.
         ("gn_vae_1024", [2 + 2, 2 * (1 + 2) + 1]),
         ("gn_r50_tail", [2 + 2 + 2 + 1 / 16, 2 * (1 + 2) + 1 + 2 + 1 / 16]),
-        # A pixel's four logits have 8 bytes. Its label has as many, and its log-sum-exp half as many.
-        ("ce_c4_weighted", [1 + 1.5, 2 + 1.5]),
+        # A pixel's four logits have 8 bytes. Its label has as many.
+        ("ce_c4_weighted", [1 + 1, 2 + 1]),
     ],
 )
 def test_other_floors(known, name, multiples):
