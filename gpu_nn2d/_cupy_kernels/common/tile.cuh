@@ -36,8 +36,8 @@ struct Staging {
 };
 
 // A cheaper way to copy a tile whose runs all start and end on vectors. The threads form a rectangle that
-// spans either all of a run or all the runs, and move it in the other direction. So each of a thread's vectors
-// is the same distance from its last, and takes about a quarter of the instructions. tile_plan.py fills it in.
+// spans either all of a run or all the runs, and move it in the other direction. So a thread's vectors are
+// evenly spaced, and each takes about a quarter of the instructions. tile_plan.py fills it in.
 struct AlignedCopy {
     INT applies;          // whether the runs are such
     INT along_runs;       // whether the rectangle moves along the runs, and not from run to run
@@ -113,11 +113,13 @@ struct Tile {
     int lead;     // the elements in that vector before the tile's first
     int runs, run_length;
 
-    // The tile has `channels` channels from c, and `pixels` pixels from p, of image n.
-    INLINE Tile(const T* tensor, const Staging& s, Long n, Long c, Long p, int channels, int pixels)
+    // The tile has `channels` channels from c, and `pixels` pixels from p, of image n. A caller that knows it
+    // to start on a vector may say so, which saves finding that out.
+    INLINE Tile(const T* tensor, const Staging& s, Long n, Long c, Long p, int channels, int pixels,
+                bool is_aligned = false)
         : staging(s) {
         origin = s.strides.offset(n, c, p);
-        lead = s.element_stride == 1 ? misalignment(tensor + origin) : 0;
+        lead = s.element_stride == 1 && !is_aligned ? misalignment(tensor + origin) : 0;
         origin -= lead;
         shared = reinterpret_cast<T*>(shared_memory() + s.shared_offset);
         runs = s.channels_last ? pixels : channels;
@@ -221,7 +223,9 @@ struct Tile {
         const char* global;
         int shared, end;
 
-        INLINE void advance(const AlignedCopy& copy) { global += copy.tensor_step, shared += copy.shared_step; }
+        INLINE void advance(const AlignedCopy& copy) {
+            global += copy.tensor_step, shared += copy.shared_step;
+        }
     };
 
     INLINE AlignedCursor first_aligned(const T* tensor, const AlignedCopy& copy) const {
@@ -230,7 +234,7 @@ struct Tile {
         const bool idle = run >= min_of(copy.runs, runs) || start >= run_length;
         const int end = idle ? 0 : copy.along_runs ? index - start + run_length : runs * staging.pitch;
         const int base = __cvta_generic_to_shared(shared), size = sizeof(T);
-        return {reinterpret_cast<const char*>(tensor_address(tensor + origin, run, index)), base + index * size,
-                base + end * size};
+        const T* global = tensor_address(tensor + origin, run, index);
+        return {reinterpret_cast<const char*>(global), base + index * size, base + end * size};
     }
 };

@@ -1,5 +1,5 @@
-// What the norms add up: `Moments` in the forward pass, and `Sums` in the backward pass. Each is a `Total`, as
-// reduction.cuh describes it.
+// What the norms add up: `Moments` in the forward pass, and `Sums` in the backward pass. Each is a `Total`,
+// as reduction.cuh describes it.
 
 #include "common/numeric.cuh"
 

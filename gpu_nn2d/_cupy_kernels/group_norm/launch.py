@@ -10,7 +10,7 @@ from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
 from ..._schedule import Buffer, Schedule, accumulator
 from ..common.norm_plan import Stage, derivative_sources, have_image_dtype
 from ..planning import Launch
-from .plan import BackwardPlan, ForwardPlan, images_of_two_sweeps
+from . import plan as plans
 from .structs import BackwardImages, BackwardLayer, ForwardImages, ForwardLayer
 
 # The accumulators in `Moments`, and in kernels/backward.cu's `GroupSums` and `ChannelSums`.
@@ -33,11 +33,9 @@ def group_norm_forward(
 ) -> Buffer | None:
     images = ForwardImages(x=x, residual=epilogue.residual, y=y)
     has_image_dtype = have_image_dtype(x, running.mean, affine.weight, affine.bias, epilogue.slopes)
-    plan = ForwardPlan.of(
-        images, groups, training=training, has_image_dtype=has_image_dtype, gpu=schedule.gpu
-    )
-    reducing, last, stage = plan.stages
-    if want_mask and last.can_write_mask:
+    plan = plans.forward(images, groups, training=training, has_image_dtype=has_image_dtype, gpu=schedule.gpu)
+    stage = plan.stages.last_stage
+    if want_mask and plan.stages.last.can_write_mask:
         images = images._replace(mask=schedule.empty((x.numel // 8,), torch.uint8))
 
     all_groups, updates_running = plan.layer.all_groups, training and running.mean is not None
@@ -58,8 +56,8 @@ def group_norm_forward(
         slope=epilogue.slope,
     )
 
-    if reducing:
-        launches = plan.sweep(reducing, Stage.REDUCE, Epilogue(), has_mask=False)
+    if stage.follows_reduce:
+        launches = plan.sweep(Stage.REDUCE, Epilogue())
         _launch_all(schedule, launches, *ForwardImages(x), *ForwardLayer(partials=partials))
     if stage is Stage.APPLY:
         merging_layer = ForwardLayer(partials=partials, stats=stats, variances=variances, eps=eps)
@@ -68,9 +66,7 @@ def group_norm_forward(
         layer = layer._replace(partials=partials, variances=variances)
     else:
         layer = layer._replace(running_mean=running.mean, running_var=running.var)
-    _launch_all(
-        schedule, plan.sweep(last, stage, epilogue, has_mask=images.mask is not None), *images, *layer
-    )
+    _launch_all(schedule, plan.sweep(stage, epilogue, has_mask=images.mask is not None), *images, *layer)
 
     if updates_running:
         running_layer = ForwardLayer(
@@ -99,62 +95,56 @@ def group_norm_backward(
     mask, extra, extra_is_output = derivative_sources(saved, epilogue)
     images = BackwardImages(grad_output, x, extra, mask, grad_input=grads.input, grad_residual=grads.residual)
     parameter_grads = grads.weight, grads.bias, grads.slopes
-    plan = BackwardPlan.of(
+    plan = plans.backward(
         images,
         groups=saved.stats.shape[2],
+        sums=plans.WantedSums(
+            groups=training and grads.input is not None,
+            channels=any(parameter_grads),
+            slopes=bool(grads.slopes),
+        ),
         training=training,
         extra_is_output=extra_is_output,
-        sums_channels=any(parameter_grads),
         has_image_dtype=have_image_dtype(x, affine.weight, affine.bias, epilogue.slopes, *parameter_grads),
         gpu=schedule.gpu,
     )
-    reducing, last, stage = plan.stages
-    # The block that has a channel's only partial writes its gradients itself.
-    merges_channels = plan.channel_partial_count > 1
+    stage, all_groups = plan.stages.last_stage, plan.layer.all_groups
     group_partials, group_sums, channel_partials = _scratch(
         schedule,
         saved.stats.dtype,
-        plan.stages.partial_count * plan.layer.all_groups * _GROUP_SUMS,
-        plan.layer.all_groups * _GROUP_SUMS if stage is Stage.APPLY else 0,
-        plan.channel_partial_count * x.shape[1] * _CHANNEL_SUMS if merges_channels else 0,
+        plan.stages.partial_count * all_groups * _GROUP_SUMS,
+        all_groups * _GROUP_SUMS if stage is Stage.APPLY else 0,
+        plan.channel_partial_count * x.shape[1] * _CHANNEL_SUMS,
     )
-    layer = BackwardLayer(
-        stats=saved.stats,
-        weight=affine.weight,
-        bias=affine.bias,
-        slopes=epilogue.slopes,
-        slope=epilogue.slope,
-    )
+    partials = BackwardLayer(group_partials=group_partials, channel_partials=channel_partials)
+    with_grads = partials._replace(grad_weight=grads.weight, grad_bias=grads.bias, grad_slopes=grads.slopes)
+    # The parameters' gradients are written by whichever launch merges the channels' partials, if there are any.
+    reducing, merging = (partials, with_grads) if channel_partials else (with_grads, partials)
 
-    def with_grads(layer: BackwardLayer) -> BackwardLayer:
-        return layer._replace(grad_weight=grads.weight, grad_bias=grads.bias, grad_slopes=grads.slopes)
+    def sweep(stage: Stage, images: BackwardImages, epilogue: Epilogue[Buffer], sums: BackwardLayer) -> None:
+        layer = sums._replace(
+            stats=saved.stats,
+            weight=affine.weight,
+            bias=affine.bias,
+            slopes=epilogue.slopes,
+            slope=epilogue.slope,
+        )
+        _launch_all(schedule, plan.sweep(stage, epilogue, has_mask=images.mask is not None), *images, *layer)
 
-    def with_partials(layer: BackwardLayer) -> BackwardLayer:
-        return layer._replace(group_partials=group_partials, channel_partials=channel_partials)
-
-    def merging(layer: BackwardLayer) -> BackwardLayer:
-        return with_grads(with_partials(layer)) if merges_channels else with_partials(layer)
-
-    first_layer = with_partials(layer) if merges_channels else with_grads(with_partials(layer))
-    if reducing is None:  # There is only one sweeping launch.
-        _launch_all(schedule, plan.sweep(last, stage, epilogue), *images, *first_layer)
-        if merges_channels:
-            schedule.launch(plan.merge(merges_groups=False, merges_channels=True), *merging(BackwardLayer()))
+    if not stage.follows_reduce:
+        sweep(stage, images, epilogue, reducing)
+        if channel_partials:
+            schedule.launch(plan.merge(), *merging)
         return
 
-    first_images, last_images = images_of_two_sweeps(images)
-    _launch_all(schedule, plan.sweep(reducing, Stage.REDUCE, epilogue), *first_images, *first_layer)
-    if grads.residual is not None:  # The last launch reads dz.
-        epilogue = Epilogue()
+    first_images, last_images = plans.images_of_two_sweeps(images)
+    sweep(Stage.REDUCE, first_images, epilogue, reducing)
+    remaining = Epilogue() if grads.residual else epilogue  # The residual's gradient has been through it.
     if stage is Stage.MERGE_AND_APPLY:
-        launches = plan.sweep(last, stage, epilogue, merges_channels=merges_channels)
-        _launch_all(schedule, launches, *last_images, *merging(layer))
+        sweep(stage, last_images, remaining, merging)
     else:
-        merge = plan.merge(merges_groups=True, merges_channels=merges_channels)
-        schedule.launch(merge, *merging(BackwardLayer(group_sums=group_sums)))
-        _launch_all(
-            schedule, plan.sweep(last, stage, epilogue), *last_images, *layer._replace(group_sums=group_sums)
-        )
+        schedule.launch(plan.merge(), *merging._replace(group_sums=group_sums))
+        sweep(stage, last_images, remaining, BackwardLayer(group_sums=group_sums))
 
 
 def _launch_all(schedule: Schedule, launches: list[Launch], *arguments: object) -> None:

@@ -29,7 +29,7 @@ class Operands(NamedTuple):
         *,
         overwriting_outputs: int | None = None,
     ) -> "Operands":
-        """An output overwrites an input that is laid out like it. Only the first few may, if that is given."""
+        """An output overwrites an input that is laid out like it. `overwriting_outputs` limits how many."""
         tensors = tuple(tensor and ImageBatch.of(tensor) for tensor in (*inputs, *outputs))
         places = list(range(len(tensors)))
         for output in range(len(inputs), len(tensors))[:overwriting_outputs]:
@@ -59,14 +59,10 @@ class Operands(NamedTuple):
         fixed = self.chunk_bytes(channels, pixels=0)
         return (max_bytes - fixed) // (self.chunk_bytes(channels, pixels=1) - fixed)
 
-    def reduction_bytes(self, block: int) -> int:
-        """Return the shared memory that comes before the chunks."""
-        return shared_bytes(self.x, block, reduced_values=_MAX_TOTAL_VALUES)
-
     def lay_out(self, chunk: TileSize, *, block: int, rows: int, has_mask: bool) -> "Layout":
         """`chunk` is x's. The block's threads form `rows` rows."""
         sizes = {i: chunk._replace(tensor=tensor) for i, tensor in self.staged.items()}
-        shared = lay_out(*sizes.values(), offset=self.reduction_bytes(block))
+        shared = lay_out(*sizes.values(), offset=reduction_bytes(self.x, block))
         vector_steps = [_has_vector_steps(size) for size in sizes.values()]
         # In NCHW a step's pixels must be consecutive to make up a byte of the mask.
         consecutive = any(vector_steps) or (has_mask and not self.x.channels_last)
@@ -96,6 +92,11 @@ class Layout(NamedTuple):
     shared_bytes: int
     row_pixels: int  # These two are as in `SweepPlan`.
     pixel_step: int
+
+
+def reduction_bytes(x: ImageBatch, block: int) -> int:
+    """Return the shared memory that comes before the chunks."""
+    return shared_bytes(x, block, reduced_values=_MAX_TOTAL_VALUES)
 
 
 def _has_vector_steps(chunk: TileSize) -> bool:

@@ -11,26 +11,27 @@ variance, and backward for two sums. No block waits for another, so that takes u
 | Many partials | REDUCE, a merge, APPLY |
 | Backward, where only the parameters' gradients need sums | REDUCE |
 
-The stages in capitals are all launches of one kernel, `group_norm_forward` or `group_norm_backward`. The merge
-is a small kernel of its own, `group_norm_statistics` or `group_norm_sums`.
+The stages in capitals are all launches of one kernel, `group_norm_forward` or `group_norm_backward`. The
+merge is a small kernel of its own, `group_norm_statistics` or `group_norm_sums`.
 
 Two results are sums over the images. The running statistics take one more launch of the small kernel, at the
-end. The parameters' gradients are left to extra blocks in the second launch, whichever that is. So they add a
+end. The parameters' gradients are merged in the second launch, whichever that is. So they add a
 launch only where there would be just one, and not even there if a block sees all of its channels' values.
 
 Only the dtypes are template arguments: x's, and y's, which differs where half input gives float32 output.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ..._gpu import Gpu
 from ..._norm_arguments import Epilogue
 from ..._schedule import Buffer
 from ..common.norm_plan import Stage, activation_code, vector_stride
 from ..common.reduction_plan import MergePlan, block_reduction
-from ..planning import MAX_THREADS, Launch
-from ..source import instantiate
-from .operands import Operands
+from ..planning import MAX_THREADS, ImageBatch, Launch
+from ..source import Kernel, instantiate
+from .operands import Operands, reduction_bytes
 from .structs import (
     BackwardImages,
     BackwardIntegers,
@@ -38,10 +39,12 @@ from .structs import (
     ForwardImages,
     ForwardIntegers,
     LayerIntegers,
+    OperandPlan,
     StatisticsIntegers,
     SumsIntegers,
+    SweepPlan,
 )
-from .tiling import Tiling, single_launch, split
+from .tiling import Room, Tiling, single_launch, split
 
 _FORWARD_FILE, _BACKWARD_FILE = "group_norm/kernels/forward.cu", "group_norm/kernels/backward.cu"
 _FORWARD_BLOCKS, _BACKWARD_BLOCKS = 3, 2  # as each kernel's `KERNEL(...)` has them
@@ -50,161 +53,170 @@ _FORWARD_BLOCKS, _BACKWARD_BLOCKS = 3, 2  # as each kernel's `KERNEL(...)` has t
 class Stages(NamedTuple):
     """One row of the table above."""
 
-    reducing: Tiling | None  # of REDUCE, if another sweep follows it
-    last: Tiling  # of the launch that follows it, or of the only one
+    last: Tiling  # of the last launch that sweeps over the images
     last_stage: Stage
+    reducing: Tiling | None = None  # of a REDUCE before that
 
     @classmethod
     def of_two_sweeps(cls, reducing: Tiling, applying: Tiling) -> "Stages":
         few_partials = reducing.partial_count <= applying.mergeable_partials
-        return cls(reducing, applying, Stage.MERGE_AND_APPLY if few_partials else Stage.APPLY)
+        return cls(applying, Stage.MERGE_AND_APPLY if few_partials else Stage.APPLY, reducing)
+
+    @property
+    def x(self) -> ImageBatch:
+        return self.last.operands.x
 
     @property
     def partial_count(self) -> int:
+        """The partials of each group."""
         return self.reducing.partial_count if self.reducing else 0
+
+    def tiling_of(self, stage: Stage) -> Tiling:
+        return self.reducing if self.reducing and stage is Stage.REDUCE else self.last
 
 
 class ForwardPlan(NamedTuple):
-    """Makes the launches of a forward pass."""
-
-    images: ForwardImages
     stages: Stages
     layer: LayerIntegers
+    kernel: Kernel
+    merge_kernel: Kernel
 
-    @classmethod
-    def of(
-        cls, images: ForwardImages, groups: int, *, training: bool, has_image_dtype: bool, gpu: Gpu
-    ) -> "ForwardPlan":
-        x, threads = images.x, _resident_threads(images.x, _FORWARD_BLOCKS)
-        operands = Operands.of(x, (x, images.residual), (images.y,))
-        if training and (single := single_launch(operands, groups, gpu, resident_threads=threads)):
-            stages = Stages(None, single, Stage.SINGLE_LAUNCH)
-        elif training:
-            stages = Stages.of_two_sweeps(
-                reducing=split(Operands.of(x, (x, None), (None,)), groups, gpu, resident_threads=threads),
-                applying=split(operands, groups, gpu, resident_threads=threads),
-            )
-        else:
-            stages = Stages(None, split(operands, groups, gpu, resident_threads=threads), Stage.NO_REDUCTION)
-        return cls(images, stages, LayerIntegers(x.shape[0] * groups, stages.partial_count, has_image_dtype))
+    def sweep(self, stage: Stage, epilogue: Epilogue[Buffer], *, has_mask: bool = False) -> list[Launch]:
+        def integers(sweep: SweepPlan, operands: tuple[OperandPlan, ...]) -> ForwardIntegers:
+            return ForwardIntegers(self.layer, stage, _epilogue_plan(epilogue), sweep, *operands)
 
-    def sweep(
-        self, tiling: Tiling, stage: Stage, epilogue: Epilogue[Buffer], *, has_mask: bool
-    ) -> list[Launch]:
-        assert self.images.y is not None
-        kernel = instantiate(_FORWARD_FILE, "group_norm_forward", self.images.x.dtype, self.images.y.dtype)
-        layout = tiling.layout(has_mask=has_mask)
-        return [
-            Launch.of(
-                kernel,
-                grid=sweep.blocks,
-                block=tiling.block,
-                shared_bytes=layout.shared_bytes,
-                integers=ForwardIntegers(self.layer, stage, _epilogue_plan(epilogue), sweep, *layout.plans),
-            )
-            for sweep in tiling.sweep_plans(layout, reverse=stage.follows_reduce)
-        ]
+        return _sweep_launches(self.kernel, self.stages.tiling_of(stage), stage, integers, has_mask=has_mask)
 
-    def merge(self, columns: int, rows: int) -> Launch:
+    def merge(self, *, columns: int, rows: int) -> Launch:
         """Plan a launch that sums down the columns of the partials, or of the images' statistics."""
-        x, merge = self.images.x, MergePlan.of(columns, rows)
+        merge = MergePlan.of(columns, rows)
         return Launch.of(
-            instantiate(_FORWARD_FILE, "group_norm_statistics", x.dtype),
+            self.merge_kernel,
             grid=merge.grid,
-            shared_bytes=Operands.of(x, (), ()).reduction_bytes(MAX_THREADS),
+            shared_bytes=reduction_bytes(self.stages.x, MAX_THREADS),
             integers=StatisticsIntegers(self.layer, merge),
         )
 
 
-class BackwardPlan(NamedTuple):
-    """Makes the launches of a backward pass. kernels/backward.cu has the formulas."""
+def forward(
+    images: ForwardImages, groups: int, *, training: bool, has_image_dtype: bool, gpu: Gpu
+) -> ForwardPlan:
+    x, y = images.x, images.y
+    assert y is not None
+    room = Room.of(gpu, x.itemsize, _FORWARD_BLOCKS)
+    operands = Operands.of(x, inputs=(x, images.residual), outputs=(y,))
+    if not training:
+        stages = Stages(split(operands, groups, room), Stage.NO_REDUCTION)
+    elif single := single_launch(operands, groups, room):
+        stages = Stages(single, Stage.SINGLE_LAUNCH)
+    else:
+        only_x = Operands.of(x, inputs=(x, None), outputs=(None,))
+        stages = Stages.of_two_sweeps(split(only_x, groups, room), split(operands, groups, room))
+    return ForwardPlan(
+        stages,
+        LayerIntegers(x.shape[0] * groups, stages.partial_count, has_image_dtype),
+        kernel=instantiate(_FORWARD_FILE, "group_norm_forward", x.dtype, y.dtype),
+        merge_kernel=instantiate(_FORWARD_FILE, "group_norm_statistics", x.dtype),
+    )
 
-    images: BackwardImages
+
+class WantedSums(NamedTuple):
+    """Which sums some result of a backward pass needs. kernels/backward.cu has the formulas."""
+
+    groups: bool  # for grad_input, in training
+    channels: bool  # for any parameter's gradient
+    slopes: bool
+
+
+class BackwardPlan(NamedTuple):
     stages: Stages
     layer: LayerIntegers
+    kernel: Kernel
+    merge_kernel: Kernel
+    sums: WantedSums
     training: bool
     extra_is_output: bool
-    sums_channels: bool
-
-    @classmethod
-    def of(
-        cls,
-        images: BackwardImages,
-        groups: int,
-        *,
-        training: bool,
-        extra_is_output: bool,
-        sums_channels: bool,
-        has_image_dtype: bool,
-        gpu: Gpu,
-    ) -> "BackwardPlan":
-        """`sums_channels`: some parameter's gradient is wanted."""
-        threads = _resident_threads(images.x, _BACKWARD_BLOCKS)
-
-        def split_sweep(images: BackwardImages) -> Tiling:
-            return split(_backward_operands(images), groups, gpu, resident_threads=threads)
-
-        if training and images.grad_input:
-            # The second sweep reads the inputs again, so only its own output may overwrite one.
-            operands = _backward_operands(images, overwriting_outputs=1)
-            if single := single_launch(operands, groups, gpu, resident_threads=threads):
-                stages = Stages(None, single, Stage.SINGLE_LAUNCH)
-            else:
-                stages = Stages.of_two_sweeps(*map(split_sweep, images_of_two_sweeps(images)))
-        elif sums_channels:
-            stages = Stages(None, split_sweep(images), Stage.REDUCE)
-        else:
-            stages = Stages(None, split_sweep(images), Stage.NO_REDUCTION)
-        layer = LayerIntegers(images.x.shape[0] * groups, stages.partial_count, has_image_dtype)
-        return cls(images, stages, layer, training, extra_is_output, sums_channels)
 
     @property
     def channel_partial_count(self) -> int:
-        """The partials of each channel. With only one, the first launch could as well write the gradients."""
-        first = self.stages.reducing or self.stages.last
-        return self.images.x.shape[0] * first.splits if self.sums_channels else 0
+        """The partials of each channel. It is 0 if a block has all of a channel, and writes its gradients."""
+        count = self.stages.x.images * self.stages.tiling_of(Stage.REDUCE).splits
+        return count if self.sums.channels and count > 1 else 0
 
-    def sweep(
-        self, tiling: Tiling, stage: Stage, epilogue: Epilogue[Buffer], *, merges_channels: bool = False
-    ) -> list[Launch]:
-        x, grad_output = self.images.x, self.images.grad_output
-        kernel = instantiate(_BACKWARD_FILE, "group_norm_backward", x.dtype, grad_output.dtype)
-        layout = tiling.layout(has_mask=self.images.mask is not None)
-        channel_merge = MergePlan.of(x.shape[1], self.channel_partial_count, tiling.block)
-        launches = []
-        for sweep in tiling.sweep_plans(layout, reverse=stage.follows_reduce):
-            integers = BackwardIntegers(
-                self.layer,
-                stage,
-                _epilogue_plan(epilogue),
-                self.extra_is_output,
-                self.training,
-                self.sums_channels,
-                self.training and self.images.grad_input is not None,
-                sweep,
-                block_reduction(segments=tiling.channels, rows=tiling.rows, width=1, block=tiling.block),
-                channel_merge,
-                *layout.plans,
-            )
-            grid = sweep.blocks + (channel_merge.grid if merges_channels and not launches else 0)
-            launches.append(
-                Launch.of(
-                    kernel, grid=grid, block=tiling.block, shared_bytes=layout.shared_bytes, integers=integers
-                )
-            )
-        return launches
+    def sweep(self, stage: Stage, epilogue: Epilogue[Buffer], *, has_mask: bool) -> list[Launch]:
+        tiling = self.stages.tiling_of(stage)
+        channel_merge = MergePlan.of(self.stages.x.channels, self.channel_partial_count, tiling.block)
+        merges_channels = stage is Stage.MERGE_AND_APPLY and self.channel_partial_count
 
-    def merge(self, *, merges_groups: bool, merges_channels: bool) -> Launch:
-        x = self.images.x
+        def integers(sweep: SweepPlan, operands: tuple[OperandPlan, ...]) -> BackwardIntegers:
+            grad_plan, x_plan, extra_plan, grad_input_plan, grad_residual_plan = operands
+            return BackwardIntegers(
+                layer=self.layer,
+                stage=stage,
+                epilogue=_epilogue_plan(epilogue),
+                extra_is_output=self.extra_is_output,
+                training=self.training,
+                sums_groups=self.sums.groups,
+                sums_channels=self.sums.channels,
+                sums_slopes=self.sums.slopes and stage.reduces,
+                channel_blocks=channel_merge.grid if merges_channels and sweep.first_image == 0 else 0,
+                sweep=sweep,
+                channel_reduction=block_reduction(
+                    segments=tiling.channels, rows=tiling.rows, width=1, block=tiling.block
+                ),
+                channel_merge=channel_merge,
+                grad_plan=grad_plan,
+                x_plan=x_plan,
+                extra_plan=extra_plan,
+                grad_input_plan=grad_input_plan,
+                grad_residual_plan=grad_residual_plan,
+            )
+
+        return _sweep_launches(self.kernel, tiling, stage, integers, has_mask=has_mask)
+
+    def merge(self) -> Launch:
+        """Plan the launch that merges whichever partials there are: the groups', the channels' or both."""
         group_merge = MergePlan.of(self.layer.all_groups, self.stages.partial_count)
-        channel_merge = MergePlan.of(x.shape[1], self.channel_partial_count)
-        group_blocks = group_merge.grid if merges_groups else 0
+        channel_merge = MergePlan.of(self.stages.x.channels, self.channel_partial_count)
+        group_blocks = group_merge.grid if group_merge.partial_count else 0
         return Launch.of(
-            instantiate(_BACKWARD_FILE, "group_norm_sums", x.dtype),
-            grid=group_blocks + (channel_merge.grid if merges_channels else 0),
-            shared_bytes=Operands.of(x, (), ()).reduction_bytes(MAX_THREADS),
+            self.merge_kernel,
+            grid=group_blocks + (channel_merge.grid if channel_merge.partial_count else 0),
+            shared_bytes=reduction_bytes(self.stages.x, MAX_THREADS),
             integers=SumsIntegers(self.layer, group_blocks, group_merge, channel_merge),
         )
+
+
+def backward(
+    images: BackwardImages,
+    groups: int,
+    sums: WantedSums,
+    *,
+    training: bool,
+    extra_is_output: bool,
+    has_image_dtype: bool,
+    gpu: Gpu,
+) -> BackwardPlan:
+    x = images.x
+    room = Room.of(gpu, x.itemsize, _BACKWARD_BLOCKS)
+    if not sums.groups:
+        stage = Stage.REDUCE if sums.channels else Stage.NO_REDUCTION
+        stages = Stages(split(_backward_operands(images), groups, room), stage)
+    # The second sweep reads the inputs again, so only its own output may overwrite one.
+    elif single := single_launch(_backward_operands(images, overwriting_outputs=1), groups, room):
+        stages = Stages(single, Stage.SINGLE_LAUNCH)
+    else:
+        reducing, applying = map(_backward_operands, images_of_two_sweeps(images))
+        stages = Stages.of_two_sweeps(split(reducing, groups, room), split(applying, groups, room))
+    return BackwardPlan(
+        stages,
+        LayerIntegers(x.shape[0] * groups, stages.partial_count, has_image_dtype),
+        kernel=instantiate(_BACKWARD_FILE, "group_norm_backward", x.dtype, images.grad_output.dtype),
+        merge_kernel=instantiate(_BACKWARD_FILE, "group_norm_sums", x.dtype),
+        sums=sums,
+        training=training,
+        extra_is_output=extra_is_output,
+    )
 
 
 def images_of_two_sweeps(images: BackwardImages) -> tuple[BackwardImages, BackwardImages]:
@@ -223,10 +235,30 @@ def _backward_operands(images: BackwardImages, overwriting_outputs: int | None =
     return Operands.of(images.x, inputs, outputs, overwriting_outputs=overwriting_outputs)
 
 
+def _sweep_launches(
+    kernel: Kernel,
+    tiling: Tiling,
+    stage: Stage,
+    integers: Callable[[SweepPlan, tuple[OperandPlan, ...]], tuple[Any, ...]],
+    *,
+    has_mask: bool,
+) -> list[Launch]:
+    """Return one launch, unless the batch needs more blocks than a grid can have."""
+    layout = tiling.layout(has_mask=has_mask)
+    launches = []
+    for first_image, grid in tiling.grids():
+        sweep = tiling.sweep_plan(layout, first_image=first_image, reverse=stage.follows_reduce)
+        launches.append(
+            Launch.of(
+                kernel,
+                grid=grid,
+                block=tiling.block,
+                shared_bytes=layout.shared_bytes,
+                integers=integers(sweep, layout.plans),
+            )
+        )
+    return launches
+
+
 def _epilogue_plan(epilogue: Epilogue[Buffer]) -> EpiloguePlan:
     return EpiloguePlan(activation_code(epilogue), epilogue.activation_first, vector_stride(epilogue.slopes))
-
-
-def _resident_threads(x: Buffer, blocks: int) -> int:
-    """Return the threads for which `KERNEL(blocks)` in common/numeric.cuh leaves registers on an SM."""
-    return MAX_THREADS * (blocks // 2 if x.itemsize == 8 else blocks)

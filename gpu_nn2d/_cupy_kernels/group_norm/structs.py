@@ -85,7 +85,6 @@ class SweepPlan(NamedTuple):
     channels: int
     groups: int
     group_size: int
-    blocks: int
     group_pieces: Divisor
     group_tiles: Divisor
     splits: Divisor
@@ -142,8 +141,10 @@ class BackwardIntegers(NamedTuple):
     epilogue: EpiloguePlan
     extra_is_output: bool
     training: bool
-    sums_channels: bool
     sums_groups: bool
+    sums_channels: bool
+    sums_slopes: bool
+    channel_blocks: int
     sweep: SweepPlan
     channel_reduction: BlockReduction
     channel_merge: MergePlan

@@ -20,7 +20,7 @@ from ..._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, iterations_per_progra
 from ..common.reduction_plan import block_reduction, mergeable_partials
 from ..common.tile_plan import Runs, TileSize
 from ..planning import INT32_LIMIT, MAX_THREADS, WARP, Divisor, blocks_per_sm, even_piece_size
-from .operands import STEP_PIXELS, Layout, Operands
+from .operands import STEP_PIXELS, Layout, Operands, reduction_bytes
 from .structs import SweepPlan
 
 # A block alternates between waiting for its chunk and computing, so an SM needs several. Small blocks also
@@ -35,6 +35,18 @@ _UNALIGNED_EFFICIENCY = 0.8  # of runs that are not whole vectors, and so take m
 # A single launch moves a third fewer bytes than two. So it is still the faster at this efficiency.
 _MIN_SINGLE_EFFICIENCY = 0.7
 _MAX_SINGLE_STEPS = 12  # of a single launch that leaves SMs idle. More take longer than a second launch.
+
+
+class Room(NamedTuple):
+    """A GPU, and how many threads of the kernel have registers on one of its SMs."""
+
+    gpu: Gpu
+    resident_threads: int
+
+    @classmethod
+    def of(cls, gpu: Gpu, itemsize: int, blocks: int) -> "Room":
+        """The kernel is declared with `KERNEL(blocks)`, which common/numeric.cuh explains."""
+        return cls(gpu, MAX_THREADS * (blocks // 2 if itemsize == 8 else blocks))
 
 
 class Tiling(NamedTuple):
@@ -108,43 +120,40 @@ class Tiling(NamedTuple):
     def layout(self, *, has_mask: bool = False) -> Layout:
         return self.operands.lay_out(self.chunk, block=self.block, rows=self.rows, has_mask=has_mask)
 
-    def sweep_plans(self, layout: Layout, *, reverse: bool) -> Iterator[SweepPlan]:
-        """Yield the plan of the launch, or of several if the batch needs more blocks than a grid can have."""
-        x, image_blocks = self.operands.x, self.tiles * self.splits
-        launch_images = max(
-            1, INT32_LIMIT // 2 // image_blocks
-        )  # That leaves room for backward's extra blocks.
-        for first_image in range(0, x.images, launch_images):
-            yield SweepPlan(
-                first_image=first_image,
-                plane_size=x.plane_size,
-                channels=x.channels,
-                groups=self.groups,
-                group_size=self.group_size,
-                blocks=min(launch_images, x.images - first_image) * image_blocks,
-                group_pieces=Divisor.of(self.group_pieces),
-                group_tiles=Divisor.of(cdiv(self.groups, self.segments)),
-                splits=Divisor.of(self.splits),
-                tile_channels=Divisor.of(self.channels),
-                chunks=self.chunks,
-                chunk_pixels=self.chunk_pixels,
-                row_pixels=layout.row_pixels,
-                pixel_step=Divisor.of(layout.pixel_step),
-                reversed=reverse,
-                reduction=block_reduction(
-                    segments=self.segments, rows=self.rows, width=self.width, block=self.block
-                ),
-            )
+    def grids(self) -> Iterator[tuple[int, int]]:
+        """Yield the first image and the blocks of each launch. One is enough for up to 2^31 blocks."""
+        images, image_blocks = self.operands.x.images, self.tiles * self.splits
+        launch_images = (INT32_LIMIT - 1) // image_blocks
+        for first_image in range(0, images, launch_images):
+            yield first_image, min(launch_images, images - first_image) * image_blocks
+
+    def sweep_plan(self, layout: Layout, *, first_image: int, reverse: bool) -> SweepPlan:
+        return SweepPlan(
+            first_image=first_image,
+            plane_size=self.operands.x.plane_size,
+            channels=self.operands.x.channels,
+            groups=self.groups,
+            group_size=self.group_size,
+            group_pieces=Divisor.of(self.group_pieces),
+            group_tiles=Divisor.of(cdiv(self.groups, self.segments)),
+            splits=Divisor.of(self.splits),
+            tile_channels=Divisor.of(self.channels),
+            chunks=self.chunks,
+            chunk_pixels=self.chunk_pixels,
+            row_pixels=layout.row_pixels,
+            pixel_step=Divisor.of(layout.pixel_step),
+            reversed=reverse,
+            reduction=block_reduction(
+                segments=self.segments, rows=self.rows, width=self.width, block=self.block
+            ),
+        )
 
 
-def single_launch(operands: Operands, groups: int, gpu: Gpu, *, resident_threads: int) -> Tiling | None:
-    """Return a tiling in which each block holds entire groups at once, if that is faster than two launches.
-
-    `resident_threads` is how many threads the kernel's registers allow on an SM.
-    """
-    x, group_size = operands.x, operands.x.channels // groups
+def single_launch(operands: Operands, groups: int, room: Room) -> Tiling | None:
+    """Return a tiling in which each block holds entire groups at once, if that is faster than two launches."""
+    x, group_size, gpu = operands.x, operands.x.channels // groups, room.gpu
     latency_bound = sum(tensor.nbytes for tensor in operands.present) < gpu.saturation_bytes
-    preferred = _chunk_bytes(operands, gpu, resident_threads)
+    preferred = _chunk_bytes(operands, room)
     tilings = []
     for segments in range(1, min(groups, MAX_THREADS // group_size) + 1):
         channels = segments * group_size
@@ -167,10 +176,10 @@ def single_launch(operands: Operands, groups: int, gpu: Gpu, *, resident_threads
     )
 
 
-def split(operands: Operands, groups: int, gpu: Gpu, *, resident_threads: int) -> Tiling:
+def split(operands: Operands, groups: int, room: Room) -> Tiling:
     """Return a tiling with enough splits to fill the GPU, if possible in one wave."""
-    x, group_size = operands.x, operands.x.channels // groups
-    preferred = _chunk_bytes(operands, gpu, resident_threads)
+    x, group_size, gpu = operands.x, operands.x.channels // groups, room.gpu
+    preferred = _chunk_bytes(operands, room)
 
     def with_longest_chunk(segments: int, width: int) -> Tiling | None:
         pixels = operands.fitting_pixels(segments * width, preferred)
@@ -179,7 +188,7 @@ def split(operands: Operands, groups: int, gpu: Gpu, *, resident_threads: int) -
             return Tiling(operands, groups, segments, width, rows, chunk_pixels=x.plane_size)
         if pixels < _CHUNK_MULTIPLE:
             return None
-        # A chunk is whole steps of all rows. With an odd number of rows it takes two steps to end on a sector.
+        # A chunk is whole steps of all rows. An odd number of rows takes two steps to end on a sector.
         rows = _rows(segments * width, pixels // _CHUNK_MULTIPLE * _CHUNK_MULTIPLE, _TARGET_THREADS)
         rows -= rows % 2 if rows * _CHUNK_MULTIPLE > pixels else 0
         multiple = math.lcm(rows * STEP_PIXELS, _CHUNK_MULTIPLE)
@@ -191,7 +200,7 @@ def split(operands: Operands, groups: int, gpu: Gpu, *, resident_threads: int) -
     tilings = (with_longest_chunk(segments, width) for segments, width in (*pieces, *whole_groups))
     tiling = max(filter(None, tilings), key=lambda tiling: _rank(tiling, preferred, gpu))
 
-    resident = min(resident_threads // tiling.block, blocks_per_sm(gpu, tiling.layout().shared_bytes))
+    resident = min(room.resident_threads // tiling.block, blocks_per_sm(gpu, tiling.layout().shared_bytes))
     block_chunks = iterations_per_program(
         tiling.chunks,
         x.images * tiling.tiles,
@@ -202,10 +211,11 @@ def split(operands: Operands, groups: int, gpu: Gpu, *, resident_threads: int) -
     return tiling._replace(splits=cdiv(tiling.chunks, block_chunks))
 
 
-def _chunk_bytes(operands: Operands, gpu: Gpu, resident_threads: int) -> int:
+def _chunk_bytes(operands: Operands, room: Room) -> int:
     """Return the shared memory to aim for in a block's chunks. Small tensors get less, to use all the SMs."""
+    gpu, resident_threads = room
     sm_bytes = 2 * (gpu.block_shared_bytes + RESERVED_SHARED_BYTES)
-    overhead = RESERVED_SHARED_BYTES + operands.reduction_bytes(_TARGET_THREADS)
+    overhead = RESERVED_SHARED_BYTES + reduction_bytes(operands.x, _TARGET_THREADS)
     at_full_occupancy = sm_bytes * _TARGET_THREADS // resident_threads - overhead
     one_for_each_sm = sum(tensor.nbytes for tensor in operands.staged.values()) // gpu.sm_count
     return min(gpu.block_shared_bytes, max(_MIN_CHUNK_BYTES, min(at_full_occupancy, one_for_each_sm)))

@@ -155,7 +155,7 @@ struct Walk {
 
     // ---- Per-channel work ----
     //
-    // Each segment has a leader (see common/reduction.cuh), which does the work that is needed once for a channel:
+    // Each segment has a leader (see common/reduction.cuh), which does what is needed once for a channel:
     // it reads the parameters, computes the coefficients and puts them in the table in shared memory. The
     // segment that a thread leads has nothing to do with the column that it walks.
 

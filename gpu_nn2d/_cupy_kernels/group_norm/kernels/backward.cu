@@ -1,13 +1,15 @@
-// Group norm's backward pass. The forward pass was z = xhat * weight + bias, with
-// xhat = (x - mean) * inverse_std, and then the epilogue (see epilogue.cuh). With v for the activation's input,
-// which is z + residual or, with `activation_first`, z:
+// Group norm's backward pass. The forward pass was xhat = (x - mean) * inverse_std, z = xhat * weight + bias,
+// and then the epilogue (see epilogue.cuh). The activation's input v is z + residual or, with
+// `activation_first`, z:
 //
 //     dz            = grad_output * activation'(v)
-//     grad_residual = dz                                   if the activation comes last
+//     grad_residual = dz                                if the activation comes last
 //
 // The parameters' gradients are sums over a channel, in all images:
 //
-//     grad_bias = sum(dz)      grad_weight = sum(dz * xhat)      grad_slopes = sum(v > 0 ? 0 : v * grad_output)
+//     grad_bias   = sum(dz)
+//     grad_weight = sum(dz * xhat)
+//     grad_slopes = sum(v > 0 ? 0 : v * grad_output)    for PReLU
 //
 // grad_input takes means over a group, in one image. With dxhat = dz * weight:
 //
@@ -74,18 +76,20 @@ struct BackwardArgs {
     EpiloguePlan epilogue;
     INT extra_is_output;  // and not the residual
     INT training;
-    INT sums_channels, sums_groups;  // which of the two reductions some result needs
+    INT sums_groups, sums_channels, sums_slopes;  // which sums some result needs
+    INT channel_blocks;                           // of `channel_merge`, if this launch is to do it
     SweepPlan sweep;
     BlockReduction channel_reduction;
     MergePlan channel_merge;
     OperandPlan grad_plan, x_plan, extra_plan, grad_input_plan, grad_residual_plan;
 };
 
-// Reduces the threads' sums over the block, and writes the results for the channels. Each leader gets the sums
-// of its segment.
+// Reduces the threads' sums over the block, and writes the results for the channels. Each leader gets the
+// sums of its segment.
 template <class T, class Y, class A>
 INLINE GroupSums<A> reduce_sums(const BackwardArgs<T, Y>& args, const Sweep& sweep, const ChannelSums<A>& own,
                                 A weight) {
+    const BackwardLayer<T>& layer = args.layer;
     if (args.sums_channels) {
         const BlockReduction& teams = args.channel_reduction;
         const ChannelSums<A> totals[] = {own};
@@ -93,35 +97,48 @@ INLINE GroupSums<A> reduce_sums(const BackwardArgs<T, Y>& args, const Sweep& swe
         if (teams.rank() == 0 && teams.team_segment() < sweep.channels) {
             const int c = sweep.first_channel + teams.team_segment();
             const Long row = sweep.image * args.sweep.splits.value + sweep.split;
-            if (args.layer.channel_partials) args.layer.channel_partials[row * args.sweep.channels + c] = total;
-            else args.layer.write_gradients(c, total);  // There is one image, and one split.
+            if (layer.channel_partials) layer.channel_partials[row * args.sweep.channels + c] = total;
+            else layer.write_gradients(c, total);  // There is one image, and one split.
         }
         __syncthreads();  // The scratch is used again.
     }
     if (!args.sums_groups) return {};
-    if (!sweep.active) weight = 0;  // It is another channel's, and may be infinite.
     const GroupSums<A> totals[] = {{own.of[DZ] * weight, own.of[PRODUCT] * weight}};
     return args.sweep.reduction.reduce(totals, reduction_scratch<GroupSums<A>, A>());
 }
 
-// A block owns some chunks of a few channels of one image (see sweep.cuh). There are two sweeps, each of which
-// reads the inputs once. The first takes the sums, and writes the gradients that need no sums: grad_residual,
-// and outside training grad_input. The second writes grad_input in training.
+// Turns a step of grad_output into dz, in place. `centred` is x - mean, and `scale` is inverse_std * weight.
+// For PReLU it also adds to the slope's gradient in `sums`.
+template <class T, class Y, class A>
+INLINE void recompute_dz(A (&grad)[STEP_PIXELS], const A (&centred)[STEP_PIXELS],
+                         const BackwardArgs<T, Y>& args, const Parameters<A>& channel, A scale,
+                         const ChannelView<Y>& extra, const Step& step, ChannelSums<A>& sums) {
+    A v[STEP_PIXELS];
+    unrolled<STEP_PIXELS>([&](int i) { v[i] = centred[i] * scale + channel.bias; });
+    if (args.extra) {  // ReLU's output can stand in for v, since it is positive where v is.
+        A values[STEP_PIXELS];
+        extra.read(values, step);
+        unrolled<STEP_PIXELS>([&](int i) { v[i] = args.extra_is_output ? values[i] : v[i] + values[i]; });
+    }
+    if (args.sums_slopes)
+        unrolled<STEP_PIXELS>([&](int i) { sums.of[SLOPE] += v[i] > 0 ? 0 : v[i] * grad[i]; });
+    differentiate</*EXTENDED=*/true>(grad, v, args.epilogue.activation, channel);
+}
+
+// A block owns some chunks of a few channels of one image (see sweep.cuh). There are two sweeps, each of
+// which reads the inputs once. The first takes the sums, and writes the gradients that need no sums:
+// grad_residual, and outside training grad_input. The second writes grad_input in training.
 //
 //     REDUCE           The first sweep. It writes a partial for each segment, and one for each channel.
 //     APPLY            The second sweep, with the sums that `group_norm_sums` wrote.
-//     MERGE_AND_APPLY  The second sweep, after merging the partials of its own groups.
-//     SINGLE_LAUNCH    Both, over entire groups. They stay in shared memory, so the inputs are read only once.
+//     MERGE_AND_APPLY  The second sweep, after merging the partials of its own groups. The first few blocks
+//                      also merge those of some channels, and write the parameters' gradients.
+//     SINGLE_LAUNCH    Both, over entire groups. They stay in shared memory, so each input is read only once.
 //     NO_REDUCTION     The first sweep, whose sums nobody needs.
-//
-// MERGE_AND_APPLY may have a few more blocks than the sweep. They write the parameters' gradients.
 template <class T, class Y>
 KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
     using A = Acc<T>;
     const BackwardLayer<T>& layer = args.layer;
-    if (blockIdx.x >= args.sweep.blocks)
-        return layer.merge_channels(args.channel_merge, blockIdx.x - args.sweep.blocks);
-
     const Sweep sweep(args.sweep);
     const Operand<Y> grad = {args.grad_output, args.grad_plan, sweep};
     const Operand<T> x = {args.x, args.x_plan, sweep};
@@ -132,14 +149,20 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
     const Long group = sweep.group_index(sweep.segment());
     const A mean = layer.stats[group], inverse_std = layer.stats[layer.all_groups + group];
     const Parameters<A> channel(layer, args.epilogue, sweep.channel());
-    const int activation = args.epilogue.activation;
+    // A single launch leaves dz in grad_output's place for its second sweep, unless that would round it.
+    const bool keeps_dz = sizeof(Y) == sizeof(A) && args.stage == SINGLE_LAUNCH;
 
     GroupSums<A> total = {};  // of a leader's segment
     // Returns mean(dxhat), and the factor of x - mean in grad_input's formula.
-    const auto find_means = [&]() -> GroupSums<A> {
+    const auto merge = [&]() -> GroupSums<A> {
         if (args.stage == MERGE_AND_APPLY)
             total = sweep.merge_partials(layer.group_partials, layer.partial_count, layer.all_groups);
         const GroupSums<A> sums = args.stage == APPLY ? layer.group_sums[group] : sweep.broadcast(total);
+#pragma unroll 1
+        for (unsigned block = blockIdx.x; block < args.channel_blocks; block += gridDim.x) {
+            layer.merge_channels(args.channel_merge, block);
+            __syncthreads();
+        }
         const A count = args.sweep.plane_size * args.sweep.group_size;
         return {sums.of[DZ] / count, sums.of[PRODUCT] / count * inverse_std};
     };
@@ -147,13 +170,14 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
     // The two sweeps are turns of one loop, so that the epilogue is compiled only once.
 #pragma unroll 1
     for (bool is_second = args.stage == APPLY || args.stage == MERGE_AND_APPLY;; is_second = true) {
+        const bool has_epilogue = args.epilogue.activation != IDENTITY && !(keeps_dz && is_second);
         const bool writes_grad_input = args.grad_input && (is_second || !args.training);
         const bool writes_grad_residual = args.grad_residual && !is_second;
         ChannelSums<A> sums = {};
         GroupSums<A> means = {};
         sweep.for_each_chunk([&](const Chunk& chunk, bool is_first_chunk) {
             if (args.stage != SINGLE_LAUNCH || !is_second) grad.load(chunk), x.load(chunk), extra.load(chunk);
-            if (is_second && is_first_chunk) means = find_means();  // while the copies are in flight
+            if (is_second && is_first_chunk) means = merge();  // while the copies are in flight
             const A scale = inverse_std * channel.weight;
             const ChannelView<T> x_pixels = x.view(chunk), grad_input_pixels = grad_input.view(chunk);
             const ChannelView<Y> grad_pixels = grad.view(chunk), extra_pixels = extra.view(chunk);
@@ -165,21 +189,10 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
                 grad_pixels.read(dz, step);
                 x_pixels.read(centred, step, /*filler=*/mean);
                 unrolled<STEP_PIXELS>([&](int i) { centred[i] -= mean; });
-                if (args.mask) {
-                    const unsigned passed = mask.read(chunk, step);
-                    unrolled<STEP_PIXELS>([&](int i) { dz[i] = passed >> i & 1 ? dz[i] : 0; });
-                } else if (activation != IDENTITY) {
-                    A v[STEP_PIXELS];
-                    unrolled<STEP_PIXELS>([&](int i) { v[i] = centred[i] * scale + channel.bias; });
-                    if (args.extra) {  // ReLU's output can stand in for v, since it is positive where v is.
-                        A values[STEP_PIXELS];
-                        extra_pixels.read(values, step);
-                        unrolled<STEP_PIXELS>(
-                            [&](int i) { v[i] = args.extra_is_output ? values[i] : v[i] + values[i]; });
-                    }
-                    if (layer.slopes.data && !is_second)
-                        unrolled<STEP_PIXELS>([&](int i) { sums.of[SLOPE] += v[i] > 0 ? 0 : v[i] * dz[i]; });
-                    differentiate</*EXTENDED=*/true>(dz, v, activation, channel);
+                if (has_epilogue) {
+                    if (args.mask) mask.apply(dz, chunk, step);
+                    else recompute_dz(dz, centred, args, channel, scale, extra_pixels, step, sums);
+                    if (keeps_dz) grad_pixels.write(dz, step);
                 }
                 if (is_second) {
                     unrolled<STEP_PIXELS>([&](int i) {
@@ -201,7 +214,7 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
         });
         if (is_second || args.stage == NO_REDUCTION) return;
 
-        if (sweep.active) sums.of[PRODUCT] *= inverse_std;
+        sums.of[PRODUCT] *= inverse_std;
         total = reduce_sums(args, sweep, sums, channel.weight);
         if (args.stage == SINGLE_LAUNCH) continue;
         if (args.sums_groups && sweep.is_leader())

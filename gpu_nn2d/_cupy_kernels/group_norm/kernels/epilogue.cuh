@@ -35,10 +35,9 @@ struct Parameters {
     }
 };
 
-// Where ReLU let its input through: one bit for each element of x, in memory order. The methods take and give
-// a thread's step as 8 bits, one for each pixel.
+// Where ReLU let its input through: one bit for each element of x, in memory order.
 //
-// In NCHW those are one byte of the mask. In channels_last they are one bit each of 8 bytes, which the thread
+// In NCHW a thread's step is one byte of the mask. In channels_last it is one bit each of 8 bytes, which it
 // shares with the threads of 7 neighbouring channels. The plan asks for a mask only where all that lines up.
 struct ReluMask {
     const unsigned char* bytes;
@@ -51,23 +50,28 @@ struct ReluMask {
         return bytes + (x.strides.offset(sweep.image, sweep.channel(), pixel) >> 3);
     }
 
-    // The step must have a pixel. The bits after its last one mean nothing.
-    INLINE unsigned read(const Chunk& chunk, const Step& step) const {
+    // Zeroes the gradients that ReLU stopped. The step must have a pixel.
+    template <class A>
+    INLINE void apply(A (&grad)[STEP_PIXELS], const Chunk& chunk, const Step& step) const {
         const unsigned char* first = byte(chunk, step);
-        if (!x.channels_last) return *first;
-        const Long stride = sweep.plan.pixel_step.value * x.strides.pixel >> 3;
-        unsigned long long loaded = 0;
-        unrolled<STEP_PIXELS>([&](int i) { loaded |= Long(first[i < step.count ? i * stride : 0]) << 8 * i; });
-        // The product gathers the lowest bit of each byte in the top byte.
-        return (loaded >> (sweep.channel() & 7) & 0x0101010101010101) * 0x0102040810204080 >> 56;
+        if (x.channels_last) {
+            const Long stride = sweep.plan.pixel_step.value * x.strides.pixel >> 3;
+            unsigned loaded[STEP_PIXELS];
+            unrolled<STEP_PIXELS>([&](int i) { loaded[i] = first[i < step.count ? i * stride : 0]; });
+            const unsigned own_bit = 1u << (sweep.channel() & 7);
+            unrolled<STEP_PIXELS>([&](int i) { grad[i] = loaded[i] & own_bit ? grad[i] : 0; });
+        } else {
+            const unsigned loaded = *first;
+            unrolled<STEP_PIXELS>([&](int i) { grad[i] = loaded >> i & 1 ? grad[i] : 0; });
+        }
     }
 
-    // The whole warp must call it.
+    // `bits` has one for each of the step's pixels. The whole warp must call it.
     INLINE void write(unsigned bits, const Chunk& chunk, const Step& step) const {
         int own_pixel = 0;
         if (x.channels_last) {
-            // Transposes the 8 x 8 bits of 8 lanes, by swapping single bits, then pairs, and then fours. Lane i
-            // is left with the byte of pixel i.
+            // Transposes the 8 x 8 bits of 8 lanes, by swapping single bits, then pairs, and then fours. Lane
+            // i is left with the byte of pixel i.
             own_pixel = threadIdx.x & 7;
             unrolled<3>([&](int level) {
                 const unsigned distance = 1 << level, low = level == 0 ? 0x55 : level == 1 ? 0x33 : 0x0f;

@@ -27,7 +27,7 @@ struct ForwardLayer {
     INT partial_count;
     INT has_image_dtype;  // see `PerChannel`
 
-    // `group` is an index into [N, groups]. `stores` says whether this thread is the one to write its results.
+    // `group` is an index into [N, groups]. `stores` says whether this thread is to write its results.
     INLINE Statistics<A> from_variance(Long group, A mean, A variance, bool stores) const {
         const A inverse_std = 1 / sqrt(variance + A(eps));
         if (stores && stats) stats[group] = mean, stats[all_groups + group] = inverse_std;
@@ -54,8 +54,8 @@ struct ForwardArgs {
     OperandPlan x_plan, residual_plan, y_plan;
 };
 
-// Sweeps over x once. Each leader gets the moments of its segment. Only SINGLE_LAUNCH has a residual here, and
-// loads it along with x to save a wait.
+// Sweeps over x once. Each leader gets the moments of its segment. Only SINGLE_LAUNCH has a residual here,
+// and loads it along with x to save a wait.
 template <class T, class Y>
 INLINE Moments<Acc<T>> segment_moments(const Sweep& sweep, const Operand<T>& x, const Operand<Y>& residual) {
     using A = Acc<T>;
@@ -111,9 +111,10 @@ KERNEL(3) group_norm_forward(const ForwardArgs<T, Y> args) {
         const Long group = sweep.group_index(sweep.segment());
         if (args.stage == APPLY) return {layer.stats[group], layer.stats[layer.all_groups + group]};
         if (args.stage == NO_REDUCTION) {  // Only an instance norm has this stage, so a group is a channel.
-            return layer.from_variance(group, layer.running_mean.read(sweep.channel(), layer.has_image_dtype),
-                                       layer.running_var.read(sweep.channel(), layer.has_image_dtype),
-                                       /*stores=*/sweep.active && sweep.row == 0 && sweep.is_first_of_group());
+            const int c = sweep.channel();
+            const bool stores = sweep.active && sweep.row == 0 && sweep.is_first_of_group();
+            return layer.from_variance(group, layer.running_mean.read(c, layer.has_image_dtype),
+                                       layer.running_var.read(c, layer.has_image_dtype), stores);
         }
         if (args.stage == MERGE_AND_APPLY)
             total = sweep.merge_partials(layer.partials, layer.partial_count, layer.all_groups);

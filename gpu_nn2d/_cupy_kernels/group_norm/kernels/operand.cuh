@@ -55,6 +55,8 @@ struct ChannelView {
                 vector.set(part);
                 store_shared<16>(view.start + 16 * v, vector.bits);
             });
+        } else if (step.count == STEP_PIXELS) {
+            unrolled<STEP_PIXELS>([&](int i) { view.set(i, values[i]); });
         } else {
             unrolled<STEP_PIXELS>([&](int i) { view.set(i, values[i], /*wanted=*/i < step.count); });
         }
@@ -68,24 +70,27 @@ struct Operand {
     const OperandPlan& plan;
     const Sweep& sweep;
 
-    INLINE Tile<T> tile(const Chunk& chunk) const {
-        return {tensor, plan.staging, sweep.image, sweep.first_channel, chunk.first_pixel, sweep.channels,
-                chunk.pixels};
+    INLINE Tile<T> tile(const Chunk& chunk, bool is_aligned = false) const {
+        return {tensor,         plan.staging, sweep.image, sweep.first_channel, chunk.first_pixel,
+                sweep.channels, chunk.pixels, is_aligned};
     }
 
     INLINE ChannelView<T> view(const Chunk& chunk) const {
+        if (plan.copy.applies)
+            return {plan, tile(chunk, /*is_aligned=*/true).view().address_of(sweep.column)};
         return {plan, tile(chunk).view().address_of(sweep.column)};
     }
 
     INLINE void load(const Chunk& chunk) const {
         if (!tensor) return;
-        if (plan.copy.applies) tile(chunk).load_aligned(tensor, plan.copy);
+        if (plan.copy.applies) tile(chunk, /*is_aligned=*/true).load_aligned(tensor, plan.copy);
         else tile(chunk).load(tensor);
     }
 
     INLINE void store(const Chunk& chunk) const {
-        if (!tensor) return;
-        if (plan.copy.applies) tile(chunk).store_aligned(const_cast<T*>(tensor), plan.copy);
-        else tile(chunk).store(const_cast<T*>(tensor));
+        T* output = const_cast<T*>(tensor);
+        if (!output) return;
+        if (plan.copy.applies) tile(chunk, /*is_aligned=*/true).store_aligned(output, plan.copy);
+        else tile(chunk).store(output);
     }
 };

@@ -32,7 +32,6 @@ struct SweepPlan {
     Long first_image;  // 0, unless the batch needs more blocks than one grid can have
     Long plane_size;
     INT channels, groups, group_size;
-    INT blocks;
     Divisor group_pieces, group_tiles, splits;
     Divisor tile_channels;  // which is also the threads in a row
     INT chunks, chunk_pixels;
@@ -65,7 +64,7 @@ struct Sweep {
 
     INLINE Sweep(const SweepPlan& p) : plan(p) {
         // The block's index is a flat index into [image, split, tile of groups, piece of the group].
-        int index = p.reversed ? p.blocks - 1 - blockIdx.x : blockIdx.x;
+        int index = p.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
         piece = p.group_pieces.divmod(index);
         first_group = p.group_tiles.divmod(index) * p.reduction.segments;
         split = p.splits.divmod(index);
@@ -119,14 +118,15 @@ struct Sweep {
     INLINE void for_each_chunk(Visit visit) const {
 #pragma unroll 1
         for (int index = split; index < plan.chunks; index += int(plan.splits.value)) {
-            const Long first_pixel = Long(plan.reversed ? plan.chunks - 1 - index : index) * plan.chunk_pixels;
+            const int chunk = plan.reversed ? plan.chunks - 1 - index : index;
+            const Long first_pixel = Long(chunk) * plan.chunk_pixels;
             visit(Chunk{first_pixel, int(min_of<Long>(plan.chunk_pixels, plan.plane_size - first_pixel))},
                   index == split);
         }
     }
 
-    // Waits for the chunk's copies, and calls `visit(step)` for each step. All threads make the same calls, so
-    // `visit` may shuffle. It ends in a barrier, after which outputs may be stored and inputs overwritten.
+    // Waits for the chunk's copies, and calls `visit(step)` for each step. All threads make the same calls,
+    // so `visit` may shuffle. It ends in a barrier, after which outputs may be stored and inputs overwritten.
     template <class Visit>
     INLINE void for_each_step(const Chunk& chunk, Visit visit) const {
         const int own_pixels = active ? chunk.pixels : 0, step = plan.pixel_step.value;
