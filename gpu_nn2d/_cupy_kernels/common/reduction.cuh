@@ -72,14 +72,19 @@ struct BlockReduction {
     INLINE int team_segment() const { return threadIdx.x >> log2_of(team_size); }
     INLINE int rank() const { return threadIdx.x & (team_size - 1); }
 
-    // The whole block calls it. Each leader gets the total of its segment.
-    template <class Total, int N>
+    // Whether all of this warp's teams are spare.
+    INLINE bool is_spare_warp() const { return (threadIdx.x & -WARP) >> log2_of(team_size) >= segments; }
+
+    // The whole block calls it. Each leader gets the total of its segment. SKIP_SPARE_WARPS saves their
+    // shuffles, which pays where there are few segments.
+    template <bool SKIP_SPARE_WARPS = false, class Total, int N>
     INLINE Total reduce(const Total (&totals)[N], Total* scratch) const {
         const int pitch = blockDim.x + 1;  // The scratch is [N, pitch]. An odd pitch avoids bank conflicts.
 #pragma unroll
         for (int i = 0; i < N; ++i) scratch[i * pitch + threadIdx.x] = totals[i];
         __syncthreads();
         Total total = {};
+        if (SKIP_SPARE_WARPS && is_spare_warp()) return total;
         // A thread has about N totals to merge, so with N = 1 there is nothing to unroll.
         constexpr int UNROLL = N > 1 ? Total::MERGE_UNROLL : 1;
         const int count = team_segment() < segments ? rows * int(width.value) : 0;

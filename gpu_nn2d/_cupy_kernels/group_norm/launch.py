@@ -118,7 +118,7 @@ def group_norm_backward(
     )
     partials = BackwardLayer(group_partials=group_partials, channel_partials=channel_partials)
     with_grads = partials._replace(grad_weight=grads.weight, grad_bias=grads.bias, grad_slopes=grads.slopes)
-    # The parameters' gradients are written by whichever launch merges the channels' partials, if there are any.
+    # The parameters' gradients are written by the launch that merges the channels' partials, if any does.
     reducing, merging = (partials, with_grads) if channel_partials else (with_grads, partials)
 
     def sweep(stage: Stage, images: BackwardImages, epilogue: Epilogue[Buffer], sums: BackwardLayer) -> None:

@@ -150,7 +150,7 @@ class Tiling(NamedTuple):
 
 
 def single_launch(operands: Operands, groups: int, room: Room) -> Tiling | None:
-    """Return a tiling in which each block holds entire groups at once, if that is faster than two launches."""
+    """Return a tiling in which a block holds entire groups at once, if that is faster than two launches."""
     x, group_size, gpu = operands.x, operands.x.channels // groups, room.gpu
     latency_bound = sum(tensor.nbytes for tensor in operands.present) < gpu.saturation_bytes
     preferred = _chunk_bytes(operands, room)

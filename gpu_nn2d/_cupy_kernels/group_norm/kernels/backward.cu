@@ -31,6 +31,13 @@ using ChannelSums = Sums<A, /*EXTENDED=*/true>;
 template <class A>
 using GroupSums = Sums<A, /*EXTENDED=*/false>;
 
+// What a group's means take from its gradients in training. With scale = inverse_std * weight,
+// grad_input = dz * scale - ((x - mean) * projection + offset).
+template <class A>
+struct Correction {
+    A offset, projection;
+};
+
 // The per-group and per-channel tensors and the settings, which both kernels take.
 template <class T>
 struct BackwardLayer {
@@ -92,8 +99,7 @@ INLINE GroupSums<A> reduce_sums(const BackwardArgs<T, Y>& args, const Sweep& swe
     const BackwardLayer<T>& layer = args.layer;
     if (args.sums_channels) {
         const BlockReduction& teams = args.channel_reduction;
-        const ChannelSums<A> totals[] = {own};
-        const ChannelSums<A> total = teams.reduce(totals, reduction_scratch<ChannelSums<A>, A>());
+        const ChannelSums<A> total = reduce_over_block<A>(teams, own);
         if (teams.rank() == 0 && teams.team_segment() < sweep.channels) {
             const int c = sweep.first_channel + teams.team_segment();
             const Long row = sweep.image * args.sweep.splits.value + sweep.split;
@@ -103,8 +109,8 @@ INLINE GroupSums<A> reduce_sums(const BackwardArgs<T, Y>& args, const Sweep& swe
         __syncthreads();  // The scratch is used again.
     }
     if (!args.sums_groups) return {};
-    const GroupSums<A> totals[] = {{own.of[DZ] * weight, own.of[PRODUCT] * weight}};
-    return args.sweep.reduction.reduce(totals, reduction_scratch<GroupSums<A>, A>());
+    const GroupSums<A> weighted = {own.of[DZ] * weight, own.of[PRODUCT] * weight};
+    return reduce_over_block<A>(args.sweep.reduction, weighted);
 }
 
 // Turns a step of grad_output into dz, in place. `centred` is x - mean, and `scale` is inverse_std * weight.
@@ -122,7 +128,7 @@ INLINE void recompute_dz(A (&grad)[STEP_PIXELS], const A (&centred)[STEP_PIXELS]
     }
     if (args.sums_slopes)
         unrolled<STEP_PIXELS>([&](int i) { sums.of[SLOPE] += v[i] > 0 ? 0 : v[i] * grad[i]; });
-    differentiate</*EXTENDED=*/true>(grad, v, args.epilogue.activation, channel);
+    channel.differentiate(grad, v, args.epilogue.activation);
 }
 
 // A block owns some chunks of a few channels of one image (see sweep.cuh). There are two sweeps, each of
@@ -149,12 +155,13 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
     const Long group = sweep.group_index(sweep.segment());
     const A mean = layer.stats[group], inverse_std = layer.stats[layer.all_groups + group];
     const Parameters<A> channel(layer, args.epilogue, sweep.channel());
+    const A scale = inverse_std * channel.weight;
+    const int activation = args.epilogue.activation;
     // A single launch leaves dz in grad_output's place for its second sweep, unless that would round it.
-    const bool keeps_dz = sizeof(Y) == sizeof(A) && args.stage == SINGLE_LAUNCH;
+    const bool keeps_dz = args.stage == SINGLE_LAUNCH && (sizeof(Y) == sizeof(A) || activation <= RELU6);
 
     GroupSums<A> total = {};  // of a leader's segment
-    // Returns mean(dxhat), and the factor of x - mean in grad_input's formula.
-    const auto merge = [&]() -> GroupSums<A> {
+    const auto merge = [&]() -> Correction<A> {
         if (args.stage == MERGE_AND_APPLY)
             total = sweep.merge_partials(layer.group_partials, layer.partial_count, layer.all_groups);
         const GroupSums<A> sums = args.stage == APPLY ? layer.group_sums[group] : sweep.broadcast(total);
@@ -163,27 +170,26 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
             layer.merge_channels(args.channel_merge, block);
             __syncthreads();
         }
-        const A count = args.sweep.plane_size * args.sweep.group_size;
-        return {sums.of[DZ] / count, sums.of[PRODUCT] / count * inverse_std};
+        const A factor = inverse_std / A(args.sweep.plane_size * args.sweep.group_size);
+        return {sums.of[DZ] * factor, sums.of[PRODUCT] * factor * inverse_std};
     };
 
     // The two sweeps are turns of one loop, so that the epilogue is compiled only once.
 #pragma unroll 1
     for (bool is_second = args.stage == APPLY || args.stage == MERGE_AND_APPLY;; is_second = true) {
-        const bool has_epilogue = args.epilogue.activation != IDENTITY && !(keeps_dz && is_second);
+        const bool has_epilogue = activation != IDENTITY && !(keeps_dz && is_second);
         const bool writes_grad_input = args.grad_input && (is_second || !args.training);
         const bool writes_grad_residual = args.grad_residual && !is_second;
         ChannelSums<A> sums = {};
-        GroupSums<A> means = {};
+        Correction<A> correction = {};
         sweep.for_each_chunk([&](const Chunk& chunk, bool is_first_chunk) {
             if (args.stage != SINGLE_LAUNCH || !is_second) grad.load(chunk), x.load(chunk), extra.load(chunk);
-            if (is_second && is_first_chunk) means = merge();  // while the copies are in flight
-            const A scale = inverse_std * channel.weight;
+            if (is_second && is_first_chunk) correction = merge();  // while the copies are in flight
             const ChannelView<T> x_pixels = x.view(chunk), grad_input_pixels = grad_input.view(chunk);
             const ChannelView<Y> grad_pixels = grad.view(chunk), extra_pixels = extra.view(chunk);
             const ChannelView<Y> grad_residual_pixels = grad_residual.view(chunk);
             sweep.for_each_step(chunk, [&](const Step& step) {
-                if (!step.count) return;
+                if (step.count <= 0) return;
                 // The fillers make dz and x - mean zero after the step's last pixel.
                 A dz[STEP_PIXELS], centred[STEP_PIXELS];
                 grad_pixels.read(dz, step);
@@ -196,8 +202,7 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
                 }
                 if (is_second) {
                     unrolled<STEP_PIXELS>([&](int i) {
-                        const A dxhat = dz[i] * channel.weight;
-                        dz[i] = (dxhat - means.of[DZ] - centred[i] * means.of[PRODUCT]) * inverse_std;
+                        dz[i] = dz[i] * scale - (centred[i] * correction.projection + correction.offset);
                     });
                 } else {
                     unrolled<STEP_PIXELS>(

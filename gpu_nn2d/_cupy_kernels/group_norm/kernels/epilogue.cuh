@@ -29,6 +29,16 @@ struct Parameters {
           bias(layer.bias.read(c, layer.has_image_dtype)),
           slope(layer.slopes.read(c * plan.slope_stride, layer.has_image_dtype, /*if_absent=*/layer.slope)) {}
 
+    // In diffusion models SiLU follows most group norms, so these two spare it the tests for the other kinds.
+    INLINE void activate(A (&z)[STEP_PIXELS], int kind) const {
+        if (kind == SILU) ::activate</*EXTENDED=*/true>(z, SILU, *this);
+        else ::activate</*EXTENDED=*/true>(z, kind, *this);
+    }
+    INLINE void differentiate(A (&grad)[STEP_PIXELS], const A (&z)[STEP_PIXELS], int kind) const {
+        if (kind == SILU) ::differentiate</*EXTENDED=*/true>(grad, z, SILU, *this);
+        else ::differentiate</*EXTENDED=*/true>(grad, z, kind, *this);
+    }
+
     // LEAKY_RELU, as common/activation.cuh asks for it.
     INLINE void multiply(A (&values)[STEP_PIXELS], const A (&z)[STEP_PIXELS]) const {
         unrolled<STEP_PIXELS>([&](int i) { values[i] = z[i] > 0 ? values[i] : values[i] * slope; });

@@ -66,7 +66,7 @@ INLINE Moments<Acc<T>> segment_moments(const Sweep& sweep, const Operand<T>& x, 
         x.load(chunk), residual.load(chunk);
         const ChannelView<T> pixels = x.view(chunk);
         sweep.for_each_step(chunk, [&](const Step& step) {
-            if (!step.count) return;
+            if (step.count <= 0) return;
             if (moments.count == 0) moments.centre = pixels.elements(step)(0);
             A values[STEP_PIXELS];
             pixels.read(values, step, /*filler=*/moments.centre);
@@ -75,8 +75,7 @@ INLINE Moments<Acc<T>> segment_moments(const Sweep& sweep, const Operand<T>& x, 
             if (moments.count >= recentring_count) moments.recentre(), recentring_count *= 8;
         });
     });
-    const Moments<A> totals[] = {moments};
-    return sweep.plan.reduction.reduce(totals, reduction_scratch<Moments<A>, A>());
+    return reduce_over_block<A>(sweep.plan.reduction, moments);
 }
 
 // A block owns some chunks of a few channels of one image (see sweep.cuh). It first finds its groups'
@@ -133,7 +132,7 @@ KERNEL(3) group_norm_forward(const ForwardArgs<T, Y> args) {
         const ChannelView<Y> residual_pixels = residual.view(chunk), y_pixels = y.view(chunk);
         sweep.for_each_step(chunk, [&](const Step& step) {
             unsigned passed = 0;
-            if (step.count) {
+            if (step.count > 0) {
                 A z[STEP_PIXELS];
                 x_pixels.read(z, step);
                 unrolled<STEP_PIXELS>([&](int i) { z[i] = (z[i] - group.mean) * scale + channel.bias; });
@@ -144,7 +143,7 @@ KERNEL(3) group_norm_forward(const ForwardArgs<T, Y> args) {
                 };
                 if (args.residual && !args.epilogue.activation_first) add_residual();
                 if (args.mask) unrolled<STEP_PIXELS>([&](int i) { passed |= z[i] <= 0 ? 0 : 1u << i; });
-                activate</*EXTENDED=*/true>(z, args.epilogue.activation, channel);
+                channel.activate(z, args.epilogue.activation);
                 if (args.residual && args.epilogue.activation_first) add_residual();
                 y_pixels.write(z, step);
             }

@@ -49,8 +49,15 @@ struct Chunk {
 // A thread's pixels in one step. `pixel` is the first, and counts from the start of the chunk.
 struct Step {
     int pixel;
-    int count;  // 8, but fewer at the end of a plane, and 0 if the thread has nothing to do
+    int count;  // 8, but fewer at the end of a plane, and 0 or less if the thread has nothing to do
 };
+
+// Adds up the threads' totals over each of the segments of `teams`, for its leader. The whole block calls it.
+template <class A, class Total>
+INLINE Total reduce_over_block(const BlockReduction& teams, const Total& own) {
+    const Total totals[] = {own};
+    return teams.reduce</*SKIP_SPARE_WARPS=*/true>(totals, reduction_scratch<Total, A>());
+}
 
 // One thread's view of its block's work.
 struct Sweep {
@@ -101,6 +108,7 @@ struct Sweep {
     // Each leader gets the sum of its group's partials, which another launch wrote. The whole block calls it.
     template <class Total>
     INLINE Total merge_partials(const Total* partials, int count, Long all_groups) const {
+        if (plan.reduction.is_spare_warp()) return {};
         return plan.reduction.merge_partials(partials + group_index(team_segment()),
                                              team_segment() < segments ? count : 0, /*stride=*/all_groups);
     }
@@ -129,15 +137,16 @@ struct Sweep {
     // so `visit` may shuffle. It ends in a barrier, after which outputs may be stored and inputs overwritten.
     template <class Visit>
     INLINE void for_each_step(const Chunk& chunk, Visit visit) const {
-        const int own_pixels = active ? chunk.pixels : 0, step = plan.pixel_step.value;
+        const int first = row * plan.row_pixels, advance = plan.reduction.rows * STEP_PIXELS;
+        // The pixels from the thread's next one to the chunk's end, counting only every `pixel_step`-th.
+        const int rest = active ? max_of(chunk.pixels - first, 0) : 0;
+        int left = plan.pixel_step.quotient(rest + int(plan.pixel_step.value) - 1);
+        const int used = plan.pixel_step.quotient(advance), end = first + chunk.pixels;
         finish_copies();
         __syncthreads();
 #pragma unroll 1
-        for (int first = 0; first < chunk.pixels; first += plan.reduction.rows * STEP_PIXELS) {
-            const int pixel = first + row * plan.row_pixels;
-            const int count = plan.pixel_step.quotient(max_of(own_pixels - pixel, 0) + step - 1);
-            visit(Step{pixel, min_of(count, STEP_PIXELS)});
-        }
+        for (int pixel = first; pixel < end; pixel += advance, left -= used)
+            visit(Step{pixel, min_of(left, STEP_PIXELS)});
         __syncthreads();
     }
 };
