@@ -22,11 +22,13 @@ _16_BYTE_ACCESS = r"\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)"
 
 
 def capabilities(kernel):
-    """Extended batch norm kernels compile slowly, so older GPUs get only those nearest to spilling."""
-    extended = re.fullmatch(r"batch_norm_(forward|backward)<.*, true>", kernel.name)
-    if not extended or os.environ.get("EVERY_VARIANT"):
+    """Some of the norms' kernels compile slowly, so older GPUs get only those nearest to spilling."""
+    slow = re.fullmatch(r"batch_norm_(forward|backward)<.*, true>|group_norm_.*", kernel.name)
+    if not slow or os.environ.get("EVERY_VARIANT"):
         return 75, 80, 90
     older = {"<Half, Half, 8": 75, "<Half, float, 8": 75, "backward<BFloat, BFloat, 8": 80}
+    if kernel.name.startswith("group_norm"):
+        older = {"<Half": 75, "<BFloat": 80}
     return *(capability for start, capability in older.items() if start in kernel.name), 90
 
 

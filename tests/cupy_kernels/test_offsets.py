@@ -95,6 +95,47 @@ def test_the_scale_changes_where_a_huge_image_ends():
     assert [*y[0, :, -1, -1], *y[1, :, 0, 0]] == [2, 2, 2, 4, 4, 4]
 
 
+@pytest.mark.parametrize(
+    ("shape", "channels_last"),
+    [
+        *((SHAPES[name], last) for name in ("many images", "huge planes") for last in (False, True)),
+        (SHAPES["a long row"], False),
+        ((2**31 + 19, 1, 1, 1), False),  # more blocks than one grid has
+    ],
+    ids=str,
+)
+def test_group_norm(shape, channels_last):
+    images, channels, _, _ = shape
+    x, y = with_random_corner(shape, channels_last), untouched(shape, False)
+    grad_input = untouched(shape, channels_last)
+    stats = execution.untouched(torch.empty(2, images, channels, device="meta"))
+    running = Running(torch.full([channels], 0.5), torch.full([channels], 4.0))
+    with last_blocks(H100._replace(sm_count=2**18)):  # So many SMs leave each block one chunk.
+        arguments = Affine(), running, Epilogue(residual=x)
+        options = {"groups": channels, "training": False, "eps": 0.0}
+        run(kernels, "group_norm_forward", x, y, *arguments, stats=stats, **options)
+        stats[1, -1] = 0.25
+        arguments = Gradients(input=grad_input), Saved(stats, x), Affine(), Epilogue()
+        run(kernels, "group_norm_backward", y, *arguments, training=False)
+    assert_matches(corner(y), (array(corner(x)) - 0.5) / 2 + array(corner(x)))
+    assert_matches(corner(grad_input), array(corner(y)) / 4)
+
+
+def test_group_norm_trains_on_the_last_of_many_images():
+    shape = SHAPES["many images"]
+    x, y, grad_input = untouched(shape, True), untouched(shape, False), untouched(shape, True)
+    x[-1] = random(shape[1:])
+    stats = execution.untouched(torch.empty(2, shape[0], 2, device="meta"))
+    with last_blocks():
+        arguments = Affine(), Running(), Epilogue(activation="silu")
+        run(kernels, "group_norm_forward", x, y, *arguments, stats=stats, groups=2, training=True, eps=0.1)
+        arguments = Gradients(input=grad_input), Saved(stats, x), Affine(), Epilogue(activation="silu")
+        run(kernels, "group_norm_backward", y, *arguments, training=True)
+    last, options = array(x[-1:]), {"num_groups": 2, "eps": 0.1, "activation": "silu"}
+    assert_matches(y[-1:], reference.group_norm(last, **options))
+    assert_matches(grad_input[-1:], reference.group_norm_backward(array(y[-1:]), last, **options).input)
+
+
 @EVERYWHERE
 def test_softmax_and_lrn(name, channels_last):
     x, y = with_random_corner(SHAPES[name], channels_last), untouched(SHAPES[name], False)
@@ -115,8 +156,8 @@ def test_padding(name, channels_last):
     )
     grad_input = untouched(x.shape, channels_last)
     with last_blocks():
-        run(kernels, "pad_forward", x, y, top=0, left=0)
-        run(kernels, "pad_backward", y, grad_input, top=0, left=0)
+        run(kernels, "pad_forward", x, y, top=0, left=0, reflect=False)
+        run(kernels, "pad_backward", y, grad_input, top=0, left=0, reflect=False)
     assert torch.equal(corner(y), corner(x))
     assert torch.equal(corner(grad_input), 2 * corner(x))
 

@@ -17,6 +17,7 @@ from perf.workloads import layers
 from tests.cupy_kernels import variants
 from tests.support import plans, targets
 from tests.support.checks import BatchNormCase, LayerCase
+from tests.support.group_norm import GroupNormCase
 from tests.support.plans import meta_image
 from tests.support.tensors import DTYPES, name_of
 
@@ -63,6 +64,8 @@ def test_workloads_meet_their_floors(workload, layout):
         BatchNormCase((2, 3, 65, 65)),
         BatchNormCase((8, 24, 14, 14), layout="nhwc"),
         BatchNormCase((8, 27, 14, 14), layout="nhwc"),
+        GroupNormCase((2, 6, 65, 65), 2),
+        GroupNormCase((2, 27, 33, 33), 3, layout="nhwc", grad_layout="nchw", widen=True),
         LayerCase("local_response_norm", (2, 32, 55, 55), (5,)),
         LayerCase("softmax2d", (2, 19, 65, 65), layout="nhwc"),
         LayerCase("replication_pad2d", (2, 16, 64, 64), (1,)),
@@ -81,6 +84,24 @@ def test_odd_sizes_move_in_16_byte_accesses(case):
     assert images
     for widths in (Counter(image.loads) + Counter(image.stores) for image in images):
         assert widths[16] >= 0.85 * widths.total()
+
+
+@LAYOUTS
+@pytest.mark.parametrize(
+    ("shape", "counts"),
+    [
+        ((8, 1280, 8, 8), [1, 2]),  # The second launch of backward sums over the images.
+        ((1, 1280, 8, 8), [1, 1]),
+        ((128, 256, 16, 16), [1, 2]),
+        ((8, 320, 128, 128), [2, 2]),
+    ],
+    ids=str,
+)
+def test_a_small_group_norm_takes_few_launches(shape, counts, layout):
+    x = meta_image(shape, torch.bfloat16, layout)
+    weight = x.new_empty(shape[1], requires_grad=True)
+    passes = plans.passes("cupy", partial(functional.group_norm, x, 32, weight, activation="silu"))
+    assert [len(launches) for launches in passes] == counts
 
 
 @LAYOUTS
@@ -105,7 +126,10 @@ def test_any_shape_gets_a_launch_that_the_gpu_accepts(gpu):
         if not math.prod(shape) // shape[1] > 1 or math.prod(shape) > 2**34 or shape[1] > 2**20:
             continue
         x = meta_image(shape, rng.choice(DTYPES), rng.choice([torch.contiguous_format, torch.channels_last]))
+        groups = rng.choice([1, math.gcd(shape[1], 8), shape[1]])
+        weight = x.new_empty(shape[1], requires_grad=True)
         for function, arguments in [
+            (partial(functional.group_norm, residual=x, activation="silu"), (groups, weight)),
             (functional.batch_norm, (None, None, None, None, True)),
             (functional.local_response_norm, (5,)),
             (functional.softmax2d, ()),

@@ -7,11 +7,13 @@ import pytest
 from gpu_nn2d._cupy_kernels import planning, source
 from gpu_nn2d._cupy_kernels.batch_norm import structs
 from gpu_nn2d._cupy_kernels.common import gather_plan, per_pixel_plan, reduction_plan, tile_plan
+from gpu_nn2d._cupy_kernels.group_norm import structs as group_structs
 from gpu_nn2d._cupy_kernels.lrn import plan as lrn_plan
 from gpu_nn2d._cupy_kernels.pool import launch as pool_launch
 from gpu_nn2d._cupy_kernels.pool import plan as pool_plan
 
 FORWARD, BACKWARD = "batch_norm/kernels/forward.cu", "batch_norm/kernels/backward.cu"
+GROUP_FORWARD, GROUP_BACKWARD = "group_norm/kernels/forward.cu", "group_norm/kernels/backward.cu"
 LRN, POOL = "lrn/kernels.cu", "pool/kernels.cu"
 
 
@@ -34,6 +36,10 @@ def fields(file, struct):
         (structs.ForwardLayer, FORWARD, "ForwardLayer"),
         (structs.BackwardImages, BACKWARD, "BackwardArgs"),
         (structs.BackwardLayer, BACKWARD, "BackwardLayer"),
+        (group_structs.ForwardImages, GROUP_FORWARD, "ForwardArgs"),
+        (group_structs.ForwardLayer, GROUP_FORWARD, "ForwardLayer"),
+        (group_structs.BackwardImages, GROUP_BACKWARD, "BackwardArgs"),
+        (group_structs.BackwardLayer, GROUP_BACKWARD, "BackwardLayer"),
         (pool_launch.ReducePointers, POOL, "ReduceArgs"),
     ],
 )
@@ -48,6 +54,7 @@ def test_a_launcher_mirrors_the_pointers_and_doubles(mirror, file, struct):
         (planning.Divisor, POOL, "Divisor"),
         (planning.Strides, POOL, "Strides"),
         (tile_plan.Staging, POOL, "Staging"),
+        (tile_plan.AlignedCopy, POOL, "AlignedCopy"),
         (gather_plan.Axis, POOL, "Axis"),
         (gather_plan.GatherIntegers, POOL, "GatherArgs"),
         (pool_plan.ReduceIntegers, POOL, "ReduceArgs"),
@@ -67,6 +74,15 @@ def test_a_launcher_mirrors_the_pointers_and_doubles(mirror, file, struct):
         (structs.BackwardLayerIntegers, BACKWARD, "BackwardLayer"),
         (structs.BackwardIntegers, BACKWARD, "BackwardArgs"),
         (structs.MergeLaunchIntegers, BACKWARD, "SumsArgs"),
+        (group_structs.SweepPlan, GROUP_FORWARD, "SweepPlan"),
+        (group_structs.OperandPlan, GROUP_FORWARD, "OperandPlan"),
+        (group_structs.EpiloguePlan, GROUP_FORWARD, "EpiloguePlan"),
+        (group_structs.LayerIntegers, GROUP_FORWARD, "ForwardLayer"),
+        (group_structs.ForwardIntegers, GROUP_FORWARD, "ForwardArgs"),
+        (group_structs.StatisticsIntegers, GROUP_FORWARD, "StatisticsArgs"),
+        (group_structs.LayerIntegers, GROUP_BACKWARD, "BackwardLayer"),
+        (group_structs.BackwardIntegers, GROUP_BACKWARD, "BackwardArgs"),
+        (group_structs.SumsIntegers, GROUP_BACKWARD, "SumsArgs"),
     ],
 )
 def test_a_plan_mirrors_the_integers(mirror, file, struct):

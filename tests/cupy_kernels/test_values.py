@@ -7,6 +7,7 @@ from gpu_nn2d import functional
 from tests.cupy_kernels import group_norm_variants, variants
 from tests.support import targets
 from tests.support.checks import BatchNormCase, LayerCase
+from tests.support.group_norm import GroupNormCase
 from tests.support.tensors import DTYPES, name_of
 
 HALF, BFLOAT, _, DOUBLE = DTYPES
@@ -72,6 +73,24 @@ BATCH_NORM = [
     BatchNormCase((9, 16, 20, 20), HALF, activation="hardswish", half_parameters=True, frozen="input"),
     BatchNormCase((2100, 3, 1, 1), activation="leaky_relu"),
 ]
+GROUP_NORM = [
+    # Transposing, at 10 channels a group. On the small device the groups' partials take a launch to merge.
+    GroupNormCase((2, 80, 24, 24), 8, BFLOAT, "nhwc", "silu", grad_layout="nchw", widen=True),
+    GroupNormCase((1, 64, 40, 56), 32, BFLOAT, "nhwc", "silu", keep_layout=True),
+    GroupNormCase((2, 64, 7, 9), 8, BFLOAT, "nhwc", "relu", "nhwc", keep_layout=True),  # a transposed mask
+    GroupNormCase(
+        (2, 6, 40, 41), 2, BFLOAT, "nchw_unaligned", "relu", "nhwc", "nhwc"
+    ),  # a mask, but no vectors
+    GroupNormCase((2, 27, 9, 9), 3, BFLOAT, "nhwc", "relu", "nchw", keep_layout=True),  # no mask
+    GroupNormCase((1, 3, 151, 153), 1, BFLOAT, "nchw", "mish", "nchw_slice", "expanded"),
+    GroupNormCase((2, 600, 3, 5), 2, BFLOAT, "nhwc", "prelu", "nhwc_slice", half_parameters=True),  # pieces
+    GroupNormCase(
+        (1, 24, 8, 8), 3, BFLOAT, "nchw", "prelu_shared", "nchw", activation_first=True, widen=True
+    ),
+    GroupNormCase((70, 520), 130, torch.float32, activation="gelu"),  # planes of one pixel
+    GroupNormCase((3, 12, 30, 30), None, BFLOAT, "nhwc", "leaky_relu", "nhwc", running="eval"),
+    GroupNormCase((3, 12, 30, 30), None, BFLOAT, "nchw", "relu", frozen="weight bias", running="eval"),
+]
 PER_PIXEL = [
     LayerCase(function, shape, args, dtype, layout, grad_layout)
     for function, args in [
@@ -106,7 +125,7 @@ WINDOWS = [
 
 
 @DEVICES
-@pytest.mark.parametrize("case", BATCH_NORM + PER_PIXEL + WINDOWS, ids=str)
+@pytest.mark.parametrize("case", BATCH_NORM + GROUP_NORM + PER_PIXEL + WINDOWS, ids=str)
 def test_matches_the_reference(case, small_device):
     with targets.activate("cupy", small_device) as target:
         case.check(target)

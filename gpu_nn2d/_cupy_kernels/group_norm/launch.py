@@ -13,8 +13,7 @@ from ..planning import Launch
 from . import plan as plans
 from .structs import BackwardImages, BackwardLayer, ForwardImages, ForwardLayer
 
-# The accumulators in `Moments`, and in kernels/backward.cu's `GroupSums` and `ChannelSums`.
-_MOMENTS, _GROUP_SUMS, _CHANNEL_SUMS = 4, 2, 3
+_MOMENTS, _SUMS = 4, 2  # the accumulators in each of the totals of common/totals.cuh
 
 
 def group_norm_forward(
@@ -109,14 +108,18 @@ def group_norm_backward(
         gpu=schedule.gpu,
     )
     stage, all_groups = plan.stages.last_stage, plan.layer.all_groups
-    group_partials, group_sums, channel_partials = _scratch(
+    channel_partial_size = plan.channel_partial_count * x.shape[1]
+    group_partials, group_sums, channel_partials, slope_partials = _scratch(
         schedule,
         saved.stats.dtype,
-        plan.stages.partial_count * all_groups * _GROUP_SUMS,
-        all_groups * _GROUP_SUMS if stage is Stage.APPLY else 0,
-        plan.channel_partial_count * x.shape[1] * _CHANNEL_SUMS,
+        plan.stages.partial_count * all_groups * _SUMS,
+        all_groups * _SUMS if stage is Stage.APPLY else 0,
+        channel_partial_size * _SUMS,
+        channel_partial_size if grads.slopes else 0,
     )
-    partials = BackwardLayer(group_partials=group_partials, channel_partials=channel_partials)
+    partials = BackwardLayer(
+        group_partials=group_partials, channel_partials=channel_partials, slope_partials=slope_partials
+    )
     with_grads = partials._replace(grad_weight=grads.weight, grad_bias=grads.bias, grad_slopes=grads.slopes)
     # The parameters' gradients are written by the launch that merges the channels' partials, if any does.
     reducing, merging = (partials, with_grads) if channel_partials else (with_grads, partials)

@@ -18,6 +18,7 @@ class Operands(NamedTuple):
     tensors: tuple[ImageBatch | None, ...]
     # For each tensor, the index of the one whose place in shared memory it has: its own, or that of an input.
     places: tuple[int, ...]
+    staged: dict[int, ImageBatch]  # those that have a place of their own, by their index
     x: ImageBatch
 
     @classmethod
@@ -35,16 +36,12 @@ class Operands(NamedTuple):
         for output in range(len(inputs), len(tensors))[:overwriting_outputs]:
             free = (i for i in range(len(inputs)) if tensors[i] == tensors[output] and places.count(i) == 1)
             places[output] = next(free, output)
-        return cls(tensors, tuple(places), ImageBatch.of(x))
+        staged = {i: tensor for i, tensor in enumerate(tensors) if tensor and places[i] == i}
+        return cls(tensors, tuple(places), staged, ImageBatch.of(x))
 
     @property
     def present(self) -> list[ImageBatch]:
         return [tensor for tensor in self.tensors if tensor]
-
-    @property
-    def staged(self) -> dict[int, ImageBatch]:
-        """The tensors that have a place of their own, by their index."""
-        return {i: tensor for i, tensor in enumerate(self.tensors) if tensor and self.places[i] == i}
 
     def chunk_bytes(self, channels: int, pixels: int) -> int:
         """Return about how much shared memory the chunks take. Each run gets a vector or so of padding."""

@@ -59,6 +59,7 @@ class BackwardLayer(NamedTuple):
     group_partials: Buffer | None = None
     group_sums: Buffer | None = None
     channel_partials: Buffer | None = None
+    slope_partials: Buffer | None = None
     stats: Buffer | None = None
     weight: Buffer | None = None
     bias: Buffer | None = None

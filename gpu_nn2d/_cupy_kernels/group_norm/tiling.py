@@ -1,39 +1,51 @@
 """Chooses the channels and the chunks that each block of a group norm launch owns.
 
 `kernels/sweep.cuh` explains the words tile, segment, chunk, split, row and step. Each possible tile gets the
-longest chunk that fits in its share of shared memory, and then the tiles are ranked. In bfloat16:
+longest chunk that fits in its share of shared memory, and then the tiles are ranked. On an H100,
+in bfloat16:
 
-| x, in 32 groups | Launch | Tile | Chunk |
+| x, in 32 groups | Tile | Chunk, for the statistics | Chunk, for a float32 NCHW y |
 |---|---|---|---|
-| `[1, 128, 1024, 1024]`, NCHW | writes y | one channel | 16,000 pixels or so |
-| the same in channels_last | writes an NCHW y | 64 channels, which are a cache line | 100 pixels or so |
-| `[8, 320, 64, 64]`, channels_last | any | 8 groups, which are 5 sectors | |
-| `[8, 1280, 8, 8]` | the only one | whole groups | the plane |
+| `[1, 128, 1024, 1024]`, NCHW | one channel | 16,384 pixels | 5,120 |
+| the same in channels_last | 16 groups, which are a cache line | 224 | 80 |
+| `[8, 320, 64, 64]`, channels_last | 8 groups, which are 5 sectors | 176 | 64 |
+| `[8, 1280, 8, 8]`, in a single launch | 2 groups | the plane | the plane |
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..._gpu import RESERVED_SHARED_BYTES, Gpu
 from ..._plan_tools import LINE_BYTES, SECTOR_BYTES, cdiv, iterations_per_program, round_up
 from ..common.reduction_plan import block_reduction, mergeable_partials
 from ..common.tile_plan import Runs, TileSize
-from ..planning import INT32_LIMIT, MAX_THREADS, WARP, Divisor, blocks_per_sm, even_piece_size
+from ..planning import (
+    INT32_LIMIT,
+    MAX_THREADS,
+    WARP,
+    Divisor,
+    blocks_per_sm,
+    even_piece_size,
+    three_block_bytes,
+)
 from .operands import STEP_PIXELS, Layout, Operands, reduction_bytes
 from .structs import SweepPlan
 
 # A block alternates between waiting for its chunk and computing, so an SM needs several. Small blocks also
 # give each thread more elements to spread its set-up over.
 _TARGET_THREADS = MAX_THREADS // 2
-_MIN_CHUNK_BYTES = 8 * 1024  # of shared memory. With less, a thread would mostly be setting up.
+# A thread spends a few hundred instructions on locating each chunk. So the chunks get the first of these even
+# where fewer blocks then fit on an SM (three, on a T4), and the second even where some SMs then have none.
+_USUAL_MIN_CHUNK_BYTES, _MIN_CHUNK_BYTES = 15 * 1024, 8 * 1024
 _CHUNK_MULTIPLE = 16  # pixels, so that the chunks of an NCHW tensor start on sectors
 _SETUP_CHUNKS = 0.5  # A block's set-up and its reduction take about as long as this many chunks.
 # Tiles that reach these are ranked by their other qualities. See `_efficiency` and `_rank`.
 _GOOD_EFFICIENCY, _GOOD_FULLNESS = 0.85, 0.6
 _UNALIGNED_EFFICIENCY = 0.8  # of runs that are not whole vectors, and so take more instructions to copy
-# A single launch moves a third fewer bytes than two. So it is still the faster at this efficiency.
-_MIN_SINGLE_EFFICIENCY = 0.7
+# A single launch moves a third fewer bytes than two. So it is still the faster at this fraction of their
+# efficiency.
+_MIN_SINGLE_EFFICIENCY = 0.8
 _MAX_SINGLE_STEPS = 12  # of a single launch that leaves SMs idle. More take longer than a second launch.
 
 
@@ -155,7 +167,7 @@ def single_launch(operands: Operands, groups: int, room: Room) -> Tiling | None:
     latency_bound = sum(tensor.nbytes for tensor in operands.present) < gpu.saturation_bytes
     preferred = _chunk_bytes(operands, room)
     tilings = []
-    for segments in range(1, min(groups, MAX_THREADS // group_size) + 1):
+    for segments in _sizes(groups, MAX_THREADS // group_size):
         channels = segments * group_size
         chunk_bytes = operands.chunk_bytes(channels, x.plane_size)
         if chunk_bytes > gpu.block_shared_bytes:
@@ -164,16 +176,14 @@ def single_launch(operands: Operands, groups: int, room: Room) -> Tiling | None:
         threads = MAX_THREADS if latency_bound or chunk_bytes > 1.5 * preferred else _TARGET_THREADS
         rows = _rows(channels, x.plane_size, threads)
         tiling = Tiling(operands, groups, segments, width=group_size, rows=rows, chunk_pixels=x.plane_size)
-        if latency_bound:
-            pays = tiling.steps <= _MAX_SINGLE_STEPS
-        else:
-            pays = 2 * tiling.blocks >= gpu.sm_count and _efficiency(tiling) >= _MIN_SINGLE_EFFICIENCY
-        if pays:
+        is_short, fills_gpu = tiling.steps <= _MAX_SINGLE_STEPS, 2 * tiling.blocks >= gpu.sm_count
+        if fills_gpu or (latency_bound and is_short):
             tilings.append(tiling)
-    tilings.sort(key=lambda tiling: _rank(tiling, preferred, gpu), reverse=True)
-    return next(
-        (tiling for tiling in tilings if tiling.layout().shared_bytes <= gpu.block_shared_bytes), None
-    )
+    best = _best(tilings, preferred, gpu, gpu.block_shared_bytes)
+    if best is None or latency_bound or _efficiency(best) >= _MIN_SINGLE_EFFICIENCY * _GOOD_EFFICIENCY:
+        return best
+    alternative = split(operands, groups, room)
+    return best if _efficiency(best) >= _MIN_SINGLE_EFFICIENCY * _efficiency(alternative) else None
 
 
 def split(operands: Operands, groups: int, room: Room) -> Tiling:
@@ -195,10 +205,12 @@ def split(operands: Operands, groups: int, room: Room) -> Tiling:
         pixels = multiple * even_piece_size(cdiv(x.plane_size, multiple), pixels // multiple)
         return Tiling(operands, groups, segments, width, rows, chunk_pixels=pixels)
 
-    pieces = ((1, width) for width in range(1, min(group_size, MAX_THREADS + 1)))
-    whole_groups = ((count, group_size) for count in range(1, min(groups, MAX_THREADS // group_size) + 1))
+    pieces = ((1, width) for width in _sizes(group_size, MAX_THREADS) if width < group_size)
+    whole_groups = ((count, group_size) for count in _sizes(groups, MAX_THREADS // group_size))
     tilings = (with_longest_chunk(segments, width) for segments, width in (*pieces, *whole_groups))
-    tiling = max(filter(None, tilings), key=lambda tiling: _rank(tiling, preferred, gpu))
+    max_bytes = max(gpu.block_shared_bytes, 2 * _USUAL_MIN_CHUNK_BYTES)  # Only the tests' GPUs have less.
+    tiling = _best(filter(None, tilings), preferred, gpu, max_bytes)
+    assert tiling is not None  # One channel always fits.
 
     resident = min(room.resident_threads // tiling.block, blocks_per_sm(gpu, tiling.layout().shared_bytes))
     block_chunks = iterations_per_program(
@@ -218,7 +230,20 @@ def _chunk_bytes(operands: Operands, room: Room) -> int:
     overhead = RESERVED_SHARED_BYTES + reduction_bytes(operands.x, _TARGET_THREADS)
     at_full_occupancy = sm_bytes * _TARGET_THREADS // resident_threads - overhead
     one_for_each_sm = sum(tensor.nbytes for tensor in operands.staged.values()) // gpu.sm_count
-    return min(gpu.block_shared_bytes, max(_MIN_CHUNK_BYTES, min(at_full_occupancy, one_for_each_sm)))
+    return min(
+        three_block_bytes(gpu),
+        max(at_full_occupancy, _USUAL_MIN_CHUNK_BYTES),
+        max(one_for_each_sm, _MIN_CHUNK_BYTES),
+    )
+
+
+def _sizes(total: int, limit: int) -> list[int]:
+    """Return the sizes worth trying for the parts of `total`: those that divide it, and multiples of 8.
+
+    The smallest few are there for totals that have no such size.
+    """
+    sizes = range(1, min(total, limit) + 1)
+    return [size for size in sizes if total % size == 0 or size % 8 == 0 or size <= 16]
 
 
 def _rows(channels: int, pixels: int, threads: int) -> int:
@@ -233,6 +258,12 @@ class _Rank(NamedTuple):
     efficiency: float  # up to _GOOD_EFFICIENCY
     fullness: float  # the fraction of the preferred shared memory that a chunk uses, up to _GOOD_FULLNESS
     narrowness: int  # Fewer channels mean longer runs in NCHW, and fewer partials for a block to merge.
+
+
+def _best(tilings: Iterable[Tiling], preferred_bytes: int, gpu: Gpu, max_bytes: int) -> Tiling | None:
+    """Return the best of those whose blocks take at most `max_bytes` of shared memory."""
+    ranked = sorted(tilings, key=lambda tiling: _rank(tiling, preferred_bytes, gpu), reverse=True)
+    return next((tiling for tiling in ranked if tiling.layout().shared_bytes <= max_bytes), None)
 
 
 def _rank(tiling: Tiling, preferred_bytes: int, gpu: Gpu) -> _Rank:

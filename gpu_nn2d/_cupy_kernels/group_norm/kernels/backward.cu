@@ -45,7 +45,8 @@ struct BackwardLayer {
 
     GroupSums<A>* group_partials;      // [partial_count, N * groups]
     GroupSums<A>* group_sums;          // [N * groups]
-    ChannelSums<A>* channel_partials;  // [N * splits, C]
+    Sums<A, false>* channel_partials;  // [N * splits, C]
+    A* slope_partials;                 // the same. They are apart so that only PReLU takes memory for them.
     const A* stats;                    // [2, N * groups]: the mean and the inverse standard deviation
     PerChannel<T> weight, bias, slopes, grad_weight, grad_bias, grad_slopes;
     double slope;     // of LEAKY_RELU, where there are no `slopes`
@@ -59,10 +60,19 @@ struct BackwardLayer {
         grad_slopes.write(c, has_image_dtype, total.of[SLOPE]);
     }
 
+    INLINE void write_partial(Long index, const ChannelSums<A>& total) const {
+        channel_partials[index] = {total.of[DZ], total.of[PRODUCT]};
+        if (slope_partials) slope_partials[index] = total.of[SLOPE];
+    }
+    INLINE ChannelSums<A> read_partial(Long index) const {
+        const Sums<A, false> pair = channel_partials[index];
+        return {pair.of[DZ], pair.of[PRODUCT], slope_partials ? slope_partials[index] : 0};
+    }
+
     // The work of a block that owns a few channels: it adds up their partials, in a fixed order.
     INLINE void merge_channels(const MergePlan& merge, unsigned block) const {
         merge.template run<ChannelSums<A>, A>(
-            [&](Long i, Long c) { return channel_partials[i * merge.channels + c]; },
+            [&](Long i, Long c) { return read_partial(i * merge.channels + c); },
             [&](Long c, const ChannelSums<A>& total) { write_gradients(c, total); }, block);
     }
 };
@@ -103,7 +113,7 @@ INLINE GroupSums<A> reduce_sums(const BackwardArgs<T, Y>& args, const Sweep& swe
         if (teams.rank() == 0 && teams.team_segment() < sweep.channels) {
             const int c = sweep.first_channel + teams.team_segment();
             const Long row = sweep.image * args.sweep.splits.value + sweep.split;
-            if (layer.channel_partials) layer.channel_partials[row * args.sweep.channels + c] = total;
+            if (layer.channel_partials) layer.write_partial(row * args.sweep.channels + c, total);
             else layer.write_gradients(c, total);  // There is one image, and one split.
         }
         __syncthreads();  // The scratch is used again.
