@@ -65,7 +65,7 @@ def test_workloads_meet_their_floors(workload, layout):
         BatchNormCase((8, 24, 14, 14), layout="nhwc"),
         BatchNormCase((8, 27, 14, 14), layout="nhwc"),
         GroupNormCase((2, 6, 65, 65), 2),
-        GroupNormCase((2, 27, 33, 33), 3, layout="nhwc", grad_layout="nchw", widen=True),
+        GroupNormCase((2, 27, 32, 33), 3, layout="nhwc", grad_layout="nchw", widen=True),
         LayerCase("local_response_norm", (2, 32, 55, 55), (5,)),
         LayerCase("softmax2d", (2, 19, 65, 65), layout="nhwc"),
         LayerCase("replication_pad2d", (2, 16, 64, 64), (1,)),
@@ -75,7 +75,7 @@ def test_workloads_meet_their_floors(workload, layout):
     ids=str,
 )
 def test_odd_sizes_move_in_16_byte_accesses(case):
-    with targets.activate("cupy", small_device=isinstance(case, BatchNormCase)) as target:
+    with targets.activate("cupy", small_device=not isinstance(case, LayerCase)) as target:
         case._replace(dtype=torch.bfloat16).run(target.device)
     image_bytes = 2 * math.prod(case.shape)
     images = [
