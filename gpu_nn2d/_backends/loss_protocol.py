@@ -39,6 +39,5 @@ class LossKernels(Protocol):
     ) -> None:
         """Write the gradient of the logits. The softmax is computed again from `x`.
 
-        `grad_output` is an image tensor, `[N, 1, H, W]` in the loss's dtype. After a reduction its strides
-        are all 0.
+        `grad_output` has the loss's dtype. It is a scalar, or an image tensor of shape `[N, 1, H, W]`.
         """

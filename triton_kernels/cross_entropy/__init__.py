@@ -1,4 +1,4 @@
-"""Cross-entropy with a label at each pixel. It runs on softmax's tiles and plans, so read `../softmax` first."""
+"""Cross-entropy with a label at each pixel. It runs on softmax's tiles and plans: read those first."""
 
 from .launch import cross_entropy_backward, cross_entropy_forward
 

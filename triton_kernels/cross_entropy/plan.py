@@ -1,15 +1,25 @@
 """Plans cross-entropy. `softmax/plan.py` chooses the algorithm, tile and grid of both passes.
 
+Forward has one more choice, because it has no use for a logit once it has added it up. With an NCHW tensor
+that has a tile of pixels for every SM, it *streams*: a tile is a single channel, and a step loads a few tiles.
+Each thread then has all channels of its own pixels, and no reduction crosses threads. With 150 classes that
+takes half the instructions of softmax's tile.
+
 A sum or a mean takes a second launch, of one program, which adds up a partial from each program of the first.
 """
 
 from ..._gpu import Gpu
 from .. import unspecialized
-from ..matrix import Access, PixelMatrix
-from ..planning import Launch
-from ..softmax.plan import SoftmaxProblem, plan_launch
+from ..matrix import PixelMatrix
+from ..planning import Launch, best_tile_length
+from ..softmax.arguments import SoftmaxAlgorithm
+from ..softmax.plan import SoftmaxProblem, SoftmaxTiling, choose_tiling, plan_launch
 from .kernels import backward_kernel, finish_kernel, forward_kernel
 
+_STREAM_WARPS = 4
+# The channels of a step, in order of preference. Each is a 16-byte load that a thread has in flight.
+_STREAM_STEPS = (6, 5, 7, 4)
+_TWO_SWEEP_STEP_TILES = 2  # of softmax's tile, which makes 32 values for each thread
 # The second launch reads this many partials at once, which is 128 bytes a thread. An H100's plans leave at
 # most 8,448, so it waits for memory three times at most.
 _FINISH_PARTIALS, _FINISH_WARPS = 4096, 8
@@ -19,14 +29,15 @@ def plan_forward(
     x: PixelMatrix, labels: PixelMatrix, itemsize: int, gpu: Gpu, *, reduces: bool, smooths: bool
 ) -> Launch:
     problem = SoftmaxProblem((x,), itemsize, maps=(labels,), writes_partials=reduces)
+    tiling, step_tiles = _forward_tiling(problem, gpu)
     arguments = dict(
         x_strides=x.encoded_strides,
         label_strides=labels.encoded_strides,
         X=x.access,
-        LABELS=_map_access(labels),
+        STEP_TILES=step_tiles,
         SMOOTHS=smooths,
     )
-    return plan_launch(forward_kernel, problem, gpu, arguments)
+    return plan_launch(forward_kernel, problem, tiling, gpu, arguments)
 
 
 def plan_finish(partials: int) -> Launch:
@@ -51,15 +62,21 @@ def plan_backward(
         x_strides=x.encoded_strides,
         label_strides=labels.encoded_strides,
         grad_input_strides=None if grad_input == x else grad_input.encoded_strides,
-        GRAD=grad and _map_access(grad),
         X=x.access,
-        LABELS=_map_access(labels),
         GRAD_INPUT=grad_input.access,
         SMOOTHS=smooths,
     )
-    return plan_launch(backward_kernel, problem, gpu, arguments)
+    return plan_launch(backward_kernel, problem, choose_tiling(problem, gpu), gpu, arguments)
 
 
-def _map_access(values: PixelMatrix) -> Access:
-    """Two labels fill a 16-byte access. Knowing of longer vectors would only compile more variants."""
-    return values.access._replace(vector=min(values.access.vector, 2))
+def _forward_tiling(problem: SoftmaxProblem, gpu: Gpu) -> tuple[SoftmaxTiling, int]:
+    """Return the tiling, and how many tiles of channels a step takes."""
+    (x,) = problem.matrices
+    pixels = 32 * _STREAM_WARPS * 16 // problem.itemsize  # 16 bytes for each thread
+    if problem.channels_last or x.pixel_count < gpu.sm_count * pixels:
+        tiling = choose_tiling(problem, gpu)
+        return tiling, tiling.algorithm.register_tiles or _TWO_SWEEP_STEP_TILES
+    fits = x.channels <= max(_STREAM_STEPS)
+    step_tiles = x.channels if fits else best_tile_length(x.channels, _STREAM_STEPS, min_utilization=0.95)
+    algorithm = SoftmaxAlgorithm(register_tiles=step_tiles if fits else 0)
+    return SoftmaxTiling(channels=1, pixels=pixels, warps=_STREAM_WARPS, algorithm=algorithm), step_tiles

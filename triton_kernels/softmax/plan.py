@@ -123,7 +123,7 @@ class SoftmaxProblem(NamedTuple):
         return bool(self.nchw) and self.plane_size * self.itemsize % SECTOR_BYTES != 0
 
 
-class _SoftmaxTiling(NamedTuple):
+class SoftmaxTiling(NamedTuple):
     channels: int  # of one tile
     pixels: int
     warps: int
@@ -135,7 +135,7 @@ def plan_forward(x: PixelMatrix, y: PixelMatrix, itemsize: int, gpu: Gpu) -> Lau
     layouts = dict(
         x_strides=x.encoded_strides, y_strides=None if y == x else y.encoded_strides, X=x.access, Y=y.access
     )
-    return plan_launch(forward_kernel, problem, gpu, layouts)
+    return plan_launch(forward_kernel, problem, choose_tiling(problem, gpu), gpu, layouts)
 
 
 def plan_backward(
@@ -150,16 +150,17 @@ def plan_backward(
         Y=y.access,
         GRAD_INPUT=grad_input.access,
     )
-    return plan_launch(backward_kernel, problem, gpu, layouts)
+    return plan_launch(backward_kernel, problem, choose_tiling(problem, gpu), gpu, layouts)
 
 
-def plan_launch(kernel: Any, problem: SoftmaxProblem, gpu: Gpu, layouts: dict[str, Any]) -> Launch:
+def plan_launch(
+    kernel: Any, problem: SoftmaxProblem, tiling: SoftmaxTiling, gpu: Gpu, layouts: dict[str, Any]
+) -> Launch:
     """`layouts` has the kernel's arguments that describe each tensor.
 
     A tensor that is laid out like the first has None for its strides. The kernel then uses the first one's,
     and so computes the offsets only once.
     """
-    tiling = _choose_tiling(problem, gpu)
     int64_offsets = needs_int64(*(matrix.max_offset for matrix in (*problem.matrices, *problem.maps)))
     pixel_tiles = cdiv(problem.pixel_count, tiling.pixels)
     iterations = _iterations(problem, tiling, pixel_tiles, gpu)
@@ -180,7 +181,7 @@ def plan_launch(kernel: Any, problem: SoftmaxProblem, gpu: Gpu, layouts: dict[st
     )
 
 
-def _choose_tiling(problem: SoftmaxProblem, gpu: Gpu) -> _SoftmaxTiling:
+def choose_tiling(problem: SoftmaxProblem, gpu: Gpu) -> SoftmaxTiling:
     if problem.suits_flat_path:
         return _flat_tiling(problem)
     max_pixels = _max_tile_pixels(problem, gpu)
@@ -215,11 +216,11 @@ def _pixels_in_registers(problem: SoftmaxProblem, warps: int) -> int:
     return floor_power_of_two(pixels) if pixels else 0
 
 
-def _flat_tiling(problem: SoftmaxProblem) -> _SoftmaxTiling:
+def _flat_tiling(problem: SoftmaxProblem) -> SoftmaxTiling:
     """A single tile holds all channels, of as many pixels as fit."""
     channels = next_power_of_two(problem.channels)
     program_values = 32 * _SMALL_PROGRAM_WARPS * problem.thread_values
-    return _SoftmaxTiling(
+    return SoftmaxTiling(
         channels=channels,
         pixels=floor_power_of_two(program_values // channels),
         warps=_SMALL_PROGRAM_WARPS,
@@ -227,7 +228,7 @@ def _flat_tiling(problem: SoftmaxProblem) -> _SoftmaxTiling:
     )
 
 
-def _register_tiling(problem: SoftmaxProblem, pixels: int, warps: int) -> _SoftmaxTiling:
+def _register_tiling(problem: SoftmaxProblem, pixels: int, warps: int) -> SoftmaxTiling:
     """Cut the channels into the smallest tiles that three lower bounds allow, for the least padding."""
     # In a tile with less than one vector for every thread, Triton would hold each value in two threads.
     vector = min(max(access.vector for access in problem.accesses), 16 // problem.itemsize)
@@ -243,16 +244,16 @@ def _register_tiling(problem: SoftmaxProblem, pixels: int, warps: int) -> _Softm
     channels = max(min_for_threads, min_for_unrolling, min_for_sectors)
     channels = min(channels, next_power_of_two(problem.channels))
     algorithm = SoftmaxAlgorithm(register_tiles=cdiv(problem.channels, channels))
-    return _SoftmaxTiling(channels=channels, pixels=pixels, warps=warps, algorithm=algorithm)
+    return SoftmaxTiling(channels=channels, pixels=pixels, warps=warps, algorithm=algorithm)
 
 
-def _two_sweep_tiling(problem: SoftmaxProblem, pixels: int) -> _SoftmaxTiling:
+def _two_sweep_tiling(problem: SoftmaxProblem, pixels: int) -> SoftmaxTiling:
     """Give a program of 8 warps a tile of 4,096 values, which is 16 for each thread, or 8 in float64.
 
     That size is a tuned choice. It is the largest tile that a program of 4 warps could hold in registers.
     """
     elements = floor_power_of_two(32 * _SMALL_PROGRAM_WARPS * problem.thread_values)
-    return _SoftmaxTiling(
+    return SoftmaxTiling(
         channels=elements // pixels,
         pixels=pixels,
         warps=_LARGE_PROGRAM_WARPS,
@@ -260,7 +261,7 @@ def _two_sweep_tiling(problem: SoftmaxProblem, pixels: int) -> _SoftmaxTiling:
     )
 
 
-def _iterations(problem: SoftmaxProblem, tiling: _SoftmaxTiling, pixel_tiles: int, gpu: Gpu) -> int:
+def _iterations(problem: SoftmaxProblem, tiling: SoftmaxTiling, pixel_tiles: int, gpu: Gpu) -> int:
     """Return how many consecutive tiles of pixels each program takes."""
     two_sweeps = tiling.algorithm.register_tiles == 0
     if two_sweeps and not problem.writes_partials:

@@ -1,4 +1,4 @@
-// The body of the kernels that work along each pixel's channels: LRN and softmax.
+// The body of the kernels that work along each pixel's channels: LRN, softmax and cross-entropy.
 //
 // A block owns all channels of `block_pixels` consecutive pixels of one image. Each pixel goes to one team
 // of neighbouring threads (see numeric.cuh), and the op decides how a team divides the channels. With teams
@@ -22,7 +22,7 @@ struct PixelTiling {
     Divisor blocks_per_image;
     INT team_size;
     INT staged;                     // whether the tiles pass through shared memory
-    Staging first, second, output;  // An op with one input ignores `second`.
+    Staging first, second, output;  // An op with fewer tensors ignores the others.
 };
 
 // A thread, as one of the team that works on a pixel.
@@ -31,28 +31,46 @@ struct TeamMember {
     int channels;  // 0 if the team is past the block's last pixel
 };
 
+// The pixels of one tile. Tiles are numbered through the whole batch.
+template <class Index>
+struct PixelRange {
+    Index image;
+    Long first_pixel;  // in that image
+    int pixels;
+
+    INLINE PixelRange(const PixelTiling& tiling, Index tile) : image(tile) {
+        first_pixel = Long(tiling.blocks_per_image.divmod(image)) * tiling.block_pixels;
+        pixels = min_of<Long>(tiling.block_pixels, tiling.plane_size - first_pixel);
+    }
+};
+
+// Deals `pixels` pixels out to the teams, and calls `visit(member, p)` for each. A warp's lanes all make the
+// same number of calls, so `visit` may shuffle.
+template <class Visit>
+INLINE void for_each_team(const PixelTiling& tiling, int pixels, Visit visit) {
+    const int channels = tiling.channels, team_size = tiling.team_size;
+    const int shift = log2_of(team_size), rank = threadIdx.x & (team_size - 1);
+    // `thread & -WARP` is the warp's first lane, so the whole warp goes on while any lane has a pixel.
+#pragma unroll 1
+    for (int thread = threadIdx.x; (thread & -WARP) >> shift < pixels; thread += blockDim.x) {
+        const int p = thread >> shift;
+        visit(TeamMember{rank, team_size, p < pixels ? channels : 0}, p);
+    }
+}
+
 // Calls `op(member, first, second, output)` for each of the block's pixels, where the last three are views
-// that start at that pixel. A warp's lanes all make the same number of calls, so `op` may shuffle.
-// INPUTS is 1 only for the overload below.
+// that start at that pixel. INPUTS is 1 only for the overload below.
 template <int INPUTS = 2, class First, class Second, class Output, class Op>
 INLINE void for_each_pixel(const First* first, const Second* second, Output* output,
                            const PixelTiling& tiling, Op op) {
-    const int block = blockIdx.x;
-    const int image = tiling.blocks_per_image.quotient(block);
-    const int block_in_image = block - image * int(tiling.blocks_per_image.value);
-    const Long first_pixel = Long(block_in_image) * tiling.block_pixels;
-    const int pixels = min_of<Long>(tiling.block_pixels, tiling.plane_size - first_pixel);
-    const int channels = tiling.channels, team_size = tiling.team_size;
+    const PixelRange<int> range(tiling, blockIdx.x);
+    const int image = range.image, pixels = range.pixels, channels = tiling.channels;
+    const Long first_pixel = range.first_pixel;
 
     const auto run = [&](auto first_view, auto second_view, auto output_view) {
-        const int shift = log2_of(team_size), rank = threadIdx.x & (team_size - 1);
-        // `thread & -WARP` is the warp's first lane, so the whole warp goes on while any lane has a pixel.
-#pragma unroll 1
-        for (int thread = threadIdx.x; (thread & -WARP) >> shift < pixels; thread += blockDim.x) {
-            const int p = thread >> shift;
-            op(TeamMember{rank, team_size, p < pixels ? channels : 0}, first_view.from_pixel(p),
-               second_view.from_pixel(p), output_view.from_pixel(p));
-        }
+        for_each_team(tiling, pixels, [&](const TeamMember& member, int p) {
+            op(member, first_view.from_pixel(p), second_view.from_pixel(p), output_view.from_pixel(p));
+        });
     };
     if (!tiling.staged) {
         run(global_view(first, tiling.first.strides, image, 0, first_pixel),

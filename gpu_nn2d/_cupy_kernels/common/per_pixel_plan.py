@@ -57,26 +57,39 @@ class PerPixelPlan(NamedTuple):
     shared_bytes: int
     tiling: PixelTiling
     any_channels_last: bool  # among the tensors
+    tiles: list[TileSize]  # of each tensor
 
 
 def plan_per_pixel(
-    inputs: Sequence[Buffer], output: Buffer, gpu: Gpu, *, min_thread_channels: int, max_thread_channels: int
+    inputs: Sequence[Buffer],
+    output: Buffer | None,
+    gpu: Gpu,
+    *,
+    min_thread_channels: int,
+    max_thread_channels: int,
+    long_threads: bool = False,
+    table_bytes: int = 0,
 ) -> PerPixelPlan:
-    """Plan an op with one or two inputs.
+    """Plan an op with one or two inputs. The second may have a single channel.
 
     Teams are small enough to give each thread `min_thread_channels`, if the tensors have that many. In a
     staged tile they are also large enough that no thread has more than `max_thread_channels`.
+
+    With `long_threads`, blocks have half the threads and tiles a third more memory. Each thread then spreads
+    its set-up over more pixels, which suits an op that moves few bytes to pay for it. Staged tiles leave
+    the first `table_bytes` of shared memory to the op.
     """
-    tensors = _merge_images([ImageBatch.of(tensor) for tensor in (*inputs, output)])
+    tensors = _merge_images([ImageBatch.of(tensor) for tensor in (*inputs, output) if tensor])
     first = tensors[0]
     images, channels, plane_size = first.images, first.channels, first.plane_size
     any_channels_last = any(tensor.channels_last for tensor in tensors)
     min_team_size = next_power_of_two(cdiv(channels, max_thread_channels))
     max_team_size = min(WARP, floor_power_of_two(channels // min_thread_channels))
 
-    block_pixels = _staged_block_pixels(tensors, max_team_size, gpu)
-    (*input_stagings, output_staging), shared_bytes = _layout(tensors, block_pixels)
-    block = block_threads(channels * min(block_pixels, plane_size), shared_bytes)
+    budget = min(preferred_bytes(tensors, gpu) * (4 if long_threads else 3) // 3, gpu.block_shared_bytes)
+    block_pixels = _staged_block_pixels(tensors, max_team_size, budget, table_bytes, gpu)
+    stagings, shared_bytes = _layout(tensors, block_pixels, table_bytes)
+    block = block_threads(0 if long_threads else channels * min(block_pixels, plane_size), shared_bytes)
     staged = shared_bytes <= gpu.block_shared_bytes and min_team_size <= WARP
     if staged:
         team_size = floor_power_of_two(block // block_pixels)  # gives every thread a pixel
@@ -107,16 +120,17 @@ def plan_per_pixel(
             blocks_per_image=Divisor.of(blocks_per_image),
             team_size=team_size,
             staged=staged,
-            first=input_stagings[0],
-            second=input_stagings[-1],
-            output=output_staging,
+            first=stagings[0],
+            second=stagings[len(inputs) - 1],
+            output=stagings[-1],
         ),
         any_channels_last=any_channels_last,
+        tiles=_tiles(tensors, block_pixels),
     )
 
 
-def _layout(tensors: Sequence[ImageBatch], block_pixels: int) -> SharedLayout:
-    tiles = (
+def _tiles(tensors: Sequence[ImageBatch], block_pixels: int) -> list[TileSize]:
+    return [
         TileSize(
             tensor,
             channels=tensor.channels,
@@ -124,21 +138,25 @@ def _layout(tensors: Sequence[ImageBatch], block_pixels: int) -> SharedLayout:
             first_pixel_multiple=block_pixels,
         )
         for tensor in tensors
-    )
-    return lay_out(*tiles)
+    ]
 
 
-def _staged_block_pixels(tensors: Sequence[ImageBatch], max_team_size: int, gpu: Gpu) -> int:
+def _layout(tensors: Sequence[ImageBatch], block_pixels: int, table_bytes: int) -> SharedLayout:
+    return lay_out(*_tiles(tensors, block_pixels), offset=table_bytes)
+
+
+def _staged_block_pixels(
+    tensors: Sequence[ImageBatch], max_team_size: int, normal_budget: int, table_bytes: int, gpu: Gpu
+) -> int:
     """Return the largest tile, in pixels, that fits its budget of shared memory and leaves enough blocks.
 
-    The budget is normally `preferred_bytes`. But a tile needs a certain number of pixels, `needed_pixels`, to
+    There are two budgets, because a tile needs a certain number of pixels, `needed_pixels`, to
     read NCHW planes efficiently and to occupy half of a block's threads. With many channels, the normal
     budget holds fewer than that. So a tile of `needed_pixels` or fewer gets the larger `max_budget`.
     """
     images, plane_size = tensors[0].images, tensors[0].plane_size
     efficient_runs = [_efficient_run_pixels(tensor) for tensor in tensors if not tensor.channels_last]
     needed_pixels = max([MAX_THREADS // max_team_size // 2, *efficient_runs])
-    normal_budget = preferred_bytes(tensors, gpu)
     misaligned = any(map(_has_misaligned_planes, tensors))
     max_budget = gpu.block_shared_bytes if misaligned else three_block_bytes(gpu)
     bandwidth_bound = sum(tensor.nbytes for tensor in tensors) >= gpu.saturation_bytes
@@ -148,7 +166,7 @@ def _staged_block_pixels(tensors: Sequence[ImageBatch], max_team_size: int, gpu:
         if bandwidth_bound and 2 * blocks < gpu.sm_count:  # Over half of the SMs would have no block.
             return False
         budget = normal_budget if pixels > needed_pixels else max_budget
-        return _layout(tensors, pixels).shared_bytes <= budget
+        return _layout(tensors, pixels, table_bytes).shared_bytes <= budget
 
     largest = clamp(next_power_of_two(plane_size), _MIN_BLOCK_PIXELS, _MAX_BLOCK_PIXELS)
     candidates = {largest >> shift for shift in range(largest.bit_length())}

@@ -1,9 +1,5 @@
-"""Cross-entropy."""
+"""Cross-entropy with a label at each pixel, on CuPy."""
 
+from .launch import cross_entropy_backward, cross_entropy_forward
 
-def cross_entropy_forward(*arguments, **keywords):
-    raise NotImplementedError
-
-
-def cross_entropy_backward(*arguments, **keywords):
-    raise NotImplementedError
+__all__ = ["cross_entropy_backward", "cross_entropy_forward"]

@@ -7,8 +7,8 @@ from ..planning import Launch
 from ..source import Kernel, instantiate
 
 _FILE = "softmax/kernels.cu"
-_MIN_THREAD_CHANNELS = 4  # With fewer, the team's shuffles outweigh a thread's own work.
-_MAX_THREAD_CHANNELS = 40  # MAX_REGISTER_CHANNELS in kernels.cu
+MIN_THREAD_CHANNELS = 4  # With fewer, the team's shuffles outweigh a thread's own work.
+MAX_THREAD_CHANNELS = 40  # MAX_REGISTER_CHANNELS in exponentials.cuh
 
 
 def forward(x: Buffer, y: Buffer, gpu: Gpu) -> Launch:
@@ -26,8 +26,8 @@ def _plan(kernel: Kernel, inputs: tuple[Buffer, ...], output: Buffer, gpu: Gpu) 
         inputs,
         output,
         gpu,
-        min_thread_channels=_MIN_THREAD_CHANNELS,
-        max_thread_channels=_MAX_THREAD_CHANNELS,
+        min_thread_channels=MIN_THREAD_CHANNELS,
+        max_thread_channels=MAX_THREAD_CHANNELS,
     )
     return Launch.of(
         kernel, grid=plan.grid, block=plan.block, shared_bytes=plan.shared_bytes, integers=plan.tiling

@@ -62,12 +62,10 @@ def plan_backward(
     grad, logits, target = schedule.input(grad_output), schedule.input(x), schedule.input(labels)
     weights, divisor = schedule.optional_input(weight), schedule.optional_input(total_weight)
     targets = _targets(schedule, context, target, weights, smoothing=schedule.variable())
-    if context.reduction != "none":
-        grad = grad.view(target.shape, (0, 0, 0))
     grad_input = schedule.empty(context.shape, context.dtype, NCHW)  # as stock's, for logits in any layout
     kernels.cross_entropy_backward(
         schedule,
-        _as_one_channel(schedule, grad),
+        _as_one_channel(schedule, grad) if context.reduction == "none" else grad,
         as_image(schedule, as_saved(schedule, logits, context.shape, context.dtype)),
         targets,
         total_weight=divisor and as_saved(schedule, divisor, (), accumulator(context.dtype)),

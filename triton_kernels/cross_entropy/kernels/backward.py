@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ... import tiles, unspecialized
-from ...annotations import Indices, Int, Pointer, Tile
+from ...annotations import Indices, Pointer, Tile
 from ...division import Divisor
 from ...matrix import Strides
 from ...softmax.arguments import SoftmaxSizes
@@ -18,7 +18,7 @@ from ...softmax.kernels.grid import program_tiles
 from ...softmax.kernels.operands import PixelTile, load, operand, store
 from ...tiles import Channels
 from . import targets
-from .targets import Labels, Smoothing
+from .targets import Labels, Smoothing, pixel_offsets
 
 
 class _Shares(NamedTuple):
@@ -70,9 +70,7 @@ def backward_kernel(
     grad_input_strides: Strides,
     TILE: tl.constexpr,
     ALGORITHM: tl.constexpr,
-    GRAD: tl.constexpr,
     X: tl.constexpr,
-    LABELS: tl.constexpr,
     GRAD_INPUT: tl.constexpr,
     SMOOTHS: tl.constexpr,
 ) -> None:
@@ -94,18 +92,21 @@ def backward_kernel(
         grad_input = operand(grad_input_pointer, grad_input_strides, at, TILE, default_strides=x_strides)
 
         # All loads come before the first use of any, so that they are in flight together.
-        label = targets.load_map(labels_pointer, label_strides, pixels, TILE, LABELS)
+        label = tl.load(
+            labels_pointer + pixel_offsets(label_strides, pixels, plane_size, TILE), pixels.mask, other=0
+        )
         if grad_strides is None:
             grad = tl.load(grad_pointer).to(ACCUMULATOR)
         else:
-            grad = targets.load_map(grad_pointer, grad_strides, pixels, TILE, GRAD).to(ACCUMULATOR)
+            where = pixel_offsets(grad_strides, pixels, plane_size, TILE)
+            grad = tl.load(grad_pointer + where, pixels.mask, other=0.0).to(ACCUMULATOR)
         total_weight = 1.0 if total_weight_pointer is None else tl.load(total_weight_pointer)
         if TILE_COUNT > 0:
-            channel_tiles = sweeps.all_channels(channel_count, TILE, ALGORITHM)
+            channel_tiles = sweeps.channel_tiles(0, channel_count, TILE, TILE_COUNT)
             scores = [load(x, each, TILE, ALGORITHM, X, other=float("-inf")) for each in channel_tiles]
             peak = sweeps.pixel_max(scores)
             exponentials = [targets.exponentials(score, peak) for score in scores]
-            exponentials = sweeps.skip_flat_padding(exponentials, channel_tiles, ALGORITHM)
+            exponentials = sweeps.skip_flat_padding(exponentials, channel_tiles[0], ALGORITHM)
             total = sweeps.pixel_sum(exponentials)
         else:
             peak, total = sweeps.peak_and_total(x, channel_count, TILE, ALGORITHM, X)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ... import tiles, unspecialized
-from ...annotations import Indices, Int, Pointer, Tile
+from ...annotations import Int, Pointer, Tile
 from ...division import Divisor
 from ...matrix import Strides
 from ...softmax.arguments import SoftmaxSizes
@@ -19,79 +19,85 @@ from ...softmax.kernels.grid import program_tiles
 from ...softmax.kernels.operands import PixelTile, SoftmaxOperand, load, operand
 from ...tiles import Channels
 from . import targets
+from .targets import pixel_offsets
 
 
-class _Terms(NamedTuple):
-    """What a sweep finds for each pixel, with the shape `[1, pixels]`."""
+_MAX_FLOAT32, _MAX_FLOAT64 = tl.constexpr(3.4028234663852886e38), tl.constexpr(1.7976931348623157e308)
 
+
+class _Sweep(NamedTuple):
+    """What a sweep has found in the channels so far. The sums have a row for each of a tile's channels."""
+
+    peak: Tile  # `[1, pixels]`
     total: Tile
-    label_gap: Tile  # `peak - x[label]`
-    all_gaps: Tile  # `sum(weight[c] * (peak - x[c]))`, with label smoothing
+    # These two are for label smoothing.
+    gaps: Tile  # `sum(weight[c] * (peak - x[c]))`
+    weights: Tile  # `sum(weight[c])`, as a column
 
 
 @triton.jit
-def _terms_in_registers(
+def _step(
+    sweep: _Sweep,
     x: SoftmaxOperand,
-    label: Indices,
     weight_pointer: Pointer,
+    first_channel: Int,
     channel_count: Int,
     TILE: tl.constexpr,
     ALGORITHM: tl.constexpr,
     X: tl.constexpr,
+    STEP_TILES: tl.constexpr,
     SMOOTHS: tl.constexpr,
-) -> _Terms:
-    TILE_COUNT: tl.constexpr = ALGORITHM.register_tiles
-    channel_tiles = sweeps.all_channels(channel_count, TILE, ALGORITHM)
+) -> _Sweep:
+    """Load `STEP_TILES` tiles together, and add them to the sweep."""
+    old_peak, total, gaps, weights = sweep
+    channel_tiles = sweeps.channel_tiles(first_channel, channel_count, TILE, STEP_TILES)
+    if SMOOTHS:
+        step_weights = [targets.class_weights(weight_pointer, each, total.dtype) for each in channel_tiles]
     scores = [load(x, channels, TILE, ALGORITHM, X, other=float("-inf")) for channels in channel_tiles]
     peak = sweeps.pixel_max(scores)
-    exponentials = [targets.exponentials(score, peak) for score in scores]
-    total = sweeps.pixel_sum(sweeps.skip_flat_padding(exponentials, channel_tiles, ALGORITHM))
+    if ALGORITHM.register_tiles == 0:
+        # Earlier steps measured from their own peak. If it rises, so does the gap of each of their classes.
+        peak = tl.maximum(peak, old_peak)
+        total *= targets.exponentials(old_peak, peak)
+        gaps += tl.where(first_channel > 0, weights * (peak - old_peak), 0.0)
 
-    of_label = tiles.zeros(x.pointer, TILE.channels, TILE.pixels)
-    gaps = of_label
-    for i in tl.static_range(TILE_COUNT):
-        channels = Channels(*channel_tiles[i])
-        is_label = (channels.number[:, None] == label[None, :]) & channels.mask[:, None]
-        of_label = tl.where(is_label, scores[i], of_label)
+    exponentials = [targets.exponentials(score, peak) for score in scores]
+    exponentials = sweeps.skip_flat_padding(exponentials, channel_tiles[0], ALGORITHM)
+    for i in tl.static_range(STEP_TILES):
+        total += exponentials[i]
         if SMOOTHS:
-            weight = targets.class_weights(weight_pointer, channels, peak.dtype)
-            gaps += tl.where(channels.mask[:, None], weight * (peak - scores[i]), 0.0)
-    return _Terms(total, label_gap=peak - tl.sum(of_label, 0)[None, :], all_gaps=tl.sum(gaps, 0)[None, :])
+            channels = Channels(*channel_tiles[i])
+            gaps += step_weights[i] * tl.where(channels.mask[:, None], peak - scores[i], 0.0)
+            weights += step_weights[i]
+    return _Sweep(peak, total, gaps, weights)
 
 
 @triton.jit
-def _terms_online(
+def _sweep(
     x: SoftmaxOperand,
-    label: Indices,
     weight_pointer: Pointer,
     channel_count: Int,
     TILE: tl.constexpr,
     ALGORITHM: tl.constexpr,
     X: tl.constexpr,
+    STEP_TILES: tl.constexpr,
     SMOOTHS: tl.constexpr,
-) -> _Terms:
-    """Take a tile at a time. The first one is full, since the channels did not fit in registers.
-
-    The peak is not known until the end. So each element of the tile measures its `gaps` from the highest
-    score that it has seen. When that rises, so does the gap of each class before, whose weights are `seen`.
-    """
-    state = sweeps.start_online(x.pointer, TILE)
-    of_label = tiles.zeros(x.pointer, TILE.channels, TILE.pixels)
-    gaps, seen = of_label, tiles.zeros(x.pointer, TILE.channels, 1)
-    for tile_start in range(0, channel_count, TILE.channels):
-        channels = tiles.channels_at(tile_start, channel_count, TILE)
-        score = load(x, channels, TILE, ALGORITHM, X, other=float("-inf"))
-        of_label = tl.where(channels.number[:, None] == label[None, :], score, of_label)
-        if SMOOTHS:
-            weight = targets.class_weights(weight_pointer, channels, score.dtype)
-            rise = tl.where(tile_start > 0, seen * (score - state.highest), 0.0)
-            gap = tl.where(score == float("-inf"), float("inf"), state.highest - score)
-            gaps += tl.where(score > state.highest, rise, tl.where(channels.mask[:, None], weight * gap, 0.0))
-            seen += weight
-        state = sweeps.add_online(state, score)
-    peak, total = sweeps.finish_online(state)
-    gaps += seen * (peak - state.highest)
-    return _Terms(total, label_gap=peak - tl.sum(of_label, 0)[None, :], all_gaps=tl.sum(gaps, 0)[None, :])
+) -> _Sweep:
+    """Take all channels: in one step if they fit in registers, and otherwise in a loop."""
+    zeros = tiles.zeros(x.pointer, TILE.channels, TILE.pixels)
+    # The peak starts finite. If a whole step is -inf, `score - peak` is then -inf and not NaN.
+    lowest = tiles.zeros(x.pointer, 1, TILE.pixels) - (
+        _MAX_FLOAT64 if zeros.dtype == tl.float64 else _MAX_FLOAT32
+    )
+    sweep = _Sweep(peak=lowest, total=zeros, gaps=zeros, weights=tiles.zeros(x.pointer, TILE.channels, 1))
+    if ALGORITHM.register_tiles > 0:
+        sweep = _step(sweep, x, weight_pointer, 0, channel_count, TILE, ALGORITHM, X, STEP_TILES, SMOOTHS)
+    else:
+        for first in range(0, channel_count, STEP_TILES * TILE.channels):
+            sweep = _step(
+                sweep, x, weight_pointer, first, channel_count, TILE, ALGORITHM, X, STEP_TILES, SMOOTHS
+            )
+    return sweep
 
 
 # Without `debug`, Triton drops assertions.
@@ -111,7 +117,7 @@ def forward_kernel(
     TILE: tl.constexpr,
     ALGORITHM: tl.constexpr,
     X: tl.constexpr,
-    LABELS: tl.constexpr,
+    STEP_TILES: tl.constexpr,
     SMOOTHS: tl.constexpr,
 ) -> None:
     """A program owns all channels of some pixels, and reads them and their labels once.
@@ -129,18 +135,20 @@ def forward_kernel(
         tile_index = program.first_tile + iteration
         pixels, _ = tiles.pixels_at(tile_index, program.pixel_count, plane_size, TILE)
         x = operand(x_pointer, x_strides, PixelTile(pixels, tile_index, program.pixel_count), TILE)
-        label = targets.load_map(labels_pointer, label_strides, pixels, TILE, LABELS)
-        number = label.to(channel_count.dtype)
-        if ALGORITHM.register_tiles > 0:
-            terms = _terms_in_registers(x, number, weight_pointer, channel_count, TILE, ALGORITHM, X, SMOOTHS)
-        else:
-            terms = _terms_online(x, number, weight_pointer, channel_count, TILE, ALGORITHM, X, SMOOTHS)
+        where = pixel_offsets(label_strides, pixels, plane_size, TILE)
+        label = tl.load(labels_pointer + where, pixels.mask, other=0)
+        sweep = _sweep(x, weight_pointer, channel_count, TILE, ALGORITHM, X, STEP_TILES, SMOOTHS)
         labels = targets.check_labels(label, pixels, ignore_index, weight_pointer, channel_count, ACCUMULATOR)
+        # The label's logit comes from the cache. Finding it in the tiles would take two instructions a logit.
+        where = pixel_offsets(x_strides, pixels, plane_size, TILE) + labels.number * x.strides.channel
+        label_score = tl.load(x_pointer + where, labels.counts & ~labels.is_invalid, other=0.0).to(
+            ACCUMULATOR
+        )
 
-        log_total = tl.log(tl.ravel(terms.total))
-        loss = labels.weight * (tl.ravel(terms.label_gap) + log_total)
+        log_total = tl.log(tl.sum(sweep.total, 0))
+        loss = labels.weight * (tl.max(sweep.peak, 0) - label_score + log_total)
         if SMOOTHS:
-            of_all = tl.ravel(terms.all_gaps) + shares.class_weights * log_total
+            of_all = tl.sum(sweep.gaps, 0) + shares.class_weights * log_total
             loss = shares.of_label * loss + shares.of_each * of_all
         loss = tl.where(labels.counts, loss, 0.0)
         if loss_pointer is not None:

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ... import tiles
 from ...annotations import Float, Indices, Int, Mask, Pointer, Tile
+from ...division import Divisor, divide
 from ...matrix import Strides
 from ...tiles import Channels, Pixels
 
@@ -29,16 +30,15 @@ class Smoothing(NamedTuple):
 
 
 @triton.jit
-def load_map(
-    pointer: Pointer, strides: Strides, pixels: Pixels, TILE: tl.constexpr, ACCESS: tl.constexpr
-) -> Tile:
-    """Load from a tensor that has one value for each pixel. The result has one axis."""
+def pixel_offsets(strides: Strides, pixels: Pixels, plane_size: Divisor, TILE: tl.constexpr) -> Indices:
+    """Return the offset of each pixel's channel 0, for an access of one element a pixel.
+
+    Such an access is not vectorized, so one variant serves all strides. A warp's 32 labels still fill two
+    whole cache lines.
+    """
     strides = tiles.decode_strides(strides, TILE.int64_offsets)
-    V: tl.constexpr = ACCESS.vector
-    where = pixels.number if ACCESS.contiguous_axis == tiles.PIXELS else pixels.number * strides.pixel
-    if not ACCESS.gapless:
-        where += pixels.image * (strides.image_gap // V * V)
-    return tl.load(pointer + where, pixels.mask, other=0)
+    image, _ = divide(pixels.number, plane_size)
+    return pixels.number * strides.pixel + image * strides.image_gap
 
 
 @triton.jit
@@ -65,6 +65,7 @@ def check_labels(
 @triton.jit
 def class_weights(weight_pointer: Pointer, channels: Channels, ACCUMULATOR: tl.constexpr) -> Tile:
     """Return the weights of a tile's classes as a column, with 0 beyond the last class."""
+    channels = Channels(*channels)
     if weight_pointer is None:
         weight = tl.where(channels.mask, 1.0, 0.0)
     else:

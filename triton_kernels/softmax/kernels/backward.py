@@ -31,7 +31,7 @@ def _gradient_in_registers(
     """Load all channels of both inputs, as tuples of tiles, and keep them until the result is stored."""
     TILE_COUNT: tl.constexpr = ALGORITHM.register_tiles
     products = tiles.zeros(y.pointer, TILE.channels, TILE.pixels)
-    channel_tiles = sweeps.all_channels(channel_count, TILE, ALGORITHM)
+    channel_tiles = sweeps.channel_tiles(0, channel_count, TILE, TILE_COUNT)
     grads = [load(grad, channels, TILE, ALGORITHM, GRAD) for channels in channel_tiles]
     ys = [load(y, channels, TILE, ALGORITHM, Y) for channels in channel_tiles]
 

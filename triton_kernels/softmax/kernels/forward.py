@@ -46,12 +46,12 @@ def _softmax_in_registers(
 ) -> None:
     """Load all channels, as a tuple of tiles, and keep them until the result is stored."""
     TILE_COUNT: tl.constexpr = ALGORITHM.register_tiles
-    channel_tiles = sweeps.all_channels(channel_count, TILE, ALGORITHM)
+    channel_tiles = sweeps.channel_tiles(0, channel_count, TILE, TILE_COUNT)
     scores = [load(x, channels, TILE, ALGORITHM, X, other=float("-inf")) for channels in channel_tiles]
     peak = sweeps.pixel_max(scores)
 
     weights = [_weight(score, peak, y.pointer) for score in scores]
-    weights = sweeps.skip_flat_padding(weights, channel_tiles, ALGORITHM)
+    weights = sweeps.skip_flat_padding(weights, channel_tiles[0], ALGORITHM)
     scale = 1 / sweeps.pixel_sum(weights)
 
     for i in tl.static_range(TILE_COUNT):

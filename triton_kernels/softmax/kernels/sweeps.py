@@ -4,38 +4,24 @@ Results for each pixel have the shape `[1, pixels]`, so that they broadcast over
 
 Where all channels fit in registers, they are a tuple of tiles. `pixel_max` and `pixel_sum` first combine the
 tiles element by element, so each needs only one reduction.
-
-Otherwise one sweep finds both results, which is "online" softmax. Each element of the tile keeps the
-`highest` score that it has seen, and the `total` of `exp(score - highest)` so far. A new highest score
-rescales the total, and adds its `exp(0)`:
-
-    score     highest   total
-    1         1         1
-    0         1         1 + exp(-1)
-    3         3         (1 + exp(-1)) * exp(-2) + 1
-
-Either way the exponent is `-abs(score - highest)`, so each score takes a single `exp`.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ... import tiles
-from ...annotations import Fields, Int, Pointer, Tile, Tiles
+from ...annotations import Fields, Int, Tile, Tiles
 from ...tiles import Channels
 from .operands import SoftmaxOperand, load
 
 
 @triton.jit
-def all_channels(channel_count: Int, TILE: tl.constexpr, ALGORITHM: tl.constexpr) -> Fields:
-    """Return the `Channels` of each of the tiles that are held in registers."""
-    TILE_COUNT: tl.constexpr = ALGORITHM.register_tiles
-    channel_tiles = ()
+def channel_tiles(first: Int, channel_count: Int, TILE: tl.constexpr, TILE_COUNT: tl.constexpr) -> Fields:
+    """Return the `Channels` of consecutive tiles."""
+    result = ()
     for i in tl.static_range(TILE_COUNT):
-        channel_tiles += (tiles.channels_at(i * TILE.channels, channel_count, TILE),)
-    return channel_tiles
+        result += (tiles.channels_at(first + i * TILE.channels, channel_count, TILE),)
+    return result
 
 
 @triton.jit
@@ -55,53 +41,44 @@ def pixel_sum(values: Tiles) -> Tile:
 
 
 @triton.jit
-def skip_flat_padding(exponentials: Tiles, channel_tiles: Fields, ALGORITHM: tl.constexpr) -> Tiles:
+def skip_flat_padding(exponentials: Tiles, channels: Channels, ALGORITHM: tl.constexpr) -> Tiles:
     """The flat path has one tile, padded to a power of two of channels, whose padding is `exp(-inf)`.
 
     That is zero already. Setting it to a constant zero lets the compiler skip the `exp`.
     """
     if ALGORITHM.flat_channels > 0:
-        channels = Channels(*channel_tiles[0])
+        channels = Channels(*channels)
         exponentials = [tl.where(channels.mask[:, None], exponentials[0], 0.0)]
     return exponentials
-
-
-class Online(NamedTuple):
-    highest: Tile
-    total: Tile
-
-
-@triton.jit
-def start_online(x_pointer: Pointer, TILE: tl.constexpr) -> Online:
-    total = tiles.zeros(x_pointer, TILE.channels, TILE.pixels)
-    return Online(highest=total - float("inf"), total=total)
-
-
-@triton.jit
-def add_online(state: Online, score: Tile) -> Online:
-    highest, total = state
-    is_new_highest = score > highest
-    # A score of -inf adds nothing. If `highest` is -inf too, their difference would be NaN.
-    decay = tl.where(score == float("-inf"), 0.0, tl.exp(-tl.abs(score - highest)))
-    total = tl.where(is_new_highest, total * decay + 1, total + decay)
-    return Online(highest=tl.where(is_new_highest, score, highest), total=total)
-
-
-@triton.jit
-def finish_online(state: Online) -> "tuple[Tile, Tile]":
-    """Return each pixel's peak and total. Its elements' totals are rescaled to their common maximum."""
-    highest, total = state
-    peak = tl.max(highest, 0)[None, :]
-    return peak, tl.sum(total * tl.exp(highest - peak), 0)[None, :]
 
 
 @triton.jit
 def peak_and_total(
     x: SoftmaxOperand, channel_count: Int, TILE: tl.constexpr, ALGORITHM: tl.constexpr, X: tl.constexpr
 ) -> "tuple[Tile, Tile]":
-    """Make one sweep over x, a tile at a time."""
-    state = start_online(x.pointer, TILE)
+    """Find both in one sweep over x, a tile at a time.
+
+    This is "online" softmax. Each element of the tile keeps the `highest` score that it has seen, and the
+    `total` of `exp(score - highest)` so far. A new highest score rescales the total, and adds its `exp(0)`:
+
+        score     highest   total
+        1         1         1
+        0         1         1 + exp(-1)
+        3         3         (1 + exp(-1)) * exp(-2) + 1
+
+    Either way the exponent is `-abs(score - highest)`, so each score takes a single `exp`.
+    """
+    total = tiles.zeros(x.pointer, TILE.channels, TILE.pixels)
+    highest = total - float("inf")
     for tile_start in range(0, channel_count, TILE.channels):
         channels = tiles.channels_at(tile_start, channel_count, TILE)
-        state = add_online(state, load(x, channels, TILE, ALGORITHM, X, other=float("-inf")))
-    return finish_online(state)
+        score = load(x, channels, TILE, ALGORITHM, X, other=float("-inf"))
+        is_new_highest = score > highest
+        # A score of -inf adds nothing. If `highest` is -inf too, their difference would be NaN.
+        decay = tl.where(score == float("-inf"), 0.0, tl.exp(-tl.abs(score - highest)))
+        total = tl.where(is_new_highest, total * decay + 1, total + decay)
+        highest = tl.where(is_new_highest, score, highest)
+
+    # Merge each pixel's totals, rescaled to their common maximum.
+    peak = tl.max(highest, 0)[None, :]
+    return peak, tl.sum(total * tl.exp(highest - peak), 0)[None, :]
