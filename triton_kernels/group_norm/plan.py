@@ -39,6 +39,7 @@ _GROUP_TILES = (*TABLE_TILES[1:], (1, 1024))
 # From this many groups on, few of the NCHW tiles that take them as planes are left empty.
 _MIN_GROUPS_AS_PLANES = 16
 # With these, a simple variant of either sweep is known to fit in 128 registers.
+_CROWDED_WARPS = 12
 _SMALL_ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hardswish")
 
 
@@ -90,7 +91,10 @@ def plan_gradient(
     sums: bool,
     try_single: bool = False,
 ) -> GroupSweep:
-    tiling = plane_tiling(x, _SUMS_LOOP if sums else _TWO_INPUT_LOOP, gpu, grad_output, residual)
+    loop = _SUMS_LOOP if sums else _TWO_INPUT_LOOP
+    tiling = plane_tiling(x, loop, gpu, grad_output, residual)
+    if _is_crowded(tiling):
+        tiling = plane_tiling(x, loop._replace(resident_warps=_CROWDED_WARPS), gpu, grad_output, residual)
     images = x, x, grad_output, residual  # grad_input is like x.
     return _sweep(
         kernels.group_gradient_kernel, tiling, images, gpu, groups, activation, try_single=try_single
@@ -116,9 +120,15 @@ def _sweep(
         group_size=unspecialized.encode(Divisor.of(group_size)),
         GROUPS=rows,
     )
-    fits_128 = tiling.is_simple and activation in _SMALL_ACTIVATIONS
-    launch = tiling.launch(kernel, registers=128 if fits_128 else MAX_REGISTERS)
+    registers = MAX_REGISTERS
+    if tiling.is_simple and activation in _SMALL_ACTIVATIONS and not tiling.tile.one_tile:
+        registers = 168 if _is_crowded(tiling) else 128
+    launch = tiling.launch(kernel, registers=registers)
     return GroupSweep(launch, tiling, arguments, single_launch=single is not None)
+
+
+def _is_crowded(tiling: PlaneTiling) -> bool:
+    return tiling.tile.channels_last and tiling.has_strided_input
 
 
 def plan_statistics(group_count: int, partials_per_group: int) -> Launch:

@@ -19,6 +19,9 @@ from ..planning import RESIDENT_WARPS, tile_elements
 # The planes of a tile. There are few choices, so that a model compiles few variants. Where a tensor's
 # channels are adjacent, a tile needs enough of them to fill its sectors.
 _NCHW_WIDTHS, _ADJACENT_CHANNEL_WIDTHS = (4, 32, 128), (32, 128)
+# A strip of a single tile is loaded only once, and stays in registers between the sweeps. This many steps are
+# 32 values of each tensor in a thread.
+_HELD_STEPS = 4
 _MIN_ROWS = 8  # of the table in `kernels/groups.py`. Strips with fewer groups share a variant.
 
 _MIN_UTILIZATION = 0.75  # the share of the tiles' elements that are real, if the layer can saturate memory
@@ -57,13 +60,18 @@ def _choices(tiling: PlaneTiling, group_size: int) -> Iterator[PlaneTiling]:
     channel_vector = tile.channel_vector if tile.channels_last else tile.transposed_vector
     unit = math.lcm(group_size, channel_vector or 1)  # A strip must cut no group, and no vector.
     for planes in _ADJACENT_CHANNEL_WIDTHS if channel_vector else _NCHW_WIDTHS:
-        if unit <= planes:
-            pixels = tile_elements(tiling.itemsize) // 2 // planes
-            steps = 1 if tiling.x.plane_size <= pixels else tile.steps
-            strip_planes = planes // unit * unit
-            yield tiling.with_whole_planes(
-                steps=steps, planes=planes, pixels=pixels, strip_planes=strip_planes
-            )
+        if unit > planes:
+            continue
+        steps, pixels = tile.steps, tile_elements(tiling.itemsize) // 2 // planes
+        if tiling.x.plane_size <= pixels:
+            steps = 1
+        elif tiling.x.plane_size <= _HELD_STEPS * pixels:
+            # In channels_last each thread takes part in the sums of 8 planes, which is most of the work of so
+            # short a program. Half as many threads do it where a whole tile of the loop is only one half tensor.
+            doubles = tile.channels_last and tiling.vectorized and tile.steps == _HELD_STEPS
+            steps, pixels = (2 * _HELD_STEPS, pixels // 2) if doubles else (_HELD_STEPS, pixels)
+        strip_planes = planes // unit * unit
+        yield tiling.with_whole_planes(steps=steps, planes=planes, pixels=pixels, strip_planes=strip_planes)
 
 
 def _tiles(tiling: PlaneTiling) -> int:

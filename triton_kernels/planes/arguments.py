@@ -12,6 +12,7 @@ class PlaneTile(NamedTuple):
     steps: int
     planes: int
     pixels: int
+    one_tile: bool  # whether every plane is known to fit in a single tile, so that no loop is compiled
     channels_last: bool
     padded: bool  # whether NCHW planes are rounded outward to whole vectors
     channel_vector: int  # channels_last only: the channel count is a multiple of this

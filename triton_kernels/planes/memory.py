@@ -53,10 +53,33 @@ def _relocate(
 
 
 @triton.jit
+def start_load(
+    pointer: Pointer, strides: ImageStrides, strip: PlaneStrip, at: PlaneLocation, TILE: tl.constexpr
+) -> Tile:
+    """Load from an input that may have strides of its own. Then load x, and then call `finish_load`.
+
+    The order matters for a transposed input. Triton computes in the layout of the tile that was loaded last,
+    and only in x's does a thread keep to its own planes. It transposes the other tile right after the last
+    operation on that alone. Transposing takes a barrier, and a load behind one starts a round trip of its own.
+    """
+    location = _relocate(strides, strip, at, TILE)
+    return tl.load(pointer + location.offsets, location.readable, other=0.0)
+
+
+@triton.jit
+def finish_load(loaded: Tile, TILE: tl.constexpr) -> Tile:
+    """Return `start_load`'s tile in the accumulator type."""
+    tile = tiles.to_accumulator(loaded)
+    if TILE.transposed_vector > 0 and tile.dtype == loaded.dtype:
+        tile += 0.0  # With nothing to convert, this is the operation that holds the transpose back.
+    return tile
+
+
+@triton.jit
 def load_strided_tile(
     pointer: Pointer, strides: ImageStrides, strip: PlaneStrip, at: PlaneLocation, TILE: tl.constexpr
 ) -> Tile:
-    """`load_tile` for an input that may have strides of its own."""
+    """`load_tile` for an input that may have strides of its own, but is seldom transposed."""
     return load_tile(pointer, _relocate(strides, strip, at, TILE))
 
 

@@ -80,7 +80,7 @@ def locate_strip(
     V: tl.constexpr = TILE.channel_vector
     strip_index = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
     split, index_in_split = divide(strip_index, divisors.strips_across)
-    first_tile = split * sizes.tiles_per_strip
+    first_tile = 0 if TILE.one_tile else split * sizes.tiles_per_strip
 
     if width is None:
         first = index_in_split * TILE.planes
@@ -97,7 +97,9 @@ def locate_strip(
         split_count=sizes.split_count,
         split=split,
         first_tile=first_tile,
-        tile_count=tl.minimum(sizes.tiles_per_strip, sizes.tiles_per_plane - first_tile),
+        tile_count=1
+        if TILE.one_tile
+        else tl.minimum(sizes.tiles_per_strip, sizes.tiles_per_plane - first_tile),
         planes=_planes_at(number, stop, sizes, channels, TILE, V),
         next_planes=_planes_at(number + 1, stop, sizes, channels, TILE, 1),
         vector_planes=_planes_at(vector_number, stop, sizes, channels, TILE, 1),

@@ -104,7 +104,10 @@ class PlaneTiling(NamedTuple):
 
     def with_whole_planes(self, *, steps: int, planes: int, pixels: int, strip_planes: int) -> "PlaneTiling":
         """Return a tiling with this tile, whose strips are `strip_planes` whole planes, without padding."""
-        tile, length = self.tile._replace(steps=steps, planes=planes, pixels=pixels), self.x.plane_size
+        length = self.x.plane_size
+        tile = self.tile._replace(
+            steps=steps, planes=planes, pixels=pixels, one_tile=length <= steps * pixels
+        )
         if tile.padded:
             tile = tile._replace(padded=False, pixel_vector=1)
         strip_length = round_up(length, steps * pixels)
@@ -192,6 +195,7 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
         steps=steps,
         planes=step.planes,
         pixels=step.pixels,
+        one_tile=False,
         channels_last=channels_last,
         padded=padded,
         channel_vector=math.gcd(matrix.channels, VECTOR) if channels_last else 1,

@@ -19,7 +19,7 @@ from ...batch_norm.kernels.activation import backward_unless_flat, is_flat, slop
 from ...planes import sums
 from ...planes.arguments import ImageStrides, PlaneDivisors, PlaneSizes
 from ...planes.bit_mask import where_bits
-from ...planes.memory import load_strided_tile, load_tile, per_element, store_tile
+from ...planes.memory import finish_load, load_tile, per_element, start_load, store_tile
 from ...planes.strip import PlaneStrip, locate_strip, locate_tile
 from .factors import ANY_ALIGNMENT, Parameters, PlaneFactors, load_per_group, plane_factors
 from .groups import GroupSizes, decode_grouping, sum_of_group
@@ -72,8 +72,11 @@ def _sweep(
     for iteration in range(strip.tile_count):
         at = locate_tile(strip, iteration if SUM else strip.tile_count - 1 - iteration, TILE)
         factors = PlaneFactors(*per_element(inputs.own, inputs.following, at, SELECT))
+        dz = start_load(inputs.grad_output, inputs.grad_strides, strip, at, TILE)
+        if inputs.residual is not None:
+            addend = start_load(inputs.residual, inputs.residual_strides, strip, at, TILE)
         centred = load_tile(inputs.x, at) - factors.mean
-        dz = load_strided_tile(inputs.grad_output, inputs.grad_strides, strip, at, TILE)
+        dz = finish_load(dz, TILE)
 
         if inputs.passed is not None:
             if inputs.passed.dtype.element_ty == tl.uint8:
@@ -83,7 +86,7 @@ def _sweep(
         elif ACTIVATION is not None:
             v = centred * factors.scale + factors.shift
             if inputs.residual is not None:
-                v += load_strided_tile(inputs.residual, inputs.residual_strides, strip, at, TILE)
+                v += finish_load(addend, TILE)
             if SUM and ACTIVATION == "prelu":
                 slope_total = sums.add_products(slope_total, slope_gradient(dz, v), 1.0, at.summed)
             slope = factors.slope if ACTIVATION == "prelu" else inputs.slope
@@ -153,14 +156,12 @@ def group_gradient_kernel(
             correction=None,
             next_correction=None,
             grad_input=None if GROUPS else grad_input,
-            grad_residual=grad_residual,
+            grad_residual=None if GROUPS else grad_residual,
             SUM=GROUPS > 0 or partials is not None,
             ACTIVATION=ACTIVATION,
             TILE=TILE,
         )
         dz_xhat = dz_centred * invstd
-        if partials is not None:
-            sums.store_sums(partials, strip, (dz, dz_xhat, slope_sum) if SUM_SLOPES else (dz, dz_xhat))
         if GROUPS:
             # `scale` is `weight * invstd`, so these sums are already those of the correction.
             inverse_count = 1 / (grouping.size.size * strip.plane_size).to(invstd.dtype)
@@ -180,8 +181,11 @@ def group_gradient_kernel(
             correction,
             next_correction,
             grad_input,
-            grad_residual=None,
+            grad_residual,
             SUM=False,
             ACTIVATION=ACTIVATION,
             TILE=TILE,
         )
+    # With no store between the two sweeps, the compiler loads a strip of one tile, and computes dz, only once.
+    if partials is not None:
+        sums.store_sums(partials, strip, (dz, dz_xhat, slope_sum) if SUM_SLOPES else (dz, dz_xhat))

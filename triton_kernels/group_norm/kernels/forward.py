@@ -6,15 +6,15 @@ import triton.language as tl
 from ... import tiles
 from ...annotations import Fields, Float, Int, Pointer, Tiles
 from ...batch_norm.kernels.activation import activate
-from ...batch_norm.kernels.statistics import inverse_std, statistics_of
+from ...batch_norm.kernels.statistics import inverse_std
 from ...planes import sums
 from ...planes.arguments import ImageStrides, PlaneDivisors, PlaneSizes
 from ...planes.bit_mask import store_bits
-from ...planes.memory import load_strided_tile, load_tile, per_element, store_strided_tile
+from ...planes.memory import finish_load, load_tile, per_element, start_load, store_strided_tile
 from ...planes.moments import plane_moments
 from ...planes.strip import Planes, locate_strip, locate_tile
 from .factors import ANY_ALIGNMENT, Parameters, PlaneFactors, load_per_group, plane_factors
-from .groups import GroupSizes, decode_grouping, moments_of_group, store_stats
+from .groups import GroupSizes, decode_grouping, statistics_of_group, store_stats
 
 
 @triton.jit
@@ -65,11 +65,8 @@ def group_normalize_kernel(
         sizes, divisors, TILE, REVERSE=False, width=grouping.strip_planes if GROUPS else None
     )
     if GROUPS:
-        moments = moments_of_group(plane_moments(x, strip, TILE), grouping, TILE, GROUPS)
-        if image_moments is not None:
-            sums.store_sums(image_moments, strip, moments)
-        statistics = statistics_of(moments, eps)
-        mean, invstd = statistics.mean, statistics.invstd
+        moments = plane_moments(x, strip, TILE)
+        mean, invstd = statistics_of_group(moments, eps, strip, grouping, TILE, GROUPS)
         next_mean, next_invstd = mean, invstd  # Such a strip is never padded.
     elif running_mean is not None:
         mean, invstd = _load_running(running_mean, running_var, eps, strip.planes)
@@ -80,18 +77,24 @@ def group_normalize_kernel(
     parameters = Parameters(weight, bias, slopes, slope_stride)
     own = plane_factors(parameters, strip.planes, mean, invstd)
     following = plane_factors(parameters, strip.next_planes, next_mean, next_invstd)
-    if stats is not None and (GROUPS > 0 or running_mean is not None):
-        store_stats(stats, mean, invstd, strip, grouping)
 
     for index in range(strip.tile_count - 1, -1, -1):
         at = locate_tile(strip, index, TILE)
         factors = PlaneFactors(*per_element(own, following, at, SELECT=TILE.padded))
         slope_of_tile = slope if slopes is None else factors.slope
+        if residual is not None:
+            addend = start_load(residual, residual_strides, strip, at, TILE)
         z = (load_tile(x, at) - factors.mean) * factors.scale + factors.shift
         v = activate(z, slope_of_tile, ACTIVATION) if ACTIVATION_FIRST else z
         if residual is not None:
-            v += load_strided_tile(residual, residual_strides, strip, at, TILE)
+            v += finish_load(addend, TILE)
         result = v if ACTIVATION_FIRST else activate(v, slope_of_tile, ACTIVATION)
         store_strided_tile(y, y_strides, strip, at, result, TILE)
         if relu_mask is not None:
             store_bits(relu_mask, strip, at, ~(v <= 0), TILE)  # Unlike `v > 0`, this lets NaN through.
+
+    # With no store between the two sweeps, the compiler loads a strip of one tile only once.
+    if stats is not None and (GROUPS > 0 or running_mean is not None):
+        store_stats(stats, mean, invstd, strip, grouping)
+    if image_moments is not None:
+        sums.store_sums(image_moments, strip, moments)

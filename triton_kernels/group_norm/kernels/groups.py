@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 
 from ... import unspecialized
-from ...annotations import Fields, Indices, Int, Mask, Pointer, Tile
+from ...annotations import Fields, Float, Indices, Int, Mask, Pointer, Tile, Tiles
 from ...batch_norm.kernels.merge_moments import combine
-from ...batch_norm.kernels.statistics import Moments
+from ...batch_norm.kernels.statistics import Moments, inverse_std, statistics_of
 from ...division import Divisor, divide
 from ...planes.strip import PlaneStrip
 
@@ -66,15 +66,27 @@ def sum_of_group(values: Tile, grouping: Grouping, TILE: tl.constexpr, GROUPS: t
 
 
 @triton.jit
-def moments_of_group(
-    moments: Moments, grouping: Grouping, TILE: tl.constexpr, GROUPS: tl.constexpr
-) -> Moments:
-    """Give each plane the moments of its group."""
+def statistics_of_group(
+    moments: Moments,
+    eps: Float,
+    strip: PlaneStrip,
+    grouping: Grouping,
+    TILE: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> Tiles:
+    """Give each plane its group's mean and inverse standard deviation, from the moments of whole planes."""
+    plane_size = strip.plane_size.to(moments.mean.dtype)
     if TILE.planes > GROUPS:
         row, in_use = _rows(grouping, TILE, GROUPS)
-        table = Moments(*[tl.where(in_use, field[None, :], 0.0) for field in moments])
-        group_size = grouping.size.size.to(moments.mean.dtype)
-        merged = combine(table, count=tl.sum(table.count, 1), centre=tl.sum(table.mean, 1) / group_size)
-        mean, m2 = tl.gather(merged.mean, row, 0), tl.gather(merged.m2, row, 0)
-        moments = Moments(moments.count * group_size, mean, m2)
-    return moments
+        table = Moments(
+            *[
+                tl.where(in_use, field, 0.0)
+                for field in (plane_size, moments.mean[None, :], moments.m2[None, :])
+            ]
+        )
+        group_size = grouping.size.size.to(plane_size.dtype)
+        merged = combine(table, count=plane_size * group_size, centre=tl.sum(table.mean, 1) / group_size)
+        result = tl.gather(merged.mean, row, 0), tl.gather(statistics_of(merged, eps).invstd, row, 0)
+    else:
+        result = moments.mean, inverse_std(moments.m2 * (1 / plane_size), eps)
+    return result
