@@ -4,7 +4,6 @@ The `Kernels` protocol documents both passes' arguments. A kernel does whichever
 tensors for: those that a launch does not name are None, and their code is compiled away.
 """
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -35,30 +34,49 @@ def group_norm_forward(
     want_mask: bool = False,
 ) -> Buffer | None:
     images, channels, _, _ = x.shape
-    sweep = plan.plan_normalize(
+    sweep = plan.plan_sweep(
         x,
         y,
-        epilogue.residual,
+        (epilogue.residual,),
         schedule.gpu,
         groups=groups,
         activation=epilogue.activation,
-        training=training,
+        try_single_launch=training,
     )
-    relu_mask = image_moments = None
+    relu_mask = image_moments = partials = None
     if want_mask and sweep.tiling.vectorized:
         relu_mask = schedule.empty((cdiv(x.numel, 8),), torch.uint8)
     if training and running.mean is not None:
         image_moments = schedule.empty((3, images, channels), accumulator(x.dtype))
-    if training and not sweep.single_launch:
-        stats = _add_statistics(schedule, x, stats, image_moments, groups=groups, eps=eps)
+
+    if training and not sweep.whole_groups:
+        source = plan.groups_as_planes(x, groups)
+        first_sweep, tiling = plan_moments(source, schedule.gpu)
+        layout = plan.Partials(members=source.shape[1] // groups, splits=tiling.splits)
+        partials = schedule.empty((3, tiling.splits, tiling.plane_count), accumulator(x.dtype))
+        add_launch(schedule, first_sweep, x=source, partials=partials)
+        if image_moments is None:
+            sweep = sweep.merging(layout, schedule.gpu)
+        if sweep.partials is None:
+            stats = stats or schedule.empty((2, images, groups), partials.dtype)
+            add_launch(
+                schedule,
+                plan.plan_statistics(images * groups, layout),
+                partials=partials,
+                stats=stats,
+                image_moments=image_moments,
+                members=unspecialized.encode(Divisor.of(layout.members)),
+                eps=eps,
+            )
 
     add_launch(
         schedule,
-        sweep.launch,
+        plan.plan_normalize(sweep),
         y=y,
         relu_mask=relu_mask,
         stats=stats,
-        image_moments=image_moments if sweep.single_launch else None,
+        partials=partials if sweep.partials else None,
+        image_moments=image_moments if sweep.whole_groups else None,
         running_mean=None if training else running.mean,
         running_var=None if training else running.var,
         y_strides=sweep.tiling.strides_of(y),
@@ -78,37 +96,6 @@ def group_norm_forward(
     return relu_mask
 
 
-def _add_statistics(
-    schedule: Schedule,
-    x: Buffer,
-    stats: Buffer | None,
-    image_moments: Buffer | None,
-    *,
-    groups: int,
-    eps: float,
-) -> Buffer:
-    """Add the two launches that write `stats`. Return it, or the scratch that takes its place."""
-    source = plan.groups_as_planes(x, groups)
-    images, planes, _, _ = source.shape
-    sweep, tiling = plan_moments(source, schedule.gpu)
-    shape = 3, tiling.splits, tiling.plane_count
-    if stats is None:
-        partials, stats = schedule.scratch(accumulator(x.dtype), shape, (2, images, groups))
-    else:
-        partials = schedule.empty(shape, stats.dtype)
-    add_launch(schedule, sweep, x=source, partials=partials)
-    add_launch(
-        schedule,
-        plan.plan_statistics(images * groups, partials_per_group=tiling.splits * (planes // groups)),
-        partials=partials,
-        stats=stats,
-        image_moments=image_moments,
-        group_size=unspecialized.encode(Divisor.of(planes // groups)),
-        eps=eps,
-    )
-    return stats
-
-
 def group_norm_backward(
     schedule: Schedule,
     grad_output: Buffer,
@@ -119,91 +106,67 @@ def group_norm_backward(
     *,
     training: bool,
 ) -> None:
-    x, stats = saved.x, saved.stats
+    x, stats, passed = saved.x, saved.stats, saved.passed
     assert x is not None
-    groups = stats.shape[2]
     if epilogue.activation_first:  # The activation's input does not depend on the residual then.
         epilogue = replace(epilogue, residual=None)
     two_sweeps = training and grads.input is not None
-    sums_channels = any((grads.weight, grads.bias, grads.slopes))
-    plan_sweep = functools.partial(plan.plan_gradient, x, gpu=schedule.gpu, groups=groups)
-    sweep = plan_sweep(
-        grad_output,
-        epilogue.residual,
-        activation=epilogue.activation,
-        sums=two_sweeps or sums_channels,
-        try_single=two_sweeps,
-    )
-    two_launches = two_sweeps and not sweep.single_launch
+    for_channels = any((grads.weight, grads.bias, grads.slopes))
+    parameter_grads = dict(grad_weight=grads.weight, grad_bias=grads.bias, grad_slopes=grads.slopes)
 
-    partials = group_means = None
-    shape = 2 if grads.slopes is None else 3, sweep.tiling.splits, sweep.tiling.plane_count
-    if two_launches:
-        partials, group_means = schedule.scratch(stats.dtype, shape, stats.shape)
-    elif sums_channels:
-        partials = schedule.empty(shape, stats.dtype)
-    _add_gradient_sweep(
-        schedule,
-        sweep,
-        grad_output,
-        saved,
-        affine,
-        epilogue,
-        grad_input=None if two_launches else grads.input,
+    def plan_sweep(**options: bool) -> plan.GroupSweep:
+        inputs, groups = (grad_output, epilogue.residual), stats.shape[2]
+        return plan.plan_sweep(
+            x, x, inputs, schedule.gpu, groups=groups, activation=epilogue.activation, **options
+        )
+
+    def add_sweep(sweep: plan.GroupSweep, **jobs: Any) -> None:
+        add_launch(
+            schedule,
+            plan.plan_gradient(sweep, for_channels=for_channels),
+            grad_output=grad_output,
+            passed=passed,
+            stats=stats,
+            grad_strides=sweep.tiling.strides_of(grad_output),
+            **_sweep_arguments(sweep, x, affine, epilogue),
+            **jobs,
+        )
+
+    first = plan_sweep(sums=two_sweeps or for_channels, try_single_launch=two_sweeps)
+    needs_second = two_sweeps and not first.whole_groups
+    tiling, partials = first.tiling, None
+    layout = plan.Partials(members=first.group_size, splits=tiling.splits)
+    if needs_second or for_channels:
+        partials = schedule.empty((3 if grads.slopes else 2, tiling.splits, tiling.plane_count), stats.dtype)
+    add_sweep(
+        first,
+        grad_input=None if needs_second else grads.input,
         grad_residual=grads.residual,
         partials=partials,
         SUM_SLOPES=grads.slopes is not None,
     )
-    if partials is not None:
+    if not needs_second:
+        if for_channels:
+            merge = plan.plan_sums(tiling, layout, for_channels=True, for_groups=False)
+            add_launch(schedule, merge, partials=partials, **parameter_grads)
+        return
+
+    if grads.residual is not None:  # The second sweep starts from that, which is through the activation.
+        grad_output, passed, epilogue = grads.residual, None, Epilogue()
+    second = plan_sweep().merging(layout, schedule.gpu, for_channels=for_channels)
+    if second.partials:
+        add_sweep(second, earlier_partials=partials, grad_input=grads.input, **parameter_grads)
+    else:
+        group_sums = schedule.empty(stats.shape, stats.dtype)
+        merge = plan.plan_sums(tiling, layout, for_channels=for_channels, for_groups=True)
         add_launch(
-            schedule,
-            plan.plan_sums(sweep.tiling, groups=groups, for_groups=two_launches, for_channels=sums_channels),
-            partials=partials,
-            weight=affine.weight if two_launches else None,
-            group_means=group_means,
-            grad_weight=grads.weight,
-            grad_bias=grads.bias,
-            grad_slopes=grads.slopes,
+            schedule, merge, partials=partials, weight=affine.weight, group_sums=group_sums, **parameter_grads
         )
-    if two_launches:
-        if grads.residual is not None:  # The second sweep starts from that, which is through the activation.
-            grad_output, saved, epilogue = grads.residual, replace(saved, passed=None), Epilogue()
-        sweep = plan_sweep(grad_output, epilogue.residual, activation=epilogue.activation, sums=False)
-        _add_gradient_sweep(
-            schedule,
-            sweep,
-            grad_output,
-            saved,
-            affine,
-            epilogue,
-            group_means=group_means,
-            grad_input=grads.input,
-        )
-
-
-def _add_gradient_sweep(
-    schedule: Schedule,
-    sweep: plan.GroupSweep,
-    grad_output: Buffer,
-    saved: Saved[Buffer],
-    affine: Affine[Buffer],
-    epilogue: Epilogue[Buffer],
-    **jobs: Any,
-) -> None:
-    add_launch(
-        schedule,
-        sweep.launch,
-        grad_output=grad_output,
-        passed=saved.passed,
-        stats=saved.stats,
-        grad_strides=sweep.tiling.strides_of(grad_output),
-        **_sweep_arguments(sweep, saved.x, affine, epilogue),
-        **jobs,
-    )
+        add_sweep(second, group_sums=group_sums, grad_input=grads.input)
 
 
 def _sweep_arguments(
-    sweep: plan.GroupSweep, x: Buffer | None, affine: Affine[Buffer], epilogue: Epilogue[Buffer]
+    sweep: plan.GroupSweep, x: Buffer, affine: Affine[Buffer], epilogue: Epilogue[Buffer]
 ) -> dict[str, Any]:
     """The arguments that the sweeps of both passes take."""
     slopes = epilogue.slopes
@@ -217,5 +180,4 @@ def _sweep_arguments(
         slope_stride=slopes and unspecialized.encode(slopes.strides[0]),
         slope=epilogue.slope,
         ACTIVATION=epilogue.activation,
-        **sweep.arguments,
     )

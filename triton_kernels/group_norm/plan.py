@@ -1,29 +1,31 @@
-"""Plans group norm's launches. The table leaves `_kernel` off the kernels' names.
+"""Plans group norm's launches. The table leaves `group_` and `_kernel` off the kernels' names.
 
-    forward
-      single launch    group_normalize, [running_averages]
-      otherwise        plane_moments, group_statistics, group_normalize, [running_averages]
-      evaluation       group_normalize
-    backward
-      single launch    group_gradient, [group_sums]
-      otherwise        group_gradient, group_sums, group_gradient
-      one sweep        group_gradient, [group_sums]          in evaluation, or without grad_input
+                       forward                                 backward
+    single launch      normalize                               gradient, [sums]
+    few partials       plane_moments, normalize                gradient, gradient
+    many partials      plane_moments, statistics, normalize    gradient, sums, gradient
+    one sweep          normalize                               gradient, [sums]
 
-A launch in brackets sums over the images. It runs only for running statistics or for parameters' gradients.
-`single_launch.py` says when one program can take whole groups, and so do both sweeps.
+- In a single launch, a program owns whole groups and does both sweeps. `single_launch.py` says when it can.
+- With few partials, every program of the second sweep merges those of its own groups.
+- One sweep serves evaluation with running statistics, and a backward pass that needs no `grad_input`.
+
+The launch in brackets runs only for the parameters' gradients, which are sums over the images. So are an
+instance norm's running averages, for which training adds `running_averages` to forward.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from ..._gpu import Gpu
-from ..._plan_tools import cdiv
+from ..._plan_tools import cdiv, next_power_of_two
 from ..._schedule import Buffer
 from .. import unspecialized
 from ..division import Divisor
-from ..planes.arguments import TableSizes
+from ..planes.arguments import TableSizes, TableTile
 from ..planes.plan import TABLE_TILES, TABLE_WARPS, table_launch, table_tile
 from ..planes.tiling import Loop, PlaneTiling, is_channels_last, plane_tiling
-from ..planning import MAX_REGISTERS, Launch
+from ..planning import MAX_REGISTERS, RESIDENT_WARPS, Launch
 from . import kernels
 from .kernels.groups import GroupSizes
 from .single_launch import whole_group_tiling
@@ -33,21 +35,83 @@ _ONE_INPUT_LOOP = Loop(sums=0, half_dtype_steps=4, min_steps=8, min_efficiency=0
 _TWO_INPUT_LOOP = Loop(sums=0, half_dtype_steps=2, min_steps=6, min_efficiency=0.6)
 _SUMS_LOOP = Loop(sums=3, half_dtype_steps=2, min_steps=12, min_efficiency=0.8)
 
-# A group's table has a row for each of its planes in each split. That is about 1,000 rows for one large
-# channels_last image in 32 groups, so such a group gets a program to itself.
+# With these, a simple variant of either sweep fits in 128 registers, so that an SM holds 16 warps.
+_SMALL_ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hardswish")
+# The exception is a channels_last x beside a transposed input. A thread then has the factors of 8 planes, and
+# that input's tile in two layouts. The next step in occupancy is 168 registers, or 12 warps.
+_TRANSPOSING_REGISTERS, _TRANSPOSING_WARPS = 168, 12
+
+# One large channels_last image in 32 groups leaves about 1,000 partials for each. Such a group gets a program
+# of the merging launch to itself.
 _GROUP_TILES = (*TABLE_TILES[1:], (1, 1024))
+# A sweep that merges partials for itself loads this many in each thread at a time. With more turns of that, or
+# more waves of programs to repeat it, merging would cost more than the launch that it saves.
+_MERGED_PER_THREAD, _MAX_MERGE_TURNS, _MAX_MERGE_WAVES = 4, 4, 3
+# For the parameters' gradients, a warp's lanes take a row each. Only a few programs do that, so it may take
+# more turns.
+_CHANNEL_ROWS, _MAX_CHANNEL_ROWS = 32, 256
+_MIN_MERGED_GROUPS = 4  # Strips that touch fewer groups share a variant.
 # From this many groups on, few of the NCHW tiles that take them as planes are left empty.
 _MIN_GROUPS_AS_PLANES = 16
-# With these, a simple variant of either sweep is known to fit in 128 registers.
-_CROWDED_WARPS = 12
-_SMALL_ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hardswish")
+
+
+class Partials(NamedTuple):
+    """What a first sweep leaves for each group: a partial of each of its planes, in each split."""
+
+    members: int  # the planes of a group
+    splits: int
+
+    @property
+    def per_group(self) -> int:
+        return self.members * self.splits
 
 
 class GroupSweep(NamedTuple):
-    launch: Launch
+    """A sweep's tiling, and how it comes by its groups' values."""
+
     tiling: PlaneTiling
-    arguments: dict[str, Any]  # those that describe the groups
-    single_launch: bool
+    group_size: int
+    registers: int
+    whole_groups: int = 0  # the kernels' GROUPS: 0, unless it is a single launch
+    partials: Partials | None = None  # those that it merges for itself
+
+    def merging(self, partials: Partials, gpu: Gpu, *, for_channels: bool = False) -> "GroupSweep":
+        """Return the sweep that merges these partials for itself, or this one if that would not pay."""
+        tiling = self.tiling
+        warps = tiling.strips_across * tiling.splits * tiling.warps
+        pays = (
+            partials.per_group <= _MAX_MERGE_TURNS * self._merge_tile(partials).rows
+            and warps <= _MAX_MERGE_WAVES * RESIDENT_WARPS * gpu.sm_count
+            and not (for_channels and _channel_table(tiling, partials).rows > _MAX_CHANNEL_ROWS)
+        )
+        return self._replace(partials=partials) if pays else self
+
+    def _merge_tile(self, partials: Partials) -> TableTile:
+        # Strips start at multiples of their width, so at most this far into a group. A padded one also needs
+        # the plane that follows it.
+        tile = self.tiling.tile
+        planes = self.group_size - math.gcd(self.group_size, tile.planes) + tile.planes + tile.padded
+        columns = max(next_power_of_two(cdiv(planes, self.group_size)), _MIN_MERGED_GROUPS)
+        # A group that is a single NCHW plane has few partials.
+        per_thread = 1 if partials.members == 1 and not tile.channels_last else _MERGED_PER_THREAD
+        return TableTile(columns, max(per_thread * 32 * self.tiling.warps // columns, 1), tile.int64_offsets)
+
+    def launch(self, kernel: Any, **arguments: Any) -> Launch:
+        tiling, partials = self.tiling, self.partials
+        sizes = GroupSizes(
+            group_count=tiling.plane_count // self.group_size,
+            strip_planes=tiling.strip_planes,
+            partial_count=partials.per_group if partials else 0,
+        )
+        return tiling.launch(
+            kernel,
+            registers=self.registers,
+            group_sizes=unspecialized.encode(sizes),
+            group_size=unspecialized.encode(Divisor.of(self.group_size)),
+            GROUPS=self.whole_groups,
+            MERGE_TILE=partials and self._merge_tile(partials),
+            **arguments,
+        )
 
 
 def groups_as_planes(x: Buffer, groups: int) -> Buffer:
@@ -63,104 +127,76 @@ def groups_as_planes(x: Buffer, groups: int) -> Buffer:
     return x.view((images, groups, 1, size), (groups * size, size, size, 1))
 
 
-def plan_normalize(
+def plan_sweep(
     x: Buffer,
-    y: Buffer,
-    residual: Buffer | None,
+    output: Buffer,
+    inputs: tuple[Buffer | None, ...],
     gpu: Gpu,
     *,
     groups: int,
     activation: str | None,
-    training: bool,
+    sums: bool = False,
+    try_single_launch: bool = False,
 ) -> GroupSweep:
-    tiling = plane_tiling(x, _ONE_INPUT_LOOP if residual is None else _TWO_INPUT_LOOP, gpu, y, residual)
-    images = x, y, residual
-    return _sweep(
-        kernels.group_normalize_kernel, tiling, images, gpu, groups, activation, try_single=training
-    )
+    """Plan a sweep that reads x and `inputs`. `output` is y or, in backward, has x's layout and dtype."""
+    others = [each for each in inputs if each is not None]
+    loop = _SUMS_LOOP if sums else _TWO_INPUT_LOOP if others else _ONE_INPUT_LOOP
+    tiling, registers = plane_tiling(x, loop, gpu, output, *others), 128
+    if tiling.tile.channels_last and any(map(tiling.strides_of, others)):
+        loop, registers = loop._replace(resident_warps=_TRANSPOSING_WARPS), _TRANSPOSING_REGISTERS
+        tiling = plane_tiling(x, loop, gpu, output, *others)
+
+    group_size, whole_groups = x.shape[1] // groups, 0
+    moved_bytes = sum(image.numel * image.itemsize for image in (x, output, *others))
+    if try_single_launch and (single := whole_group_tiling(tiling, group_size, moved_bytes, gpu)):
+        tiling, whole_groups = single
+    if tiling.tile.one_tile or not (tiling.is_simple and activation in _SMALL_ACTIVATIONS):
+        registers = MAX_REGISTERS
+    return GroupSweep(tiling, group_size, registers, whole_groups)
 
 
-def plan_gradient(
-    x: Buffer,
-    grad_output: Buffer,
-    residual: Buffer | None,
-    gpu: Gpu,
-    *,
-    groups: int,
-    activation: str | None,
-    sums: bool,
-    try_single: bool = False,
-) -> GroupSweep:
-    loop = _SUMS_LOOP if sums else _TWO_INPUT_LOOP
-    tiling = plane_tiling(x, loop, gpu, grad_output, residual)
-    if _is_crowded(tiling):
-        tiling = plane_tiling(x, loop._replace(resident_warps=_CROWDED_WARPS), gpu, grad_output, residual)
-    images = x, x, grad_output, residual  # grad_input is like x.
-    return _sweep(
-        kernels.group_gradient_kernel, tiling, images, gpu, groups, activation, try_single=try_single
-    )
+def plan_normalize(sweep: GroupSweep) -> Launch:
+    members = sweep.partials and unspecialized.encode(Divisor.of(sweep.partials.members))
+    return sweep.launch(kernels.group_normalize_kernel, members=members)
 
 
-def _sweep(
-    kernel: Any,
-    tiling: PlaneTiling,
-    images: tuple[Buffer | None, ...],
-    gpu: Gpu,
-    groups: int,
-    activation: str | None,
-    *,
-    try_single: bool,
-) -> GroupSweep:
-    group_size = tiling.x.channels // groups
-    moved_bytes = sum(image.numel * image.itemsize for image in images if image)
-    single = whole_group_tiling(tiling, group_size, moved_bytes, gpu) if try_single else None
-    tiling, rows = (single.tiling, single.rows) if single else (tiling, 0)
-    arguments = dict(
-        group_sizes=unspecialized.encode(GroupSizes(tiling.x.images * groups, tiling.strip_planes)),
-        group_size=unspecialized.encode(Divisor.of(group_size)),
-        GROUPS=rows,
-    )
-    registers = MAX_REGISTERS
-    if tiling.is_simple and activation in _SMALL_ACTIVATIONS and not tiling.tile.one_tile:
-        registers = 168 if _is_crowded(tiling) else 128
-    launch = tiling.launch(kernel, registers=registers)
-    return GroupSweep(launch, tiling, arguments, single_launch=single is not None)
+def plan_statistics(group_count: int, partials: Partials) -> Launch:
+    kernel = kernels.group_statistics_kernel
+    return table_launch(kernel, columns=group_count, rows=partials.per_group, fields=3, shapes=_GROUP_TILES)
 
 
-def _is_crowded(tiling: PlaneTiling) -> bool:
-    return tiling.tile.channels_last and tiling.has_strided_input
+def plan_gradient(sweep: GroupSweep, *, for_channels: bool) -> Launch:
+    """With `for_channels`, a sweep that merges partials also writes the parameters' gradients."""
+    tiling, sizes, tile = sweep.tiling, None, None
+    if for_channels and sweep.partials:
+        sizes = unspecialized.encode(_channel_table(tiling, sweep.partials))
+        tile = TableTile(
+            _MERGED_PER_THREAD * tiling.warps, rows=_CHANNEL_ROWS, int64_offsets=tiling.tile.int64_offsets
+        )
+    return sweep.launch(kernels.group_gradient_kernel, channel_sizes=sizes, CHANNEL_TILE=tile)
 
 
-def plan_statistics(group_count: int, partials_per_group: int) -> Launch:
-    return table_launch(
-        kernels.group_statistics_kernel,
-        columns=group_count,
-        rows=partials_per_group,
-        fields=3,
-        shapes=_GROUP_TILES,
-    )
-
-
-def plan_sums(tiling: PlaneTiling, *, groups: int, for_groups: bool, for_channels: bool) -> Launch:
-    """Plan the launch that merges the partials of a sweep with this tiling."""
-    x, splits = tiling.x, tiling.splits
-    group_sizes = TableSizes(columns=x.images * groups, rows=splits * (x.channels // groups))
-    channel_sizes = TableSizes(columns=x.channels, rows=splits * x.images)
-    group_tile = table_tile(group_sizes, fields=3, shapes=_GROUP_TILES) if for_groups else None
-    channel_tile = table_tile(channel_sizes, fields=3) if for_channels else None
-    group_programs = cdiv(group_sizes.columns, group_tile.columns) if group_tile else 0
-    channel_programs = cdiv(channel_sizes.columns, channel_tile.columns) if channel_tile else 0
+def plan_sums(tiling: PlaneTiling, partials: Partials, *, for_channels: bool, for_groups: bool) -> Launch:
+    """Plan the launch that merges backward's partials, for the parameters' gradients or the second sweep."""
+    channels = _channel_table(tiling, partials)
+    groups = TableSizes(columns=tiling.plane_count // partials.members, rows=partials.per_group)
+    channel_tile = table_tile(channels, fields=3) if for_channels else None
+    group_tile = table_tile(groups, fields=3, shapes=_GROUP_TILES) if for_groups else None
+    channel_programs = cdiv(channels.columns, channel_tile.columns) if channel_tile else 0
     return Launch.of(
         kernels.group_sums_kernel,
-        programs=group_programs + channel_programs,
+        programs=channel_programs + (cdiv(groups.columns, group_tile.columns) if group_tile else 0),
         warps=TABLE_WARPS,
         arguments=dict(
-            group_size=unspecialized.encode(Divisor.of(x.channels // groups)),
-            inverse_count=groups / (x.channels * x.plane_size),
-            group_programs=unspecialized.encode(group_programs),
-            group_sizes=unspecialized.encode(group_sizes),
-            channel_sizes=unspecialized.encode(channel_sizes),
-            GROUP_TILE=group_tile,
+            channel_programs=unspecialized.encode(channel_programs),
+            channel_sizes=unspecialized.encode(channels),
             CHANNEL_TILE=channel_tile,
+            members=unspecialized.encode(Divisor.of(partials.members)),
+            group_sizes=unspecialized.encode(groups),
+            GROUP_TILE=group_tile,
         ),
     )
+
+
+def _channel_table(tiling: PlaneTiling, partials: Partials) -> TableSizes:
+    return TableSizes(columns=tiling.x.channels, rows=partials.splits * tiling.x.images)

@@ -31,6 +31,7 @@ class PlaneStrip(NamedTuple):
     channel_count: Int
     split_count: Int
     split: Int
+    first_plane: Int
     first_tile: Int  # Tiles and pixels count from the start of the padding, if the planes have any.
     tile_count: Int
     planes: Planes
@@ -96,6 +97,7 @@ def locate_strip(
         channel_count=channels.size // V * V,
         split_count=sizes.split_count,
         split=split,
+        first_plane=first,
         first_tile=first_tile,
         tile_count=1
         if TILE.one_tile

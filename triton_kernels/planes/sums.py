@@ -102,11 +102,11 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def locate_columns(sizes: TableSizes, TILE: tl.constexpr, first_program: Int = 0) -> Columns:
-    """The programs before `first_program` have other work."""
+def locate_columns(sizes: TableSizes, TILE: tl.constexpr, index: Int = None) -> Columns:
+    """Locate the tile of columns that has this index, by default the program's own."""
     column_count, row_count = unspecialized.decode_ints(sizes, TILE.int64_offsets)
-    program = (tl.program_id(0) - first_program).to(column_count.dtype)
-    number = program * TILE.columns + tl.arange(0, TILE.columns)
+    first = tl.cast(tl.program_id(0) if index is None else index, column_count.dtype) * TILE.columns
+    number = first + tl.arange(0, TILE.columns)
     return Columns(column_count, row_count, number, exists=number < column_count)
 
 
@@ -140,3 +140,10 @@ def add_up_rows(table: Pointer, columns: Columns, TILE: tl.constexpr, FIELDS: tl
             added += (totals[field] + loaded[field],)
         totals = added
     return [tl.sum(total, 1) for total in totals]
+
+
+@triton.jit
+def store_columns(results: Pointer, columns: Columns, fields: Tiles) -> None:
+    """Write these columns of `results[field, column]`."""
+    for field in tl.static_range(len(fields)):
+        tl.store(results + field * columns.column_count + columns.number, fields[field], columns.exists)

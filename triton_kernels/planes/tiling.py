@@ -122,8 +122,11 @@ class PlaneTiling(NamedTuple):
             ImageStrides(image=matrix.image_stride, channel=matrix.channel_stride, pixel=matrix.pixel_stride)
         )
 
-    def launch(self, kernel: Any, *, registers: int) -> Launch:
-        """Plan one program for each strip. The kernel's last parameters are `sizes`, `divisors` and TILE."""
+    def launch(self, kernel: Any, *, registers: int, **arguments: Any) -> Launch:
+        """Plan one program for each strip.
+
+        The kernel's last parameters are these `arguments`, `sizes`, `divisors` and TILE.
+        """
         tile = self.tile
         tile_length = tile.steps * tile.pixels
         sizes = PlaneSizes(
@@ -140,7 +143,10 @@ class PlaneTiling(NamedTuple):
             # A whole vector of float64 in each thread would spill, with an activation as long as Mish.
             warps=self.warps * (2 if self.itemsize == 8 else 1),
             arguments=dict(
-                sizes=unspecialized.encode(sizes), divisors=unspecialized.encode(divisors), TILE=tile
+                arguments,
+                sizes=unspecialized.encode(sizes),
+                divisors=unspecialized.encode(divisors),
+                TILE=tile,
             ),
             registers=registers,
         )

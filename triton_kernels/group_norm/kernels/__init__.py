@@ -8,7 +8,8 @@ the inverse standard deviation. Every sum is first taken of each plane, and then
     backward.py    the sweeps that read its gradient, and the formulas
     factors.py     the values that a plane's elements share
     groups.py      merging planes into groups within a program, which a single launch does
-    merge.py       merging them in a launch of its own, and the sums over the images
+    partials.py    merging them when they come from several programs, and the sums over the images
+    merge.py       the launches that only merge
 """
 
 from .backward import group_gradient_kernel

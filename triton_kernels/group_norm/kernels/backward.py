@@ -2,11 +2,11 @@
 
 `dz` is the gradient of the norm's own result, as `../../batch_norm/kernels/backward.py` derives it, and
 `xhat = (x - mean) * invstd`. The first sweep takes `sum(dz)` and `sum(dz * xhat)` of each plane. Added up
-over the images, those are the gradients of the bias and of the weight. Multiplied by the weight and averaged
-over a group, they are its two *group means*:
+over the images, those are the gradients of the bias and of the weight. Multiplied by the weight and added up
+over a group, they are its two *group sums*. With means taken over the group:
 
-    grad_input = invstd * (weight * dz - mean(weight * dz) - xhat * mean(weight * dz * xhat))  in training
-    grad_input = invstd * weight * dz                                                          in evaluation
+    grad_input = invstd * (weight * dz - mean(weight * dz) - xhat * mean(weight * dz * xhat))   in training
+    grad_input = invstd * weight * dz                                                           in evaluation
 """
 
 from typing import NamedTuple
@@ -17,12 +17,13 @@ import triton.language as tl
 from ...annotations import Fields, Float, Int, Pointer, Tile, Tiles
 from ...batch_norm.kernels.activation import backward_unless_flat, is_flat, slope_gradient
 from ...planes import sums
-from ...planes.arguments import ImageStrides, PlaneDivisors, PlaneSizes
+from ...planes.arguments import ImageStrides, PlaneDivisors, PlaneSizes, TableSizes
 from ...planes.bit_mask import where_bits
 from ...planes.memory import finish_load, load_tile, per_element, start_load, store_tile
 from ...planes.strip import PlaneStrip, locate_strip, locate_tile
 from .factors import ANY_ALIGNMENT, Parameters, PlaneFactors, load_per_group, plane_factors
 from .groups import GroupSizes, decode_grouping, sum_of_group
+from .partials import ParameterPointers, groups_of_strip, merge_sums, per_plane, write_parameter_gradients
 
 
 class _Inputs(NamedTuple):
@@ -45,8 +46,10 @@ class _Correction(NamedTuple):
 
 
 @triton.jit
-def _correction(invstd: Tile, mean_dz: Tile, mean_dz_xhat: Tile) -> _Correction:
-    return _Correction(constant=mean_dz * invstd, of_centred=mean_dz_xhat * invstd * invstd)
+def _correction(group_sums: Tiles, invstd: Tile, inverse_count: Float) -> _Correction:
+    dz, dz_xhat = group_sums
+    share = invstd * inverse_count
+    return _Correction(constant=dz * share, of_centred=dz_xhat * share * invstd)
 
 
 @triton.jit
@@ -113,12 +116,16 @@ def group_gradient_kernel(
     residual: Pointer,
     passed: Pointer,
     stats: Pointer,
-    group_means: Pointer,
+    group_sums: Pointer,
+    earlier_partials: Pointer,
     weight: Pointer,
     bias: Pointer,
     slopes: Pointer,
     grad_input: Pointer,
     grad_residual: Pointer,
+    grad_weight: Pointer,
+    grad_bias: Pointer,
+    grad_slopes: Pointer,
     partials: Pointer,
     slope_stride: Int,
     grad_strides: ImageStrides,
@@ -126,9 +133,12 @@ def group_gradient_kernel(
     slope: tl.float64,
     ACTIVATION: tl.constexpr,
     SUM_SLOPES: tl.constexpr,
+    channel_sizes: TableSizes,
+    CHANNEL_TILE: tl.constexpr,
     group_sizes: GroupSizes,
     group_size: Fields,
     GROUPS: tl.constexpr,
+    MERGE_TILE: tl.constexpr,
     sizes: PlaneSizes,
     divisors: PlaneDivisors,
     TILE: tl.constexpr,
@@ -136,20 +146,33 @@ def group_gradient_kernel(
     """A program reads its strip once, and writes whichever of `grad_input` and `grad_residual` are given.
 
     - With `partials[field, split, plane]` it writes its planes' two sums, and with SUM_SLOPES a third.
-    - With `group_means[2, group]` it is training's second sweep.
-    - With GROUPS, the strip holds whole groups, and the program reads it twice to do both of those sweeps.
+    - With `group_sums[2, group]` it is training's second sweep.
+    - So it is with `earlier_partials`, which every program merges for its own groups. Afterwards the first
+      programs also add up those of a few channels each, for the parameters' gradients.
+    - With GROUPS, the strip holds whole groups, and the program reads it twice to do both sweeps.
     """
+    SECOND: tl.constexpr = group_sums is not None or earlier_partials is not None
     grouping = decode_grouping(group_sizes, group_size, TILE)
-    width = grouping.strip_planes if GROUPS else None
-    strip = locate_strip(sizes, divisors, TILE, REVERSE=group_means is not None, width=width)
+    strip = locate_strip(
+        sizes, divisors, TILE, REVERSE=SECOND, width=grouping.strip_planes if GROUPS else None
+    )
     parameters = Parameters(weight, bias, slopes, slope_stride)
     mean, invstd = load_per_group(stats, strip.planes, grouping)
     next_mean, next_invstd = load_per_group(stats, strip.next_planes, grouping)
     own = plane_factors(parameters, strip.planes, mean, invstd)
     following = plane_factors(parameters, strip.next_planes, next_mean, next_invstd)
     inputs = _Inputs(grad_output, grad_strides, x, residual, residual_strides, passed, slope, own, following)
+    inverse_count = 1 / (grouping.size.size * strip.plane_size).to(invstd.dtype)
 
-    if group_means is None:
+    if group_sums is not None:
+        totals = load_per_group(group_sums, strip.planes, grouping)
+        next_totals = load_per_group(group_sums, strip.next_planes, grouping)
+    elif earlier_partials is not None:
+        groups = groups_of_strip(strip, grouping, MERGE_TILE)
+        merged = merge_sums(earlier_partials, weight, groups, grouping.size, strip.channel_count, MERGE_TILE)
+        totals = per_plane(merged, strip, strip.planes, grouping)
+        next_totals = per_plane(merged, strip, strip.next_planes, grouping)
+    else:
         dz, dz_centred, slope_sum = _sweep(
             inputs,
             strip,
@@ -163,29 +186,28 @@ def group_gradient_kernel(
         )
         dz_xhat = dz_centred * invstd
         if GROUPS:
-            # `scale` is `weight * invstd`, so these sums are already those of the correction.
-            inverse_count = 1 / (grouping.size.size * strip.plane_size).to(invstd.dtype)
-            correction = _Correction(
-                constant=sum_of_group(dz * own.scale, grouping, TILE, GROUPS) * inverse_count,
-                of_centred=sum_of_group(dz_xhat * own.scale, grouping, TILE, GROUPS) * inverse_count * invstd,
-            )
-            next_correction = correction  # Such a strip is never padded.
-    else:
-        correction = _correction(invstd, *load_per_group(group_means, strip.planes, grouping))
-        next_correction = _correction(next_invstd, *load_per_group(group_means, strip.next_planes, grouping))
+            factor = 1.0 if weight is None else tl.load(weight + strip.planes.channel).to(dz.dtype)
+            totals = [sum_of_group(total * factor, grouping, TILE, GROUPS) for total in (dz, dz_xhat)]
+            next_totals = totals  # Such a strip is never padded.
 
-    if GROUPS > 0 or group_means is not None:
+    if SECOND or GROUPS > 0:
         _sweep(
             inputs,
             strip,
-            correction,
-            next_correction,
+            _correction(totals, invstd, inverse_count),
+            _correction(next_totals, next_invstd, inverse_count),
             grad_input,
             grad_residual,
             SUM=False,
             ACTIVATION=ACTIVATION,
             TILE=TILE,
         )
-    # With no store between the two sweeps, the compiler loads a strip of one tile, and computes dz, only once.
+    # With no store between the two sweeps, the compiler loads a strip of one tile and computes dz only once.
     if partials is not None:
         sums.store_sums(partials, strip, (dz, dz_xhat, slope_sum) if SUM_SLOPES else (dz, dz_xhat))
+    if CHANNEL_TILE is not None:
+        grads = ParameterPointers(grad_weight, grad_bias, grad_slopes)
+        tile_count = (strip.channel_count + CHANNEL_TILE.columns - 1) // CHANNEL_TILE.columns
+        for index in range(tl.program_id(0), tile_count, tl.num_programs(0)):
+            channels = sums.locate_columns(channel_sizes, CHANNEL_TILE, index)
+            write_parameter_gradients(earlier_partials, grads, channels, CHANNEL_TILE)

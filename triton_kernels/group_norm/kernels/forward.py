@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from ... import tiles
+from ... import tiles, unspecialized
 from ...annotations import Fields, Float, Int, Pointer, Tiles
 from ...batch_norm.kernels.activation import activate
-from ...batch_norm.kernels.statistics import inverse_std
+from ...batch_norm.kernels.statistics import inverse_std, statistics_of
 from ...planes import sums
 from ...planes.arguments import ImageStrides, PlaneDivisors, PlaneSizes
 from ...planes.bit_mask import store_bits
@@ -15,6 +15,7 @@ from ...planes.moments import plane_moments
 from ...planes.strip import Planes, locate_strip, locate_tile
 from .factors import ANY_ALIGNMENT, Parameters, PlaneFactors, load_per_group, plane_factors
 from .groups import GroupSizes, decode_grouping, statistics_of_group, store_stats
+from .partials import groups_of_strip, merge_moments, per_plane
 
 
 @triton.jit
@@ -31,6 +32,7 @@ def group_normalize_kernel(
     y: Pointer,
     relu_mask: Pointer,
     stats: Pointer,
+    partials: Pointer,
     image_moments: Pointer,
     running_mean: Pointer,
     running_var: Pointer,
@@ -47,16 +49,19 @@ def group_normalize_kernel(
     group_sizes: GroupSizes,
     group_size: Fields,
     GROUPS: tl.constexpr,
+    MERGE_TILE: tl.constexpr,
+    members: Fields,
     sizes: PlaneSizes,
     divisors: PlaneDivisors,
     TILE: tl.constexpr,
 ) -> None:
     """A program reads and writes its strip once. It starts from the end, which is still in cache.
 
-    Its statistics come from one of three places. With the first two, it also writes `stats`, if given.
+    Its statistics come from one of four places. With the first three, it also writes `stats`, if given.
 
     - With GROUPS, the strip holds whole groups, and the program first reads it once more to take them. An
       instance norm that updates its running averages also keeps them, in `image_moments[3, plane]`.
+    - The `partials` of a first sweep, which every program merges for its own groups.
     - The running averages, in evaluation.
     - `stats`.
     """
@@ -68,6 +73,12 @@ def group_normalize_kernel(
         moments = plane_moments(x, strip, TILE)
         mean, invstd = statistics_of_group(moments, eps, strip, grouping, TILE, GROUPS)
         next_mean, next_invstd = mean, invstd  # Such a strip is never padded.
+    elif partials is not None:
+        groups = groups_of_strip(strip, grouping, MERGE_TILE)
+        decoded_members = unspecialized.decode_divisor(members, TILE.int64_offsets)
+        merged = statistics_of(merge_moments(partials, groups, decoded_members, MERGE_TILE), eps)
+        mean, invstd = per_plane((merged.mean, merged.invstd), strip, strip.planes, grouping)
+        next_mean, next_invstd = per_plane((merged.mean, merged.invstd), strip, strip.next_planes, grouping)
     elif running_mean is not None:
         mean, invstd = _load_running(running_mean, running_var, eps, strip.planes)
         next_mean, next_invstd = _load_running(running_mean, running_var, eps, strip.next_planes)
@@ -94,7 +105,7 @@ def group_normalize_kernel(
             store_bits(relu_mask, strip, at, ~(v <= 0), TILE)  # Unlike `v > 0`, this lets NaN through.
 
     # With no store between the two sweeps, the compiler loads a strip of one tile only once.
-    if stats is not None and (GROUPS > 0 or running_mean is not None):
+    if stats is not None and (GROUPS > 0 or partials is not None or running_mean is not None):
         store_stats(stats, mean, invstd, strip, grouping)
     if image_moments is not None:
         sums.store_sums(image_moments, strip, moments)

@@ -25,19 +25,24 @@ from ...planes.strip import PlaneStrip
 
 class GroupSizes(NamedTuple):
     group_count: Int  # in the whole batch
-    strip_planes: Int
+    strip_planes: Int  # only for a single launch
+    partial_count: Int  # of each group, only for a sweep that merges them
 
 
 class Grouping(NamedTuple):
+    """The decoded `GroupSizes`, and the planes in a group."""
+
     count: Int
-    size: Divisor  # the planes in a group
     strip_planes: Int
+    partial_count: Int
+    size: Divisor
 
 
 @triton.jit
 def decode_grouping(sizes: GroupSizes, group_size: Fields, TILE: tl.constexpr) -> Grouping:
-    count, strip_planes = unspecialized.decode_ints(sizes, TILE.int64_offsets)
-    return Grouping(count, unspecialized.decode_divisor(group_size, TILE.int64_offsets), strip_planes)
+    count, strip_planes, partial_count = unspecialized.decode_ints(sizes, TILE.int64_offsets)
+    size = unspecialized.decode_divisor(group_size, TILE.int64_offsets)
+    return Grouping(count, strip_planes, partial_count, size)
 
 
 @triton.jit

@@ -145,8 +145,6 @@ def finish_plane_sums_kernel(
     if grad_gate is not None:
         (total,) = sums.add_up_rows(gate_partials, planes, TILE, FIELDS=1)
     if plane_sums is not None:
-        fields = sums.add_up_rows(sum_partials, planes, TILE, FIELDS=4)
-        for field in tl.static_range(4):
-            tl.store(plane_sums + field * planes.column_count + planes.number, fields[field], planes.exists)
+        sums.store_columns(plane_sums, planes, sums.add_up_rows(sum_partials, planes, TILE, FIELDS=4))
     if grad_gate is not None:
         tl.store(grad_gate + planes.number, total.to(grad_gate.dtype.element_ty), planes.exists)
