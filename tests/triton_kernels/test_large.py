@@ -166,3 +166,24 @@ def test_squeeze_excite(layout):
         run(kernels, "excite_backward", grad_output, *groups, gate=gate, grad_gate=grad_gate, **outputs)
     assert_last_image(y, reference.squeeze_excite(*arguments).output)
     assert_last_image(grad_gate, reference.squeeze_excite_backward(last(grad_output), 0.0, *arguments).gate)
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_group_norm(layout):
+    """In a single launch the last program needs nothing from the others. y and its gradient are NCHW."""
+    shape, groups = shape_of((8, 8, 8)), 2
+    x, grad_input = huge(shape, layout), huge(shape, layout, filled=False)
+    y, grad_output = huge(shape, "nchw", filled=False), huge(shape, "nchw")
+    stats = execution.untouched(torch.empty(2, shape[0], groups, device="meta"))
+    affine, epilogue = Affine(random([8]), random([8])), Epilogue(activation="silu")
+    options = dict(weight=array(affine.weight), bias=array(affine.bias), activation="silu")
+
+    with both_ends() as executed:
+        arguments = x, y, affine, Running(), epilogue
+        run(kernels, "group_norm_forward", *arguments, stats=stats, groups=groups, training=True, eps=1e-5)
+        arguments = grad_output, Gradients(grad_input), Saved(stats, x), affine, epilogue
+        run(kernels, "group_norm_backward", *arguments, training=True)
+    assert len(executed) == 2
+    assert_last_image(y, reference.group_norm(last(x), groups, **options))
+    expected = reference.group_norm_backward(last(grad_output), last(x), groups, **options)
+    assert_last_image(grad_input, expected.input)

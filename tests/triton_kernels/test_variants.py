@@ -21,7 +21,7 @@ from tests.triton_kernels.plans import int64_offsets
 _SIZES = {"channels", "pixels", "columns", "rows", "register_tiles", "flat_channels", "before", "after"}
 _SIZES |= {"factor_count", "max_plane_vectors", "max_partials", "partials"}
 _SIZES |= {"SEGMENTS", "FIXED_WIDTH", "TABLE_ENTRIES", "planes", "results", "splits"}
-_SIZES |= {"patches", "rows_per_step", "steps"}
+_SIZES |= {"patches", "rows_per_step", "steps", "GROUPS"}
 
 
 def _parameters(cases, int64=False, capability=90):

@@ -44,8 +44,8 @@ _TRANSPOSING_REGISTERS, _TRANSPOSING_WARPS = 168, 12
 # One large channels_last image in 32 groups leaves about 1,000 partials for each. Such a group gets a program
 # of the merging launch to itself.
 _GROUP_TILES = (*TABLE_TILES[1:], (1, 1024))
-# A sweep that merges partials for itself loads this many in each thread at a time. With more turns of that, or
-# more waves of programs to repeat it, merging would cost more than the launch that it saves.
+# A sweep that merges partials for itself loads this many in each thread at a time. With more turns of that,
+# or more waves of programs to repeat it, merging would cost more than the launch that it saves.
 _MERGED_PER_THREAD, _MAX_MERGE_TURNS, _MAX_MERGE_WAVES = 4, 4, 3
 # For the parameters' gradients, a warp's lanes take a row each. Only a few programs do that, so it may take
 # more turns.

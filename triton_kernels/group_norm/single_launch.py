@@ -69,11 +69,11 @@ def _with_width(tiling: PlaneTiling, planes: int, strip_planes: int, gpu: Gpu) -
     steps, pixels = tile.steps, (_WARPS_IF_FEW if is_few else _WARPS) * 32 * VECTOR // planes
     if plane_size <= pixels:
         steps = 1
-    elif plane_size <= _HELD_STEPS * pixels:
+    elif plane_size <= _HELD_STEPS * pixels and tiling.is_simple:
         steps = _HELD_STEPS
         # In channels_last every thread takes part in the sums of 8 planes, which is half of the work of so
         # short a program. So it keeps to `_WARPS` if it holds only x, in a half type, and thus has the room.
-        if is_few and tile.channel_vector == VECTOR and tile.steps == _HELD_STEPS:
+        if is_few and tile.channels_last and tile.steps == _HELD_STEPS:
             steps, pixels = 2 * steps, pixels // 2
     return tiling.with_whole_planes(steps=steps, planes=planes, pixels=pixels, strip_planes=strip_planes)
 

@@ -60,7 +60,7 @@ def start_load(
 
     The order matters for a transposed input. Triton computes in the layout of the tile that was loaded last,
     and only in x's does a thread keep to its own planes. It transposes the other tile right after the last
-    operation on that alone. Transposing takes a barrier, and a load behind one starts a round trip of its own.
+    operation on that alone. That takes a barrier, and a load behind one starts a round trip of its own.
     """
     location = _relocate(strides, strip, at, TILE)
     return tl.load(pointer + location.offsets, location.readable, other=0.0)

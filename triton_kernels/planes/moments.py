@@ -40,7 +40,12 @@ def plane_moments(x: Pointer, strip: PlaneStrip, TILE: tl.constexpr) -> Moments:
     centre = sums.sum_of_planes(_add_tile(zero, first_tile)) * (1 / first_count)
 
     deviation = _deviation(first_tile, first_at, centre)
-    deviations, squares = _add_tile(zero, deviation), _add_tile(zero, deviation * deviation)
+    square = deviation * deviation
+    if TILE.one_tile and TILE.steps == 1:
+        # A thread's only square would go straight into the sum across threads, as a fused multiply-add. That
+        # rounds differently in each thread that holds a copy of the result. A select keeps the two apart.
+        square = tl.where(first_at.summed, square, 0.0)
+    deviations, squares = _add_tile(zero, deviation), _add_tile(zero, square)
     for index in range(1, strip.tile_count):
         at = locate_tile(strip, index, TILE)
         deviation = _deviation(load_tile(x, at), at, centre)

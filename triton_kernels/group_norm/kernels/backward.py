@@ -202,7 +202,7 @@ def group_gradient_kernel(
             ACTIVATION=ACTIVATION,
             TILE=TILE,
         )
-    # With no store between the two sweeps, the compiler loads a strip of one tile and computes dz only once.
+    # With no store between the two sweeps, the compiler reuses the loads and the dz of a strip of one tile.
     if partials is not None:
         sums.store_sums(partials, strip, (dz, dz_xhat, slope_sum) if SUM_SLOPES else (dz, dz_xhat))
     if CHANNEL_TILE is not None:
