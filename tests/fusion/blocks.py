@@ -269,6 +269,37 @@ def one_layer_on_both_branches(self, x):
     return out
 
 
+@fuses("", "add+relu")
+def optional_shortcut(self, x):
+    """As in MONAI's UnetResBlock."""
+    out = self.bn(x)
+    if hasattr(self, "conv"):
+        x = self.conv(x)
+    if hasattr(self, "bn2"):
+        x = self.bn2(x)
+    out += x
+    return self.relu(out)
+
+
+@fuses("add+relu")
+def absent_shortcut(self, x):
+    out = self.bn(x)
+    if hasattr(self, "projection"):
+        x = self.projection(x)
+    out += x
+    return self.relu(out)
+
+
+@fuses("", "")
+def used_on_one_path_to_the_add(self, x):
+    out = self.bn(x)
+    x = self.conv(x)
+    if self.training:
+        self.seen.append(out)
+    out += self.bn2(x)
+    return out + self.seen.pop() if self.seen else out
+
+
 @fuses("relu")
 def python_random(self, x):
     scale = random.random()

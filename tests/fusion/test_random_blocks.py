@@ -37,6 +37,8 @@ BLOCKS = [
     "if self.none is not None:\n{body}\nelse:\n{body}",
     "for layer in self.layers:\n {v} = layer({v})\n{body}",
     "for layer in self.layers:\n {v} = layer({v})\n if self.flag: break",
+    "if hasattr(self, 'bn'):\n{body}",
+    "a = {norm}\nb = self.grow(self.pool({v}))\nif self.flag:\n{body}\na += {norm}",
     "for _ in range(2):\n{body}",
     "try:\n{body}\n if self.flag: raise KeyError\nexcept KeyError:\n{body}",
     "try:\n{body}\nfinally:\n{body}",

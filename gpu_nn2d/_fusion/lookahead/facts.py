@@ -102,7 +102,7 @@ class Facts:
         record nothing for a tensor, a list or another value that is not tracked by id. That is safe if the
         answer follows from the owner's own fingerprint: a list's covers `items[0]`. It is not safe for
         `x.wanted`, an attribute set on a tensor, since a tensor's fingerprint is only its type. For such a
-        read, the caller must set `can_be_rechecked` to False, as `Scope.attribute` does.
+        read, the caller must set `can_be_rechecked` to False, as `Scope._ask` does.
         """
         value = function(owner, *arguments)
         if not (self.can_be_rechecked and is_tracked_by_id(owner)):

@@ -190,8 +190,8 @@ class Interpreter:
         if type(callee) is _ResultMethod:  # `out.add_(skip)` is `Tensor.add_(out, skip)`.
             callee, operands = TENSOR_METHODS[callee._name], [RESULT, *operands]
             in_place = callee in IN_PLACE_FUNCTIONS
-        if callee is getattr and not any(map(_refers_to_result, operands)):
-            self._push(self._scope.call_getattr(operands))
+        if (callee is getattr or callee is hasattr) and not any(map(_refers_to_result, operands)):
+            self._push(self._scope.call(callee, operands))
         else:
             self._apply(instruction, callee, operands, len(instruction.argument.keywords), in_place)
 

@@ -10,10 +10,12 @@ from typing import Any
 
 from torch import nn
 
+from ..._originals import is_original
 from .facts import SCALARS, UNKNOWN
 
 _PLAIN_GETATTRIBUTE = object.__getattribute__
 _MODULE_GETATTR = nn.Module.__getattr__
+_ABSENT = object()
 
 _COLLECTIONS = frozenset({tuple, list, dict, set, frozenset})
 _COMPARISONS = {
@@ -48,7 +50,7 @@ def attribute(owner: Any, name: str, default: Any = UNKNOWN) -> Any:
             is_plain = found in (FunctionType, staticmethod) or not hasattr(found, "__get__")
             return getattr(owner, name, default) if is_plain else UNKNOWN
     fallback = getattr(cls, "__getattr__", None)
-    if fallback is not _MODULE_GETATTR:
+    if fallback is not _MODULE_GETATTR and not _passes_on_to_torch(owner, name):
         return getattr(owner, name, default) if fallback is None else UNKNOWN
     state = owner.__dict__
     if name in state:
@@ -57,6 +59,21 @@ def attribute(owner: Any, name: str, default: Any = UNKNOWN) -> Any:
         if name in state[store]:
             return state[store][name]
     return default
+
+
+def has_attribute(owner: Any, name: str) -> Any:
+    """Return `hasattr(owner, name)`."""
+    value = attribute(owner, name, _ABSENT)
+    return UNKNOWN if value is UNKNOWN else value is not _ABSENT
+
+
+def _passes_on_to_torch(owner: Any, name: str) -> bool:
+    """The `__getattr__` of diffusers' models looks in their config, and then calls `nn.Module`'s."""
+    chain = [vars(base)["__getattr__"] for base in type(owner).__mro__ if "__getattr__" in vars(base)]
+    if len(chain) < 2 or chain[1] is not _MODULE_GETATTR:
+        return False
+    is_diffusers = is_original(chain[0], "__getattr__", "diffusers.models.modeling_utils")
+    return is_diffusers and not hasattr(owner.__dict__.get("_internal_dict"), name)
 
 
 def item(container: Any, key: Any) -> Any:

@@ -1,5 +1,6 @@
 """One frame's variables and globals, as the look-ahead reads them. Each read is recorded in `Facts`."""
 
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -34,16 +35,22 @@ class Scope:
         self.facts.record_global(name, value)
         return value
 
-    def attribute(self, owner: Any, name: str, *default: Any) -> Any:
-        value = self.facts.read(peek.attribute, owner, name, *default)
+    def attribute(self, owner: Any, name: str) -> Any:
+        return self._ask(peek.attribute, owner, name)
+
+    def _ask(self, question: Callable[..., Any], owner: Any, *arguments: Any) -> Any:
+        value = self.facts.read(question, owner, *arguments)
         if value is not UNKNOWN and not is_tracked_by_id(owner):  # such as an attribute set on a tensor
             self.facts.can_be_rechecked = False
         return value
 
-    def call_getattr(self, arguments: list[Any]) -> Any:
-        """`getattr(owner, name)`, perhaps with a default, is the one call that the look-ahead makes."""
-        is_valid = len(arguments) in (2, 3) and type(arguments[1]) is str
-        return self.attribute(*arguments) if is_valid else UNKNOWN
+    def call(self, function: Any, arguments: list[Any]) -> Any:
+        """`getattr` and `hasattr` are the only calls that the look-ahead makes."""
+        if len(arguments) < 2 or type(arguments[1]) is not str:
+            return UNKNOWN
+        if function is hasattr:
+            return self._ask(peek.has_attribute, *arguments) if len(arguments) == 2 else UNKNOWN
+        return self._ask(peek.attribute, *arguments) if len(arguments) <= 3 else UNKNOWN
 
     def item(self, container: Any, key: Any) -> Any:
         return self.facts.read(peek.item, container, key)
@@ -68,7 +75,7 @@ class Scope:
         if op is Op.ITEM:
             return self.item(*map(self.evaluate, operands))
         if op is Op.CALL and self.evaluate(operands[0]) is getattr:
-            return self.call_getattr([self.evaluate(operand) for operand in operands[1:]])
+            return self.call(getattr, [self.evaluate(operand) for operand in operands[1:]])
         return UNKNOWN
 
     def remaining_items(self, loop: Loop) -> Any:

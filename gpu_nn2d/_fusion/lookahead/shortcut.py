@@ -13,9 +13,17 @@ into `out`. Nobody can tell the difference if `+=` is the only use of `out`, whi
 from .analysis import FunctionAnalysis
 from .bytecode import LOADS, Op
 
+_MAX_BRANCHES = 4  # on one path. Each doubles the paths to check.
 
-def only_use_is_iadd(function: FunctionAnalysis, start: int, variables: set[str], stack: list[bool]) -> bool:
-    """Whether straight-line code leads from `start` to `result += ...`, and nothing else reads the result.
+
+def only_use_is_iadd(
+    function: FunctionAnalysis,
+    start: int,
+    variables: set[str],
+    stack: list[bool],
+    branches: int = _MAX_BRANCHES,
+) -> bool:
+    """Whether every path from `start` leads to `result += ...`, and nothing else reads the result.
 
     Any code may run on the way, so this evaluates nothing. It tracks only which `variables` hold the result,
     and which slots of the `stack` do. It changes both.
@@ -23,7 +31,14 @@ def only_use_is_iadd(function: FunctionAnalysis, start: int, variables: set[str]
     if any(map(function.is_live_on_error, variables)):
         return False
     for position in range(start, len(function.instructions)):
-        op, argument, _, _ = function.instructions[position]
+        op, argument, target, _ = function.instructions[position]
+        if op is Op.JUMP or op is Op.BRANCH:  # as around an optional shortcut, `if self.has_shortcut:`
+            if target is None or target <= position or branches == 0:
+                return False
+            if op is Op.BRANCH and (not stack or stack.pop()):
+                return False
+            paths = (target,) if op is Op.JUMP else (target, position + 1)
+            return all(only_use_is_iadd(function, at, {*variables}, [*stack], branches - 1) for at in paths)
         if op in LOADS:
             stack.append(op is Op.LOAD_LOCAL and argument in variables)
         elif op is Op.STORE:
