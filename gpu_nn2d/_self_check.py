@@ -22,6 +22,7 @@ _LAYERS: dict[str, tuple[str, tuple[Any, ...]]] = {
     "LocalResponseNorm": ("local_response_norm", (5, 0.5)),
     "Softmax2d": ("softmax2d", ()),
     "ReplicationPad2d": ("replication_pad2d", ((1, 2, 0, 3),)),
+    "ReflectionPad2d": ("reflection_pad2d", ((1, 2, 0, 3),)),
     "AdaptiveAvgPool2d": ("adaptive_avg_pool2d", ((4, 2),)),
 }
 
@@ -101,8 +102,37 @@ def _checks() -> Iterator[tuple[str, _Check]]:
     )
     yield "BatchNorm2d + gate", _squeeze_excite_check()
     yield "BatchNorm2d + max-pool", _max_pool_check()
+    yield (
+        "GroupNorm + SiLU",
+        (
+            lambda x: functional.group_norm(x, 4, activation="silu"),
+            lambda x: reference.group_norm(x, 4, activation="silu"),
+            lambda grad, x: reference.group_norm_backward(grad, x, 4, activation="silu").input,
+        ),
+    )
+    yield (
+        "InstanceNorm2d",
+        (
+            functional.instance_norm,
+            lambda x: reference.instance_norm(x).output,
+            lambda grad, x: reference.instance_norm_backward(grad, x).input,
+        ),
+    )
     for layer, (name, args) in _LAYERS.items():
         yield layer, _bind(name, args)
+    yield "CrossEntropyLoss", _cross_entropy_check()
+
+
+def _cross_entropy_check() -> _Check:
+    """Some of the labels are -1, and are ignored."""
+    images, classes, *plane = _SHAPE
+    labels = np.random.default_rng(0).integers(-1, classes, (images, *plane))
+    options: dict[str, Any] = {"ignore_index": -1, "label_smoothing": 0.1}
+    return (
+        lambda x: functional.cross_entropy(x, torch.tensor(labels, device=x.device), **options),
+        lambda x: reference.cross_entropy(x, labels, **options),
+        lambda grad, x: reference.cross_entropy_backward(grad, x, labels, **options),
+    )
 
 
 def _squeeze_excite_check() -> _Check:

@@ -37,7 +37,9 @@ def test_a_layer_stays_the_same_object_and_reverts_exactly(name, change):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("name", ["Softmax2d", "ReplicationPad2d", "CrossMapLRN2d"])
+@pytest.mark.parametrize(
+    "name", ["Softmax2d", "ReplicationPad2d", "ReflectionPad2d", "CrossMapLRN2d", "InstanceNorm2d"]
+)
 def test_keep_layout(name, change):
     layer, x = layers.stock(name), batch(SHAPE, layout="nhwc")
     assert change(layer)(x).is_contiguous()
@@ -49,7 +51,7 @@ def test_subclasses_and_other_layers_are_left_alone(change):
     class Mine(nn.BatchNorm2d):
         pass
 
-    model = nn.Sequential(Mine(2), nn.InstanceNorm2d(2), nn.LazyBatchNorm2d())
+    model = nn.Sequential(Mine(2), nn.LayerNorm(2), nn.LazyBatchNorm2d())
     before = description(model)
     assert description(change(model)) == before
 

@@ -52,7 +52,7 @@ def test_rows_name_each_call_and_its_backend(target):
 
 def test_the_table_and_its_summary():
     layers = nn.BatchNorm2d(2), nn.ReLU(), nn.BatchNorm2d(2), nn.MaxPool2d(2), nn.BatchNorm2d(2), nn.Tanh()
-    model = gpu_nn2d.fuse(nn.Sequential(*layers, nn.GroupNorm(1, 2))).append(nn.Softmax2d())
+    model = gpu_nn2d.fuse(nn.Sequential(*layers, nn.LayerNorm(2))).append(nn.Softmax2d())
     with gpu_nn2d.use_backend("auto"):
         rows = gpu_nn2d.explain(model, torch.randn(3, 2, 4, 4))
     on_cpu = "the tensor is on cpu"
@@ -62,14 +62,14 @@ def test_the_table_and_its_summary():
         "2      BatchNorm2d  3x2x4x4  torch    -      "
         f"nothing follows to fuse (the max_pool that follows cannot be fused there); {on_cpu}",
         f"4      BatchNorm2d  3x2x2x2  torch    -      missed tanh (its result goes to Tanh); {on_cpu}",
-        "6      GroupNorm    3x2x2x2  stock    -      gpu_nn2d cannot convert this kind of norm",
+        "6      LayerNorm    3x2x2x2  stock    -      gpu_nn2d cannot convert this kind of norm",
         "7      Softmax2d    3x2x2x2  stock    -      convert has not been called on it",
         "layer calls: 5, on kernels: 0, fused: 1",
         "by input size: 0% on kernels; 36% fused, 36% with nothing to fuse, 9% missed, 18% stock",
         "main reasons:",
         f"   82%  torch ops: {on_cpu}",
         "    9%  missed tanh (its result goes to Tanh)",
-        "    9%  stock GroupNorm: gpu_nn2d cannot convert this kind of norm",
+        "    9%  stock LayerNorm: gpu_nn2d cannot convert this kind of norm",
         "    9%  stock Softmax2d: convert has not been called on it",
     ]
     assert [row.missed for row in rows] == [False, False, True, False, False]
@@ -137,18 +137,13 @@ def test_mobilenet_v4_misses_nothing():
 def test_norms_that_it_cannot_convert_are_listed():
     ops = pytest.importorskip("torchvision").ops
     model = nn.Sequential(
-        ops.Conv2dNormActivation(CHANNELS, CHANNELS, norm_layer=nn.InstanceNorm2d),
+        ops.Conv2dNormActivation(CHANNELS, CHANNELS, norm_layer=lambda _: nn.RMSNorm(SHAPE[-1])),
         weight_norm(conv()),
         nn.Flatten(2),
-        nn.GroupNorm(2, CHANNELS),
         nn.LayerNorm(30),
     )
     rows = gpu_nn2d.explain(gpu_nn2d.fuse(model), torch.randn(SHAPE))
-    assert [row.kind for row in rows] == [
-        "InstanceNorm2d",
-        "GroupNorm",
-        "LayerNorm",
-    ]
+    assert [row.kind for row in rows] == ["RMSNorm", "LayerNorm"]
     assert {row[3:] for row in rows} == {("stock", (), "gpu_nn2d cannot convert this kind of norm")}
 
 

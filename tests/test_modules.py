@@ -14,8 +14,15 @@ from tests.support import layers
 from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import random
 
-KEEP_LAYOUT = ("CrossMapLRN2d", "ReplicationPad2d", "Softmax2d")
-KEEP_DTYPE = ("LocalResponseNorm", "Softmax2d")
+KEEP_LAYOUT = (
+    "CrossMapLRN2d",
+    "GroupNorm",
+    "InstanceNorm2d",
+    "ReflectionPad2d",
+    "ReplicationPad2d",
+    "Softmax2d",
+)
+KEEP_DTYPE = ("GroupNorm", "LocalResponseNorm", "Softmax2d")
 BATCH_NORM_OPTIONS = [
     {},
     {"eps": 1e-3, "momentum": None, "dtype": torch.float64},
@@ -29,7 +36,7 @@ def public(module):
     return {name: value for name, value in vars(module).items() if not name.startswith("_")}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "CrossEntropyLoss"])
 def test_the_constructor_is_stocks(name):
     ours, stock = (inspect.signature(getattr(home, name)).parameters for home in (gpu_nn2d, nn))
     expected = [(p.name, p.kind, p.default) for p in stock.values() if p.name not in ("args", "kwargs")]

@@ -29,7 +29,7 @@ def test_checks_every_layer_on_the_kernels(monkeypatch):
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     result = subprocess.run([sys.executable, "-m", "gpu_nn2d"], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert sum(line.startswith("triton") and " ok " in line for line in result.stdout.splitlines()) == 8
+    assert sum(line.startswith("triton") and " ok " in line for line in result.stdout.splitlines()) == 12
 
 
 def test_says_why_a_backend_is_unavailable(without_kernels, capsys):
@@ -47,7 +47,7 @@ def test_a_wrong_result_fails_and_the_rest_go_on(without_kernels, monkeypatch, c
     assert [line.split()[1] for line in lines if line.startswith("torch") and "FAILED" in line] == [
         "Softmax2d"
     ]
-    assert sum(" ok " in line for line in lines) == 7
+    assert sum(" ok " in line for line in lines) == 11
 
 
 def test_a_bad_setting_fails(without_kernels, monkeypatch, capsys):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from tests.support.checks import ACTIVATIONS, GIVES_NCHW, BatchNormCase, LayerCase
+from tests.support.group_norm import GroupNormCase
 from tests.support.tensors import DTYPES, LAYOUTS, random
 
 # On and beside the widths of vectors, warps and tiles. Hypothesis favours the first of each.
@@ -95,6 +96,18 @@ def batch_norm_cases(draw, elements):
         frozen=draw(st.sampled_from(("", "input", "weight bias", "residual"))),
         half_parameters=draw(st.booleans()),
     )
+
+
+@st.composite
+def group_norm_cases(draw, elements):
+    case = draw(batch_norm_cases(elements).filter(lambda case: math.prod(case.shape[2:]) > 3))  # as above
+    shared = {name: value for name, value in case._asdict().items() if name in GroupNormCase._fields}
+    channels = case.shape[1]
+    groups = draw(st.sampled_from([None, *(n for n in range(1, channels + 1) if channels % n == 0)]))
+    shared["widen"] = groups is not None and case.dtype.itemsize == 2 and draw(st.booleans())
+    shared["activation_first"] = draw(st.booleans())
+    running = None if groups else draw(st.sampled_from((None, "train", "eval")))
+    return GroupNormCase(groups=groups, keep_layout=draw(st.booleans()), running=running, **shared)
 
 
 class Memory(NamedTuple):

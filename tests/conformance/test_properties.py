@@ -36,6 +36,8 @@ pytestmark = [
 def cases(function):
     if function == "batch_norm":
         return strategies.batch_norm_cases(_ELEMENTS)
+    if function == "group_norm":
+        return strategies.group_norm_cases(_ELEMENTS)
     return strategies.layer_cases(function, _ELEMENTS)
 
 
@@ -71,7 +73,7 @@ def assert_matches_where_finite(actual, expected, rounded_to=None, scale=0):
     assert_matches(actual, expected, rounded_to, max(scale, largest(expected)))
 
 
-@pytest.mark.parametrize("function", ["batch_norm", *OPS])
+@pytest.mark.parametrize("function", ["batch_norm", "group_norm", *OPS])
 @generated
 @given(data=st.data())
 def test_finite_values_in_the_usual_layouts(backend, function, data):

@@ -1,5 +1,6 @@
 """PyTorch's samples and error inputs for these layers, against what stock makes of them in float64."""
 
+import inspect
 import math
 
 import pytest
@@ -18,6 +19,9 @@ MODULES = {
     "Softmax2d": "softmax",
     "ReplicationPad2d": "pad",
     "AdaptiveAvgPool2d": "pool",
+    "ReflectionPad2d": "pad",
+    "GroupNorm": "group_norm",
+    "InstanceNorm2d": "group_norm",
 }
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
 
@@ -53,7 +57,9 @@ def assert_agree(target, op, covered, ours, stock):
 
 @pytest.mark.parametrize(("layout", "dtype"), [("nchw", torch.float64), ("nhwc", torch.float32)], ids=name_of)
 @pytest.mark.parametrize(
-    ("name", "training"), [*((name, True) for name in MODULES), ("BatchNorm2d", False)], ids=str
+    ("name", "training"),
+    [*((name, True) for name in MODULES), ("BatchNorm2d", False), ("InstanceNorm2d", False)],
+    ids=str,
 )
 def test_module_samples(torch_databases, kernel_target, name, training, layout, dtype):
     info, device = torch_databases[0][f"nn.{name}"], kernel_target.device
@@ -121,9 +127,11 @@ def test_function_samples(torch_databases, kernel_target, function, dtype):
 
 
 @dtypes
-@pytest.mark.parametrize("variant", ["replicate", "replicate_negative"])
+@pytest.mark.parametrize("variant", ["replicate", "replicate_negative", "reflect"])
 def test_pad_samples(torch_databases, kernel_target, variant, dtype):
-    pair = functional.replication_pad2d, lambda x, padding: F.pad(x, padding, "replicate")
+    mode = variant.removesuffix("_negative")
+    ours = functional.reflection_pad2d if mode == "reflect" else functional.replication_pad2d
+    pair = ours, lambda x, padding: F.pad(x, padding, mode)
     for sample in op_samples(torch_databases, f"nn.functional.pad.{variant}", kernel_target, dtype):
         padding = sample.args[0]
         assert_calls_agree(kernel_target, "pad", len(padding) == 4, *pair, sample.input, padding)
@@ -160,13 +168,24 @@ def test_batch_norm_samples(torch_databases, kernel_target, as_images, dtype):
         )
 
 
-def test_function_error_inputs(torch_databases, kernel_target):
-    """Of these functions, only pooling has any."""
-    info = torch_databases[1]["nn.functional.adaptive_avg_pool2d"]
+@pytest.mark.parametrize("function", ["group_norm", "instance_norm"])
+def test_group_norm_and_instance_norm_samples(torch_databases, kernel_target, function):
+    pair = getattr(functional, function), getattr(F, function)
+    for sample in op_samples(torch_databases, f"nn.functional.{function}", kernel_target, torch.float64):
+        covered = sample.kwargs.get("eps", 1) > 0
+        # Only positional tensors get a float64 copy, and have their gradients compared.
+        bound = inspect.signature(pair[1]).bind(sample.input, *sample.args, **sample.kwargs)
+        bound.apply_defaults()
+        assert_calls_agree(kernel_target, "group_norm", covered, *pair, *bound.args)
+
+
+@pytest.mark.parametrize("function", ["adaptive_avg_pool2d", "group_norm"])  # The others have none.
+def test_function_error_inputs(torch_databases, kernel_target, function):
+    info = torch_databases[1][f"nn.functional.{function}"]
     errors = list(info.error_inputs(kernel_target.device.type))
     assert errors
     for error in errors:
         sample = error.sample_input
         with pytest.raises(error.error_type, match=error.error_regex):
-            functional.adaptive_avg_pool2d(sample.input, *sample.args, **sample.kwargs)
+            getattr(functional, function)(sample.input, *sample.args, **sample.kwargs)
     assert not kernel_target.launches

@@ -2,6 +2,7 @@
 
 import copy
 import random as python_random
+import re
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.support.tensors import random
 
 CHANNELS = 4
 SHAPE = (3, CHANNELS, 5, 6)
+_NORM = re.compile("(Batch|Group|Instance)Norm")
 
 
 def conv(inputs=CHANNELS, outputs=CHANNELS):
@@ -71,6 +73,18 @@ def every_layer(momentum=0.1):
     )
 
 
+def sibling_layers():
+    """The layers of diffusion models and GANs."""
+    return nn.Sequential(
+        nn.ReflectionPad2d((1, 2, 0, 1)),
+        conv(),
+        nn.InstanceNorm2d(CHANNELS, affine=True),
+        nn.ReLU(),
+        nn.GroupNorm(2, CHANNELS),
+        nn.SiLU(),
+    )
+
+
 def frozen():
     return pytest.importorskip("torchvision").ops.FrozenBatchNorm2d
 
@@ -90,14 +104,14 @@ def description(model):
 
 
 def is_norm(module):
-    return "BatchNorm" in type(module).__name__
+    return _NORM.search(type(module).__name__)
 
 
 def twins(model, dtype=torch.float64, device=DEVICE, change=gpu_nn2d.fuse):
-    """Give the batch norms values that are not the defaults. Return the model and a fused copy."""
+    """Give the norms values that are not the defaults. Return the model and a fused copy."""
     for module in filter(is_norm, model.modules()):
         for name in ("weight", "bias", "running_mean", "running_var"):
-            if getattr(module, name) is not None:
+            if getattr(module, name, None) is not None:
                 nn.init.uniform_(getattr(module, name), 0.5, 1.5)
     model.to(device, dtype)
     return model, change(copy.deepcopy(model))
@@ -108,8 +122,8 @@ def batch(shape=SHAPE, dtype=torch.float64, device=DEVICE, layout="nchw"):
 
 
 def fusions(model, *inputs):
-    """What each batch norm call fused, in order."""
-    return ["+".join(row.fused) for row in gpu_nn2d.explain(model, *inputs) if "BatchNorm" in row.kind]
+    """What each norm call fused, in order."""
+    return ["+".join(row.fused) for row in gpu_nn2d.explain(model, *inputs) if _NORM.search(row.kind)]
 
 
 def step(model, x, call=None):

@@ -14,6 +14,9 @@ ARGUMENTS = {
     "Softmax2d": (),
     "ReplicationPad2d": ((1, 2, -1, 3),),
     "AdaptiveAvgPool2d": ((3, 4),),
+    "ReflectionPad2d": ((1, 2, 0, 3),),
+    "GroupNorm": (2, SHAPE[1]),
+    "InstanceNorm2d": (SHAPE[1],),
 }
 NAMES = tuple(ARGUMENTS)
 # Stock CrossMapLRN2d has a wrong gradient and supports no transform.
