@@ -11,18 +11,9 @@ from torch import nn
 import gpu_nn2d
 from tests.fusion.models import fusions
 from tests.support import layers
-from tests.support.layers import NAMES, SHAPE
+from tests.support.layers import KEEP_DTYPE, KEEP_LAYOUT, NAMES, SHAPE
 from tests.support.tensors import random
 
-KEEP_LAYOUT = (
-    "CrossMapLRN2d",
-    "GroupNorm",
-    "InstanceNorm2d",
-    "ReflectionPad2d",
-    "ReplicationPad2d",
-    "Softmax2d",
-)
-KEEP_DTYPE = ("GroupNorm", "LocalResponseNorm", "Softmax2d")
 BATCH_NORM_OPTIONS = [
     {},
     {"eps": 1e-3, "momentum": None, "dtype": torch.float64},

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import gpu_nn2d
 from tests.fusion.models import CHANNELS, assert_same_step, batch, conv, description, fusions, step, twins
@@ -59,12 +59,14 @@ def test_a_checkpoint_on_triton_whose_passes_fuse_differently(hook_in, layout):
 
     later = []
     try:
-        with activate("triton"):
+        # An early stop would end stock's second pass before it updates the running statistics again.
+        with activate("triton"), set_checkpoint_early_stop(False):
+            expected = step(stock, x, lambda x: checkpoint(stock, x, use_reentrant=False))
             actual = step(fused, x, call)
     finally:
         for handle in later:
             handle.remove()
-    torch.testing.assert_close(actual, step(stock, x, lambda x: checkpoint(stock, x, use_reentrant=False)))
+    torch.testing.assert_close(actual, expected)
 
 
 def test_on_triton_a_residual_may_be_overwritten_where_relu_is_recomputed():

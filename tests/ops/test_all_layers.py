@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from perf.emulator import launches
 from tests.support import layers, targets
 from tests.support.checks import GIVES_NCHW, LayerCase
-from tests.support.layers import NAMES, SHAPE
+from tests.support.layers import KEEP_DTYPE, NAMES, SHAPE, backward_launches
 from tests.support.tensors import LAYOUTS, random
 
 CALLS = [
@@ -56,7 +56,8 @@ def test_inputs_are_never_written_and_runs_are_identical(target, name):
 @pytest.mark.parametrize("dims", [3, 4])
 def test_the_output_may_be_changed_in_place(target, name, dims):
     layer = layers.ours(name, target.device)
-    x = random(SHAPE[-dims:] if name not in NAMES[:2] else SHAPE, device=target.device).requires_grad_()
+    needs_batch = name in ("BatchNorm2d", "CrossMapLRN2d", "GroupNorm")
+    x = random(SHAPE if needs_batch else SHAPE[-dims:], device=target.device).requires_grad_()
     (expected,) = torch.autograd.grad(layer(x).relu().square().sum(), x)
     (actual,) = torch.autograd.grad(layer(x).relu_().square().sum(), x)
     assert torch.equal(actual, expected)
@@ -69,7 +70,7 @@ def test_autocast_dtypes_take_one_launch_and_round_once(kernel_target, name):
     with kernel_target.autocast():
         y = layer(x)
     assert len(kernel_target.launches) == 1
-    assert y.dtype == (torch.float32 if name in ("LocalResponseNorm", "Softmax2d") else torch.bfloat16)
+    assert y.dtype == (torch.float32 if name in KEEP_DTYPE else torch.bfloat16)
     exact = layer(x.float())
     torch.testing.assert_close(y, exact.to(y.dtype))
     grad_output = torch.randn_like(y)
@@ -104,7 +105,7 @@ def test_no_hidden_copy_cast_or_fill(backend, name, layout, grad_layout):
         grad_output = random(y.shape, y.dtype, y.device, grad_layout)
         with _DataOps() as backward:
             torch.autograd.grad(y, x, grad_output)
-    assert len(launched) == 2
+    assert len(launched) == 1 + backward_launches(name)
     assert forward.seen == backward.seen == []
 
 

@@ -21,6 +21,21 @@ ARGUMENTS = {
 NAMES = tuple(ARGUMENTS)
 # Stock CrossMapLRN2d has a wrong gradient and supports no transform.
 SOUND_IN_STOCK = tuple(name for name in NAMES if name != "CrossMapLRN2d")
+# The layers whose stock form gives NCHW, and those whose stock form gives float32 under autocast.
+KEEP_LAYOUT = (
+    "CrossMapLRN2d",
+    "GroupNorm",
+    "InstanceNorm2d",
+    "ReflectionPad2d",
+    "ReplicationPad2d",
+    "Softmax2d",
+)
+KEEP_DTYPE = ("GroupNorm", "LocalResponseNorm", "Softmax2d")
+
+
+def backward_launches(name):
+    """At SHAPE. A second launch adds up the images' parts of the gradients of group norm's parameters."""
+    return 2 if name == "GroupNorm" else 1
 
 
 def ours(name, device="cpu", dtype=torch.float32):

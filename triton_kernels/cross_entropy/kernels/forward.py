@@ -21,7 +21,6 @@ from ...tiles import Channels
 from . import targets
 from .targets import pixel_offsets
 
-
 _MAX_FLOAT32, _MAX_FLOAT64 = tl.constexpr(3.4028234663852886e38), tl.constexpr(1.7976931348623157e308)
 
 
