@@ -142,12 +142,13 @@ def group_norm_backward(
 
     first_images, last_images = plans.images_of_two_sweeps(images)
     sweep(Stage.REDUCE, first_images, epilogue, reducing)
-    remaining = Epilogue() if grads.residual else epilogue  # The residual's gradient has been through it.
+    if grads.residual:  # That gradient has been through the epilogue already.
+        epilogue = Epilogue()
     if stage is Stage.MERGE_AND_APPLY:
-        sweep(stage, last_images, remaining, merging)
+        sweep(stage, last_images, epilogue, merging)
     else:
         schedule.launch(plan.merge(), *merging._replace(group_sums=group_sums))
-        sweep(stage, last_images, remaining, BackwardLayer(group_sums=group_sums))
+        sweep(stage, last_images, epilogue, BackwardLayer(group_sums=group_sums))
 
 
 def _launch_all(schedule: Schedule, launches: list[Launch], *arguments: object) -> None:

@@ -17,6 +17,34 @@ struct EpiloguePlan {
     INT slope_stride;  // 1, or 0 where one of PReLU's slopes serves all channels
 };
 
+// LEAKY_RELU's slope, as common/activation.cuh takes it.
+template <class A>
+struct Slope {
+    A slope;
+
+    template <int V>
+    INLINE void multiply(A (&values)[V], const A (&z)[V]) const {
+        unrolled<V>([&](int i) { values[i] = z[i] > 0 ? values[i] : values[i] * slope; });
+    }
+};
+
+// Doubles go through the activation one at a time, in a call. Inlined for a whole step, the accurate
+// exponential and error function would take more registers than there are.
+template <class A>
+__device__ __noinline__ A activated(A z, int kind, A slope) {
+    A values[] = {z};
+    activate</*EXTENDED=*/true>(values, kind, Slope<A>{slope});
+    return values[0];
+}
+
+template <class A>
+__device__ __noinline__ A differentiated(A grad, A z, int kind, A slope) {
+    A grads[] = {grad};
+    const A values[] = {z};
+    differentiate</*EXTENDED=*/true>(grads, values, kind, Slope<A>{slope});
+    return grads[0];
+}
+
 // The parameters of a thread's channel.
 template <class A>
 struct Parameters {
@@ -31,17 +59,22 @@ struct Parameters {
 
     // In diffusion models SiLU follows most group norms, so these two spare it the tests for the other kinds.
     INLINE void activate(A (&z)[STEP_PIXELS], int kind) const {
-        if (kind == SILU) ::activate</*EXTENDED=*/true>(z, SILU, *this);
-        else ::activate</*EXTENDED=*/true>(z, kind, *this);
+        if constexpr (sizeof(A) == 8) {
+            if (kind != IDENTITY) unrolled<STEP_PIXELS>([&](int i) { z[i] = activated(z[i], kind, slope); });
+        } else if (kind == SILU) {
+            ::activate</*EXTENDED=*/true>(z, SILU, Slope<A>{slope});
+        } else {
+            ::activate</*EXTENDED=*/true>(z, kind, Slope<A>{slope});
+        }
     }
     INLINE void differentiate(A (&grad)[STEP_PIXELS], const A (&z)[STEP_PIXELS], int kind) const {
-        if (kind == SILU) ::differentiate</*EXTENDED=*/true>(grad, z, SILU, *this);
-        else ::differentiate</*EXTENDED=*/true>(grad, z, kind, *this);
-    }
-
-    // LEAKY_RELU, as common/activation.cuh asks for it.
-    INLINE void multiply(A (&values)[STEP_PIXELS], const A (&z)[STEP_PIXELS]) const {
-        unrolled<STEP_PIXELS>([&](int i) { values[i] = z[i] > 0 ? values[i] : values[i] * slope; });
+        if constexpr (sizeof(A) == 8) {
+            unrolled<STEP_PIXELS>([&](int i) { grad[i] = differentiated(grad[i], z[i], kind, slope); });
+        } else if (kind == SILU) {
+            ::differentiate</*EXTENDED=*/true>(grad, z, SILU, Slope<A>{slope});
+        } else {
+            ::differentiate</*EXTENDED=*/true>(grad, z, kind, Slope<A>{slope});
+        }
     }
 };
 
