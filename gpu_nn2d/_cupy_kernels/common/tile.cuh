@@ -80,6 +80,9 @@ struct View {
     // Reads channel c of the view's first pixel.
     INLINE Acc<T> operator()(int c) const { return widen_bits(T(), read_bits(address_of(c))); }
 
+    // The same for channel 0. The compiler cannot see through `address_of`, to leave out the multiplication.
+    INLINE Acc<T> first() const { return widen_bits(T(), read_bits(start)); }
+
     // Writes channel c of the first pixel, if `wanted`. The value is rounded in any case, so that the
     // condition becomes a predicate on the store and not a branch.
     INLINE void set(int c, Acc<T> value, bool wanted = true) const {

@@ -186,7 +186,8 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
 
     // The two sweeps are turns of one loop, so that the epilogue is compiled only once.
 #pragma unroll 1
-    for (bool is_second = args.stage == APPLY || args.stage == MERGE_AND_APPLY;; is_second = true) {
+    for (int turn = args.stage == APPLY || args.stage == MERGE_AND_APPLY;; ++turn) {
+        const bool is_second = turn > 0;
         const bool has_epilogue = activation != IDENTITY && !(keeps_dz && is_second);
         const bool writes_grad_input = args.grad_input && (is_second || !args.training);
         const bool writes_grad_residual = args.grad_residual && !is_second;
@@ -199,7 +200,7 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
             const ChannelView<Y> grad_pixels = grad.view(chunk), extra_pixels = extra.view(chunk);
             const ChannelView<Y> grad_residual_pixels = grad_residual.view(chunk);
             sweep.for_each_step(chunk, [&](const Step& step) {
-                if (step.count <= 0) return;
+                if (step.is_empty()) return;
                 // The fillers make dz and x - mean zero after the step's last pixel.
                 A dz[STEP_PIXELS], centred[STEP_PIXELS];
                 grad_pixels.read(dz, step);

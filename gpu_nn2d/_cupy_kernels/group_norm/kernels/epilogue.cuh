@@ -61,7 +61,7 @@ struct Parameters {
     INLINE void activate(A (&z)[STEP_PIXELS], int kind) const {
         if constexpr (sizeof(A) == 8) {
             if (kind != IDENTITY) unrolled<STEP_PIXELS>([&](int i) { z[i] = activated(z[i], kind, slope); });
-        } else if (kind == SILU) {
+        } else if (__builtin_expect(kind == SILU, true)) {
             ::activate</*EXTENDED=*/true>(z, SILU, Slope<A>{slope});
         } else {
             ::activate</*EXTENDED=*/true>(z, kind, Slope<A>{slope});
@@ -70,7 +70,7 @@ struct Parameters {
     INLINE void differentiate(A (&grad)[STEP_PIXELS], const A (&z)[STEP_PIXELS], int kind) const {
         if constexpr (sizeof(A) == 8) {
             unrolled<STEP_PIXELS>([&](int i) { grad[i] = differentiated(grad[i], z[i], kind, slope); });
-        } else if (kind == SILU) {
+        } else if (__builtin_expect(kind == SILU, true)) {
             ::differentiate</*EXTENDED=*/true>(grad, z, SILU, Slope<A>{slope});
         } else {
             ::differentiate</*EXTENDED=*/true>(grad, z, kind, Slope<A>{slope});
@@ -100,7 +100,7 @@ struct ReluMask {
         if (x.channels_last) {
             const Long stride = sweep.plan.pixel_step.value * x.strides.pixel >> 3;
             unsigned loaded[STEP_PIXELS];
-            unrolled<STEP_PIXELS>([&](int i) { loaded[i] = first[i < step.count ? i * stride : 0]; });
+            unrolled<STEP_PIXELS>([&](int i) { loaded[i] = first[step.has(i) ? i * stride : 0]; });
             const unsigned own_bit = 1u << (sweep.channel() & 7);
             unrolled<STEP_PIXELS>([&](int i) { grad[i] = loaded[i] & own_bit ? grad[i] : 0; });
         } else {
@@ -123,6 +123,6 @@ struct ReluMask {
                                             : (bits & low) | (other & low) << distance;
             });
         }
-        if (own_pixel < step.count) *const_cast<unsigned char*>(byte(chunk, step, own_pixel)) = bits;
+        if (step.has(own_pixel)) *const_cast<unsigned char*>(byte(chunk, step, own_pixel)) = bits;
     }
 };

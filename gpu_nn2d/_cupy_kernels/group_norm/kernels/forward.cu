@@ -66,12 +66,12 @@ INLINE Moments<Acc<T>> segment_moments(const Sweep& sweep, const Operand<T>& x, 
         x.load(chunk), residual.load(chunk);
         const ChannelView<T> pixels = x.view(chunk);
         sweep.for_each_step(chunk, [&](const Step& step) {
-            if (step.count <= 0) return;
-            if (moments.count == 0) moments.centre = pixels.elements(step)(0);
+            if (step.is_empty()) return;
+            if (moments.count == 0) moments.centre = pixels.elements(step).first();
             A values[STEP_PIXELS];
             pixels.read(values, step, /*filler=*/moments.centre);
             unrolled<STEP_PIXELS>([&](int i) { moments.add(values[i]); });
-            moments.count += step.count;
+            moments.count += min_of(step.left, STEP_PIXELS);
             if (moments.count >= recentring_count) moments.recentre(), recentring_count *= 8;
         });
     });
@@ -132,7 +132,7 @@ KERNEL(3) group_norm_forward(const ForwardArgs<T, Y> args) {
         const ChannelView<Y> residual_pixels = residual.view(chunk), y_pixels = y.view(chunk);
         sweep.for_each_step(chunk, [&](const Step& step) {
             unsigned passed = 0;
-            if (step.count > 0) {
+            if (!step.is_empty()) {
                 A z[STEP_PIXELS];
                 x_pixels.read(z, step);
                 unrolled<STEP_PIXELS>([&](int i) { z[i] = (z[i] - group.mean) * scale + channel.bias; });

@@ -35,12 +35,12 @@ struct ChannelView {
                 Vector<T>{load_shared<16>(view.start + 16 * v)}.get(part);
                 unrolled<V>([&](int i) { values[v * V + i] = part[i]; });
             });
-        } else if (step.count == STEP_PIXELS) {
-            unrolled<STEP_PIXELS>([&](int i) { values[i] = view(i); });
+        } else if (__builtin_expect(step.is_full(), true)) {
+            unrolled<STEP_PIXELS>([&](int i) { values[i] = i ? view(i) : view.first(); });
         } else {
             unrolled<STEP_PIXELS>([&](int i) {
-                const A value = view(min_of(i, step.count - 1));
-                values[i] = i < step.count ? value : filler;
+                const A value = view(min_of(i, step.left - 1));
+                values[i] = step.has(i) ? value : filler;
             });
         }
     }
@@ -55,10 +55,10 @@ struct ChannelView {
                 vector.set(part);
                 store_shared<16>(view.start + 16 * v, vector.bits);
             });
-        } else if (step.count == STEP_PIXELS) {
+        } else if (__builtin_expect(step.is_full(), true)) {
             unrolled<STEP_PIXELS>([&](int i) { view.set(i, values[i]); });
         } else {
-            unrolled<STEP_PIXELS>([&](int i) { view.set(i, values[i], /*wanted=*/i < step.count); });
+            unrolled<STEP_PIXELS>([&](int i) { view.set(i, values[i], /*wanted=*/step.has(i)); });
         }
     }
 };

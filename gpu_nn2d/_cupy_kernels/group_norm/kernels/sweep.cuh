@@ -49,7 +49,11 @@ struct Chunk {
 // A thread's pixels in one step. `pixel` is the first, and counts from the start of the chunk.
 struct Step {
     int pixel;
-    int count;  // 8, but fewer at the end of a plane, and 0 or less if the thread has nothing to do
+    int left;  // It has this many, up to 8. That is fewer only at the end of a plane, or in a spare thread.
+
+    INLINE bool is_empty() const { return left <= 0; }
+    INLINE bool is_full() const { return left >= STEP_PIXELS; }
+    INLINE bool has(int i) const { return i < left; }
 };
 
 // Adds up the threads' totals over each of the segments of `teams`, for its leader. The whole block calls it.
@@ -145,8 +149,7 @@ struct Sweep {
         finish_copies();
         __syncthreads();
 #pragma unroll 1
-        for (int pixel = first; pixel < end; pixel += advance, left -= used)
-            visit(Step{pixel, min_of(left, STEP_PIXELS)});
+        for (int pixel = first; pixel < end; pixel += advance, left -= used) visit(Step{pixel, left});
         __syncthreads();
     }
 };
