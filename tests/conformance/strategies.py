@@ -39,12 +39,13 @@ def _lrn_arguments(shape):
 
 
 @st.composite
-def _pad_arguments(draw, shape):
+def _pad_arguments(draw, shape, reflect=False):
     padding, others = (), math.prod(shape)
     for size in (shape[3], shape[2]):
         others //= size
         longest = max(size + 2, 60_000 // others)
         pairs = [(a, b) for a in _PADDINGS for b in _PADDINGS if 0 < size + a + b <= longest]
+        pairs = [pair for pair in pairs if not reflect or max(pair) < size]
         padding += draw(st.just((0, 0)) | st.sampled_from(pairs) | st.sampled_from(pairs))
         others *= size + sum(padding[-2:])
     return (padding,)
@@ -62,6 +63,7 @@ _ARGUMENTS = {
     "cross_map_lrn2d": _lrn_arguments,
     "softmax2d": lambda shape: st.just(()),
     "replication_pad2d": _pad_arguments,
+    "reflection_pad2d": lambda shape: _pad_arguments(shape, reflect=True),
     "adaptive_avg_pool2d": _pool_arguments,
 }
 

@@ -16,6 +16,7 @@ CALLS = [
     ("cross_map_lrn2d", (5, 0.8)),
     ("softmax2d", ()),
     ("replication_pad2d", ((1, 2, 0, 1),)),
+    ("reflection_pad2d", ((1, 2, 0, 1),)),
     ("adaptive_avg_pool2d", (1,)),
     ("adaptive_avg_pool2d", ((3, 4),)),
 ]

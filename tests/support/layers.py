@@ -14,7 +14,7 @@ ARGUMENTS = {
     "Softmax2d": (),
     "ReplicationPad2d": ((1, 2, -1, 3),),
     "AdaptiveAvgPool2d": ((3, 4),),
-    "ReflectionPad2d": ((1, 2, 0, 3),),
+    "ReflectionPad2d": ((1, 3, 0, 2),),
     "GroupNorm": (2, SHAPE[1]),
     "InstanceNorm2d": (SHAPE[1],),
 }
