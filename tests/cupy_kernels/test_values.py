@@ -74,9 +74,10 @@ BATCH_NORM = [
     BatchNormCase((2100, 3, 1, 1), activation="leaky_relu"),
 ]
 GROUP_NORM = [
-    # Transposing, at 10 channels a group. On the small device the groups' partials take a launch to merge.
+    # Transposing, at 10 channels a group.
     GroupNormCase((2, 80, 24, 24), 8, BFLOAT, "nhwc", "silu", grad_layout="nchw", widen=True),
-    GroupNormCase((1, 64, 40, 56), 32, BFLOAT, "nhwc", "silu", keep_layout=True),
+    # On the small device, each pass has so many partials that they take a launch to merge.
+    GroupNormCase((1, 32, 80, 80), 32, BFLOAT, "nhwc", "silu", keep_layout=True),
     GroupNormCase((2, 64, 7, 9), 8, BFLOAT, "nhwc", "relu", "nhwc", keep_layout=True),  # a transposed mask
     GroupNormCase(
         (2, 6, 40, 41), 2, BFLOAT, "nchw_unaligned", "relu", "nhwc", "nhwc"
