@@ -5,7 +5,7 @@ A new activation needs its name here, and its value and derivative in each of:
     reference/_activation.py                            the float64 reference
     _backends/torch_ops/activation.py                   torch ops
     triton_kernels/batch_norm/kernels/activation.py     Triton
-    _cupy_kernels/batch_norm/kernels/activation.cuh     CUDA, whose enum `epilogue.py` mirrors
+    _cupy_kernels/common/activation.cuh                 CUDA, whose enum `norm_plan.py` mirrors
 
 Add it to `ACTIVATIONS` in tests/support/checks.py too. For `fuse` to find it in a model, it also needs a row
 in `_fusion/patterns.py`.

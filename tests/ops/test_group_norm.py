@@ -47,7 +47,8 @@ def assert_like_stock(ours, stock, x):
         Case(SHAPE, 4, activation="relu", residual="nchw"),
         # The result is NCHW, so backward recomputes ReLU.
         Case(SHAPE, 1, layout="nhwc", activation="relu", residual="nchw"),
-        Case(SHAPE, None, activation="prelu_shared", residual="nhwc_slice", activation_first=True),
+        # As in MONAI's UNet, where the float32 slope is the only parameter.
+        Case(SHAPE, None, BF16, "nchw", "prelu_shared", "nhwc_slice", parameters="", activation_first=True),
         Case(SHAPE, 2, layout="cropped", grad_layout="transposed"),
         Case(SHAPE, 2, layout="nchw_unaligned", grad_layout="expanded", parameters="bias", frozen="input"),
     ],

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..._backends.log import record
 from ..._backends.torch_ops import batch_norm as torch_ops
 from ..._norm_arguments import Epilogue
+from ..._schedule import accumulator
 from .autograd import apply_norm, running_fields
 from .checked import CheckedNorm, tensor_key
 from .checks import check_epilogue, is_image_scale, is_like
@@ -71,7 +72,9 @@ def kernels_take(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> bool:
 def kernels_take_slopes(norm: CheckedNorm, slopes: Tensor) -> bool:
     x = norm.x
     others = norm.running.mean, norm.affine.weight, norm.affine.bias
-    dtype = next((tensor.dtype for tensor in others if tensor is not None), x.dtype)
+    # Per-channel tensors share one dtype. An instance norm often has none but the slopes.
+    alone = slopes.dtype if slopes.dtype is accumulator(x.dtype) else x.dtype
+    dtype = next((tensor.dtype for tensor in others if tensor is not None), alone)
     needs_gradient = slopes.requires_grad and torch.is_grad_enabled()
     return (
         is_like(slopes, (x.shape[1:2], (1,)), dtype, x)
