@@ -66,7 +66,13 @@ def plan_backward(
         GRAD_INPUT=grad_input.access,
         SMOOTHS=smooths,
     )
-    return plan_launch(backward_kernel, problem, choose_tiling(problem, gpu), gpu, arguments)
+    return plan_launch(backward_kernel, problem, _softmax_tiling(problem, gpu), gpu, arguments)
+
+
+def _softmax_tiling(problem: SoftmaxProblem, gpu: Gpu) -> SoftmaxTiling:
+    tiling = choose_tiling(problem, gpu)
+    spreads_banks = problem.suits_flat_path and problem.itemsize == 2
+    return tiling._replace(algorithm=tiling.algorithm._replace(spreads_banks=spreads_banks))
 
 
 def _forward_tiling(problem: SoftmaxProblem, gpu: Gpu) -> tuple[SoftmaxTiling, int]:
@@ -74,9 +80,11 @@ def _forward_tiling(problem: SoftmaxProblem, gpu: Gpu) -> tuple[SoftmaxTiling, i
     (x,) = problem.matrices
     pixels = 32 * _STREAM_WARPS * 16 // problem.itemsize  # 16 bytes for each thread
     if problem.channels_last or x.pixel_count < gpu.sm_count * pixels:
-        tiling = choose_tiling(problem, gpu)
+        tiling = _softmax_tiling(problem, gpu)
         return tiling, tiling.algorithm.register_tiles or _TWO_SWEEP_STEP_TILES
     fits = x.channels <= max(_STREAM_STEPS)
     step_tiles = x.channels if fits else best_tile_length(x.channels, _STREAM_STEPS, min_utilization=0.95)
     algorithm = SoftmaxAlgorithm(register_tiles=step_tiles if fits else 0)
-    return SoftmaxTiling(channels=1, pixels=pixels, warps=_STREAM_WARPS, algorithm=algorithm), step_tiles
+    return SoftmaxTiling(
+        channels=1, pixels=pixels, warps=_STREAM_WARPS, algorithm=algorithm, fits_128=True
+    ), step_tiles

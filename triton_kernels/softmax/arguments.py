@@ -14,6 +14,8 @@ class SoftmaxAlgorithm(NamedTuple):
     flat_channels: int = 0
     # Whether a program takes more than one tile of pixels.
     loops: bool = False
+    # Whether the flat path spends instructions on avoiding bank conflicts. Softmax has none to spare.
+    spreads_banks: bool = False
 
 
 class SoftmaxSizes(NamedTuple):

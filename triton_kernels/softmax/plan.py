@@ -65,6 +65,9 @@ _MIN_UNALIGNED_BYTES = 256
 # fewer, a part-filled last wave would be a large part of the time. `split_loops` then chooses how many tiles
 # each program loops over, usually so that all programs fit in one wave.
 _FEW_WAVES = 4
+# A program that ends in a reduction to one partial takes this many tiles, to spread that cost. It takes more
+# where the partials would otherwise be too many for the single program that adds them up.
+_PARTIAL_ITERATIONS, _MAX_PARTIALS_PER_SM = 4, 64
 
 
 class SoftmaxProblem(NamedTuple):
@@ -128,6 +131,7 @@ class SoftmaxTiling(NamedTuple):
     pixels: int
     warps: int
     algorithm: SoftmaxAlgorithm
+    fits_128: bool = False  # In a half type, a large program always does; see `register_limit`.
 
 
 def plan_forward(x: PixelMatrix, y: PixelMatrix, itemsize: int, gpu: Gpu) -> Launch:
@@ -165,7 +169,7 @@ def plan_launch(
     pixel_tiles = cdiv(problem.pixel_count, tiling.pixels)
     iterations = _iterations(problem, tiling, pixel_tiles, gpu)
     sizes = SoftmaxSizes(problem.channels, problem.pixel_count, pixel_tiles, iterations)
-    fits_128 = problem.itemsize == 2 and tiling.warps == _LARGE_PROGRAM_WARPS
+    fits_128 = problem.itemsize == 2 and (tiling.fits_128 or tiling.warps == _LARGE_PROGRAM_WARPS)
     return Launch.of(
         kernel,
         programs=cdiv(pixel_tiles, iterations),
@@ -274,6 +278,12 @@ def _iterations(problem: SoftmaxProblem, tiling: SoftmaxTiling, pixel_tiles: int
 
     resident = RESIDENT_WARPS // tiling.warps
     wave_tiles = gpu.sm_count * resident * min_iterations
-    if pixel_tiles >= _FEW_WAVES * wave_tiles and not problem.writes_partials:
+    spare = pixel_tiles // (
+        _FEW_WAVES * wave_tiles
+    )  # Programs this many times as long still make enough waves.
+    if spare and problem.writes_partials:
+        for_few_partials = cdiv(pixel_tiles, _MAX_PARTIALS_PER_SM * gpu.sm_count)
+        return max(min_iterations, min(floor_power_of_two(spare), _PARTIAL_ITERATIONS), for_few_partials)
+    if spare:
         return min_iterations
     return split_loops(pixel_tiles, loops=1, gpu=gpu, resident=resident, min_iterations=min_iterations)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ... import tiles, unspecialized
-from ...annotations import Indices, Pointer, Tile
+from ...annotations import Float, Indices, Pointer, Tile
 from ...division import Divisor
 from ...matrix import Strides
 from ...softmax.arguments import SoftmaxSizes
@@ -27,29 +27,34 @@ class _Shares(NamedTuple):
     label: Indices
     of_label: Tile
     of_each: Tile  # before the class's weight
-    total: Tile
+    scale: Tile  # all shares, over the softmax's total
 
 
 @triton.jit
-def _pixel_shares(grad: Tile, labels: Labels, smoothing: Smoothing, SMOOTHS: tl.constexpr) -> _Shares:
-    grad = tl.where(labels.counts, grad, 0.0)
-    of_label, of_each = grad * labels.weight, grad * smoothing.of_each
-    total = of_label
+def _pixel_shares(
+    grad: Tile, total_weight: Float, total: Tile, labels: Labels, smoothing: Smoothing, SMOOTHS: tl.constexpr
+) -> _Shares:
+    # One division serves the mean and the softmax. It also keeps ptxas from waiting early for its operands.
+    unit = tl.where(labels.counts, grad / (total_weight * total), 0.0)
+    of_label, of_each = unit * labels.weight, unit * smoothing.of_each
+    scale = of_label
     if SMOOTHS:
         of_label *= smoothing.of_label
-        total = of_label + of_each * smoothing.class_weights
-    return _Shares(labels.number[None, :], of_label[None, :], of_each[None, :], total[None, :])
+        scale = of_label + of_each * smoothing.class_weights
+    return _Shares(
+        labels.number[None, :], (of_label * total)[None, :], (of_each * total)[None, :], scale[None, :]
+    )
 
 
 @triton.jit
-def _subtract_shares(
-    scaled: Tile, channels: Channels, shares: _Shares, weight_pointer: Pointer, SMOOTHS: tl.constexpr
+def _gradient(
+    exponentials: Tile, channels: Channels, shares: _Shares, weight_pointer: Pointer, SMOOTHS: tl.constexpr
 ) -> Tile:
-    """Turn a tile of `softmax(x) * shares.total` into the gradient."""
     channels = Channels(*channels)
+    share = tl.where(channels.number[:, None] == shares.label, shares.of_label, 0.0)
     if SMOOTHS:
-        scaled -= shares.of_each * targets.class_weights(weight_pointer, channels, scaled.dtype)
-    return scaled - tl.where(channels.number[:, None] == shares.label, shares.of_label, 0.0)
+        share += shares.of_each * targets.class_weights(weight_pointer, channels, share.dtype)
+    return exponentials * shares.scale - share
 
 
 @triton.jit(do_not_specialize=["ignore_index"])
@@ -92,6 +97,9 @@ def backward_kernel(
         grad_input = operand(grad_input_pointer, grad_input_strides, at, TILE, default_strides=x_strides)
 
         # All loads come before the first use of any, so that they are in flight together.
+        if TILE_COUNT > 0:
+            channel_tiles = sweeps.channel_tiles(0, channel_count, TILE, TILE_COUNT)
+            scores = [load(x, each, TILE, ALGORITHM, X, other=float("-inf")) for each in channel_tiles]
         label = tl.load(
             labels_pointer + pixel_offsets(label_strides, pixels, plane_size, TILE), pixels.mask, other=0
         )
@@ -101,9 +109,10 @@ def backward_kernel(
             where = pixel_offsets(grad_strides, pixels, plane_size, TILE)
             grad = tl.load(grad_pointer + where, pixels.mask, other=0.0).to(ACCUMULATOR)
         total_weight = 1.0 if total_weight_pointer is None else tl.load(total_weight_pointer)
+        # ptxas would otherwise wait for the labels, and then for their weights, before it loads the logits.
+        if weight_pointer is not None:
+            tl.debug_barrier()
         if TILE_COUNT > 0:
-            channel_tiles = sweeps.channel_tiles(0, channel_count, TILE, TILE_COUNT)
-            scores = [load(x, each, TILE, ALGORITHM, X, other=float("-inf")) for each in channel_tiles]
             peak = sweeps.pixel_max(scores)
             exponentials = [targets.exponentials(score, peak) for score in scores]
             exponentials = sweeps.skip_flat_padding(exponentials, channel_tiles[0], ALGORITHM)
@@ -112,17 +121,14 @@ def backward_kernel(
             peak, total = sweeps.peak_and_total(x, channel_count, TILE, ALGORITHM, X)
 
         labels = targets.check_labels(label, pixels, ignore_index, weight_pointer, channel_count, ACCUMULATOR)
-        shares = _pixel_shares(grad / total_weight, labels, smoothed, SMOOTHS)
-        scale = shares.total / total
+        shares = _pixel_shares(grad, total_weight, tl.ravel(total), labels, smoothed, SMOOTHS)
         if TILE_COUNT > 0:
             for i in tl.static_range(TILE_COUNT):
-                tile = _subtract_shares(
-                    exponentials[i] * scale, channel_tiles[i], shares, weight_pointer, SMOOTHS
-                )
+                tile = _gradient(exponentials[i], channel_tiles[i], shares, weight_pointer, SMOOTHS)
                 store(grad_input, channel_tiles[i], tile, TILE, ALGORITHM, GRAD_INPUT)
         else:
             for tile_start in range(0, channel_count, TILE.channels):
                 channels = tiles.channels_at(tile_start, channel_count, TILE)
-                scaled = targets.exponentials(load(x, channels, TILE, ALGORITHM, X), peak) * scale
-                tile = _subtract_shares(scaled, channels, shares, weight_pointer, SMOOTHS)
+                exponential = targets.exponentials(load(x, channels, TILE, ALGORITHM, X), peak)
+                tile = _gradient(exponential, channels, shares, weight_pointer, SMOOTHS)
                 store(grad_input, channels, tile, TILE, ALGORITHM, GRAD_INPUT)

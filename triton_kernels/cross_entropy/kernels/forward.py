@@ -4,6 +4,7 @@ With `peak` and `total` as in softmax, `-log(p[c]) = (peak - x[c]) + log(total)`
 form, and never from `peak + log(total)`, which would lose digits where the logits are far from zero.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -21,6 +22,7 @@ from ...tiles import Channels
 from . import targets
 from .targets import pixel_offsets
 
+_LN_2 = tl.constexpr(math.log(2))
 _MAX_FLOAT32, _MAX_FLOAT64 = tl.constexpr(3.4028234663852886e38), tl.constexpr(1.7976931348623157e308)
 
 
@@ -63,7 +65,7 @@ def _step(
     exponentials = [targets.exponentials(score, peak) for score in scores]
     exponentials = sweeps.skip_flat_padding(exponentials, channel_tiles[0], ALGORITHM)
     for i in tl.static_range(STEP_TILES):
-        total += exponentials[i]
+        total = exponentials[0] if i == 0 and ALGORITHM.register_tiles > 0 else total + exponentials[i]
         if SMOOTHS:
             channels = Channels(*channel_tiles[i])
             gaps += step_weights[i] * tl.where(channels.mask[:, None], peak - scores[i], 0.0)
@@ -97,6 +99,17 @@ def _sweep(
                 sweep, x, weight_pointer, first, channel_count, TILE, ALGORITHM, X, STEP_TILES, SMOOTHS
             )
     return sweep
+
+
+@triton.jit
+def _log(total: Tile, x_pointer: Pointer) -> Tile:
+    """`tl.log` takes 25 instructions. The hardware's is off by up to 2e-7, which half logits cannot notice."""
+    if x_pointer.dtype.element_ty.primitive_bitwidth == 16 and not tiles.INTERPRETED:
+        ptx: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
+        result = tl.inline_asm_elementwise(ptx, "=f,f", [total], tl.float32, is_pure=True, pack=1) * _LN_2
+    else:
+        result = tl.log(total)
+    return result
 
 
 # Without `debug`, Triton drops assertions.
@@ -134,9 +147,13 @@ def forward_kernel(
         tile_index = program.first_tile + iteration
         pixels, _ = tiles.pixels_at(tile_index, program.pixel_count, plane_size, TILE)
         x = operand(x_pointer, x_strides, PixelTile(pixels, tile_index, program.pixel_count), TILE)
-        where = pixel_offsets(label_strides, pixels, plane_size, TILE)
-        label = tl.load(labels_pointer + where, pixels.mask, other=0)
+        label_pointers = labels_pointer + pixel_offsets(label_strides, pixels, plane_size, TILE)
+        # The labels travel with a single step's logits. Through a loop they would only occupy registers.
+        if ALGORITHM.register_tiles > 0:
+            label = tl.load(label_pointers, pixels.mask, other=0)
         sweep = _sweep(x, weight_pointer, channel_count, TILE, ALGORITHM, X, STEP_TILES, SMOOTHS)
+        if ALGORITHM.register_tiles == 0:
+            label = tl.load(label_pointers, pixels.mask, other=0)
         labels = targets.check_labels(label, pixels, ignore_index, weight_pointer, channel_count, ACCUMULATOR)
         # The label's logit comes from the cache. Finding it in the tiles would take two instructions a logit.
         where = pixel_offsets(x_strides, pixels, plane_size, TILE) + labels.number * x.strides.channel
@@ -144,8 +161,8 @@ def forward_kernel(
             ACCUMULATOR
         )
 
-        log_total = tl.log(tl.sum(sweep.total, 0))
-        loss = labels.weight * (tl.max(sweep.peak, 0) - label_score + log_total)
+        log_total = _log(tl.sum(sweep.total, 0), x_pointer)
+        loss = labels.weight * (tl.ravel(sweep.peak) - label_score + log_total)
         if SMOOTHS:
             of_all = tl.sum(sweep.gaps, 0) + shares.class_weights * log_total
             loss = shares.of_label * loss + shares.of_each * of_all

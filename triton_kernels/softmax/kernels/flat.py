@@ -51,16 +51,40 @@ def _flat_range(tile_index: Int, pixel_count: Int, TILE: tl.constexpr, C: tl.con
 
 
 @triton.jit
+def _gather_across_banks(flat: Tile, pixel_start: Indices, channel: Indices) -> Tile:
+    """Return `flat[pixel_start + channel]`, with a sixth of the bank conflicts but a few more instructions.
+
+    `tl.gather` stores elements to shared memory one at a time. A warp's lanes hold vectors of 8, so they would
+    store 16 bytes apart, in only 8 banks. Listing every vector's first element, then every second one and so
+    on, makes them store side by side. That reordering moves no data.
+    """
+    VECTORS: tl.constexpr = flat.numel // 8
+    reordered = flat.reshape(VECTORS, 8).trans().reshape(8 * VECTORS)
+    near = (pixel_start + channel % 8).to(tl.uint32)  # Channels that are 8 apart share this arithmetic.
+    return tl.gather(reordered, (near % 8 * VECTORS + near // 8).to(tl.int32) + channel // 8, 0)
+
+
+@triton.jit
 def load(
-    pointer: Pointer, tile_index: Int, pixel_count: Int, other: Tile, TILE: tl.constexpr, C: tl.constexpr
+    pointer: Pointer,
+    tile_index: Int,
+    pixel_count: Int,
+    other: Tile,
+    TILE: tl.constexpr,
+    ALGORITHM: tl.constexpr,
 ) -> Tile:
-    """Load a tile of pixels with all C channels, in the accumulator type. The padding gets `other`."""
+    """Load a tile of pixels with all their channels, in the accumulator type. The padding gets `other`."""
+    C: tl.constexpr = ALGORITHM.flat_channels
     offsets, in_tile, in_tensor, is_last_tile = _flat_range(tile_index, pixel_count, TILE, C)
     flat = tiles.load_ragged(pointer + offsets, in_tile, in_tensor, is_last_tile)
     index = tl.arange(0, TILE.channels * TILE.pixels)  # in the tile
     pixel_start = index % TILE.pixels * C
     channel = index // TILE.pixels
-    tile = tiles.to_accumulator(tl.gather(flat, pixel_start + channel, 0)).reshape(TILE.channels, TILE.pixels)
+    if ALGORITHM.spreads_banks:
+        gathered = _gather_across_banks(flat, pixel_start, channel)
+    else:
+        gathered = tl.gather(flat, pixel_start + channel, 0)
+    tile = tiles.to_accumulator(gathered).reshape(TILE.channels, TILE.pixels)
     return tl.where((tl.arange(0, TILE.channels) < C)[:, None], tile, other)
 
 

@@ -56,7 +56,7 @@ def load(
         *channels
     )  # Triton 3.6 drops the fields' names inside a tuple that was grown with `+=`.
     if ALGORITHM.flat_channels > 0 and ACCESS.contiguous_axis == tiles.CHANNELS:
-        tile = flat.load(pointer, at.tile_index, at.pixel_count, other, TILE, C=ALGORITHM.flat_channels)
+        tile = flat.load(pointer, at.tile_index, at.pixel_count, other, TILE, ALGORITHM)
     else:
         tile = tiles.to_accumulator(tiles.load_raw(pointer, strides, channels, at.pixels, ACCESS, other))
     return tile
