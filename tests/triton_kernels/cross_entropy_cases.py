@@ -6,9 +6,10 @@ from tests.support.tensors import DTYPES
 F16, BF16, F32, F64 = DTYPES
 
 CASES = [
-    (Case((2, 21, 16, 16), BF16, weighted=True, smoothing=0.1, autocast=True), True),
-    (Case((3, 19, 9, 9), F16, "nhwc", reduction="none", map_layout="slice"), False),
-    (Case((2, 1000, 6, 6), F32, reduction="sum", weighted=True, smoothing=0.2, mean=1000), True),
-    (Case((2, 150, 8, 8), F64, "nhwc", map_layout="strided"), False),
+    (Case((3, 19, 9, 17), BF16, "nhwc", autocast=True), True),  # the flat path
+    (Case((2, 150, 8, 8), F64, "nhwc", "none", map_layout="slice"), False),
+    # Forward streams these: in a loop of steps, and in one step.
+    (Case((3, 19, 24, 24), F16, weighted=True, smoothing=0.1), True),
+    (Case((2, 4, 23, 25), F32, reduction="sum", weighted=True, map_layout="strided"), True),
 ]
 SAMPLE = CASES[:1]

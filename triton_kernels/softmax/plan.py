@@ -75,7 +75,7 @@ class SoftmaxProblem(NamedTuple):
 
     matrices: tuple[PixelMatrix, ...]  # the tensors of x's shape that the pass reads or writes
     itemsize: int  # of x, and of its gradient
-    two_inputs: bool = False  # whether a program holds two of them at once, as softmax's backward does
+    holds_more: bool = False  # than one of them: a second tensor, or several values for each pixel
     # These two are for cross-entropy.
     maps: tuple[PixelMatrix, ...] = ()  # tensors with one value for each pixel
     writes_partials: bool = False  # whether each program leaves a result that a later launch must read
@@ -111,6 +111,11 @@ class SoftmaxProblem(NamedTuple):
         return _THREAD_VALUES // 2 if self.itemsize == 8 else _THREAD_VALUES  # A float64 takes two registers.
 
     @property
+    def max_pixels(self) -> int:
+        """A pixel's label and what is made from it take registers too. A thread has room for 8 of them."""
+        return 32 * _SMALL_PROGRAM_WARPS * 8 if self.maps else 2**30
+
+    @property
     def suits_flat_path(self) -> bool:
         all_dense = all(matrix.is_dense_channels_last for matrix in self.channels_last)
         no_multiple_of_8 = self.channels % VECTOR != 0
@@ -131,7 +136,7 @@ class SoftmaxTiling(NamedTuple):
     pixels: int
     warps: int
     algorithm: SoftmaxAlgorithm
-    fits_128: bool = False  # In a half type, a large program always does; see `register_limit`.
+    fits_128: bool = False  # in a half type; see `register_limit`
 
 
 def plan_forward(x: PixelMatrix, y: PixelMatrix, itemsize: int, gpu: Gpu) -> Launch:
@@ -145,7 +150,7 @@ def plan_forward(x: PixelMatrix, y: PixelMatrix, itemsize: int, gpu: Gpu) -> Lau
 def plan_backward(
     grad: PixelMatrix, y: PixelMatrix, grad_input: PixelMatrix, itemsize: int, gpu: Gpu
 ) -> Launch:
-    problem = SoftmaxProblem((grad, y, grad_input), itemsize, two_inputs=True)
+    problem = SoftmaxProblem((grad, y, grad_input), itemsize, holds_more=True)
     layouts = dict(
         grad_strides=grad.encoded_strides,
         y_strides=None if y == grad else y.encoded_strides,
@@ -169,7 +174,7 @@ def plan_launch(
     pixel_tiles = cdiv(problem.pixel_count, tiling.pixels)
     iterations = _iterations(problem, tiling, pixel_tiles, gpu)
     sizes = SoftmaxSizes(problem.channels, problem.pixel_count, pixel_tiles, iterations)
-    fits_128 = problem.itemsize == 2 and (tiling.fits_128 or tiling.warps == _LARGE_PROGRAM_WARPS)
+    fits_128 = problem.itemsize == 2 and tiling.fits_128
     return Launch.of(
         kernel,
         programs=cdiv(pixel_tiles, iterations),
@@ -193,7 +198,7 @@ def choose_tiling(problem: SoftmaxProblem, gpu: Gpu) -> SoftmaxTiling:
 
     # Take a small program if it holds four times the minimum of pixels. Otherwise try a large one.
     for warps, enough_pixels in (_SMALL_PROGRAM_WARPS, 4 * min_pixels), (_LARGE_PROGRAM_WARPS, min_pixels):
-        pixels = min(_pixels_in_registers(problem, warps), max_pixels)
+        pixels = min(_pixels_in_registers(problem, warps), max_pixels, problem.max_pixels)
         if pixels >= enough_pixels:
             return _register_tiling(problem, pixels, warps)
     return _two_sweep_tiling(problem, pixels=min(2 * min_pixels, max_pixels))
@@ -213,8 +218,8 @@ def _max_tile_pixels(problem: SoftmaxProblem, gpu: Gpu) -> int:
 def _pixels_in_registers(problem: SoftmaxProblem, warps: int) -> int:
     """Return how many pixels a program can hold with all their channels: a power of two, or 0."""
     thread_values = problem.thread_values
-    if problem.two_inputs and problem.has_short_nchw_vectors:
-        # Backward holds two tensors, and a scalar access takes a register and an address for every value.
+    if problem.holds_more and problem.has_short_nchw_vectors:
+        # Registers are short already, and a scalar access takes one and an address for every value.
         thread_values //= 2
     pixels = 32 * warps * thread_values // problem.channels
     return floor_power_of_two(pixels) if pixels else 0
@@ -226,7 +231,7 @@ def _flat_tiling(problem: SoftmaxProblem) -> SoftmaxTiling:
     program_values = 32 * _SMALL_PROGRAM_WARPS * problem.thread_values
     return SoftmaxTiling(
         channels=channels,
-        pixels=floor_power_of_two(program_values // channels),
+        pixels=min(floor_power_of_two(program_values // channels), problem.max_pixels),
         warps=_SMALL_PROGRAM_WARPS,
         algorithm=SoftmaxAlgorithm(register_tiles=1, flat_channels=problem.channels),
     )
@@ -248,7 +253,13 @@ def _register_tiling(problem: SoftmaxProblem, pixels: int, warps: int) -> Softma
     channels = max(min_for_threads, min_for_unrolling, min_for_sectors)
     channels = min(channels, next_power_of_two(problem.channels))
     algorithm = SoftmaxAlgorithm(register_tiles=cdiv(problem.channels, channels))
-    return SoftmaxTiling(channels=channels, pixels=pixels, warps=warps, algorithm=algorithm)
+    return SoftmaxTiling(
+        channels=channels,
+        pixels=pixels,
+        warps=warps,
+        algorithm=algorithm,
+        fits_128=warps == _LARGE_PROGRAM_WARPS,
+    )
 
 
 def _two_sweep_tiling(problem: SoftmaxProblem, pixels: int) -> SoftmaxTiling:
@@ -262,6 +273,7 @@ def _two_sweep_tiling(problem: SoftmaxProblem, pixels: int) -> SoftmaxTiling:
         pixels=pixels,
         warps=_LARGE_PROGRAM_WARPS,
         algorithm=SoftmaxAlgorithm(register_tiles=0),
+        fits_128=True,
     )
 
 

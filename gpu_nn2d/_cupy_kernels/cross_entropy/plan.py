@@ -162,7 +162,7 @@ def _labelled_tiling(plan: PerPixelPlan, max_blocks: int) -> LabelledTiling:
 
 
 def _aligned_copy(tile: TileSize, staging: Staging, block: int) -> AlignedCopy:
-    """Dense channels_last pixels move as a single run. Only that has to be whole vectors, and not each pixel."""
+    """Dense channels_last pixels move as a single run. That must be whole vectors, but a pixel need not."""
     copy, tensor = aligned_copy(tile, staging, block), tile.tensor
     if not (staging.single_run and tensor.channels_last):
         return copy

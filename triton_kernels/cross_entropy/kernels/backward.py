@@ -35,7 +35,7 @@ def _pixel_shares(
     grad: Tile, total_weight: Float, total: Tile, labels: Labels, smoothing: Smoothing, SMOOTHS: tl.constexpr
 ) -> _Shares:
     # One division serves the mean and the softmax. It also keeps ptxas from waiting early for its operands.
-    unit = tl.where(labels.counts, grad / (total_weight * total), 0.0)
+    unit = tl.where(labels.counts, grad / (total_weight * total), 0 * total)
     of_label, of_each = unit * labels.weight, unit * smoothing.of_each
     scale = of_label
     if SMOOTHS:

@@ -103,7 +103,7 @@ def _sweep(
 
 @triton.jit
 def _log(total: Tile, x_pointer: Pointer) -> Tile:
-    """`tl.log` takes 25 instructions. The hardware's is off by up to 2e-7, which half logits cannot notice."""
+    """`tl.log` takes 25 instructions. The hardware's is off by up to 2e-7, too little for half to notice."""
     if x_pointer.dtype.element_ty.primitive_bitwidth == 16 and not tiles.INTERPRETED:
         ptx: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
         result = tl.inline_asm_elementwise(ptx, "=f,f", [total], tl.float32, is_pure=True, pack=1) * _LN_2

@@ -54,9 +54,9 @@ def _flat_range(tile_index: Int, pixel_count: Int, TILE: tl.constexpr, C: tl.con
 def _gather_across_banks(flat: Tile, pixel_start: Indices, channel: Indices) -> Tile:
     """Return `flat[pixel_start + channel]`, with a sixth of the bank conflicts but a few more instructions.
 
-    `tl.gather` stores elements to shared memory one at a time. A warp's lanes hold vectors of 8, so they would
-    store 16 bytes apart, in only 8 banks. Listing every vector's first element, then every second one and so
-    on, makes them store side by side. That reordering moves no data.
+    `tl.gather` stores elements to shared memory one at a time. A warp's lanes hold vectors of 8, so they
+    would store 16 bytes apart, in only 8 banks. Listing every vector's first element, then every second one
+    and so on, makes them store side by side. That reordering moves no data.
     """
     VECTORS: tl.constexpr = flat.numel // 8
     reordered = flat.reshape(VECTORS, 8).trans().reshape(8 * VECTORS)
