@@ -21,7 +21,7 @@ _LEGEND = f"""\
   not seen. Width and sectors are those of the worst *large tensor*: one about the size of the input or
   the output.
 - **Modelled**: bytes. Each tensor argument counts as read or written once, so a single launch that reads
-  batch norm's input twice comes out below the floor. Eager's bytes are a lower bound, from its ops'
+  a norm's input twice comes out below the floor. Eager's bytes are a lower bound, from its ops'
   arguments.
 - Squeeze-excite and max-pool are audited on Triton only. CuPy composes them from its other kernels and torch
   ops."""
@@ -144,7 +144,7 @@ def byte_checks(audit: Audit) -> str:
     exact = sum(check.modelled == check.counted for check in checks)
     verdict = (
         f"The modelled bytes were compared with what the kernels touch in {len(checks)} small cases: "
-        f"{exact} are equal, {len(checks) - exact - len(failed)} differ only by batch norm's "
+        f"{exact} are equal, {len(checks) - exact - len(failed)} differ only by a norm's "
         f"per-channel values, and {len(failed)} are wrong."
     )
     return "\n- ".join((verdict, *failed))
