@@ -4,7 +4,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 # The launch tests need a process of their own, under a stand-in for CUDA's driver.
-PYTEST_ON_STUB := -m perf.emulator.stub_driver -m pytest -n auto --dist worksteal -q
+PYTEST_ON_STUB := -m perf.emulator.stub_driver -m pytest --dist worksteal -q
+OLDEST_WORKERS ?= auto
 OLDEST_LAUNCH_TESTS := tests/launches
 # Compiling takes most of the tests' time, so the slow repetitions need EVERY_VARIANT=1. Without it, direct
 # and ordinary launches are compared for a sample that reaches every kernel, and the oldest Triton executes
@@ -28,7 +29,7 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --dist worksteal -q
-	$(BIN)/python $(PYTEST_ON_STUB) tests/launches
+	$(BIN)/python $(PYTEST_ON_STUB) -n auto tests/launches
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -40,10 +41,10 @@ audit: $(VENV)/.dev
 
 # The kernels, modules, fusion and launches under the oldest supported torch and Triton.
 test-oldest: $(VENV)-oldest/.ready
-	$(VENV)-oldest/bin/python -m pytest -n auto --dist worksteal -q $(OLDEST_FILTER) \
+	$(VENV)-oldest/bin/python -m pytest -n $(OLDEST_WORKERS) --dist worksteal -q $(OLDEST_FILTER) \
 		tests/ops tests/triton_kernels tests/test_modules.py tests/test_convert.py \
 		tests/test_explain.py tests/fusion/test_patches.py tests/fusion/test_saved_tensors.py
-	$(VENV)-oldest/bin/python $(PYTEST_ON_STUB) $(OLDEST_LAUNCH_TESTS)
+	$(VENV)-oldest/bin/python $(PYTEST_ON_STUB) -n $(OLDEST_WORKERS) $(OLDEST_LAUNCH_TESTS)
 
 # The fusion tests on the torch backend, under other Pythons. It needs micromamba.
 test-pythons: $(OTHER_PYTHONS:%=test-python-%)

@@ -1,7 +1,13 @@
 """Runs the suite on the GPU where there is one, and on the emulator where there is not."""
 
-import pytest
-import torch
+import gc
+
+# Importing torch, compiling and parsing PTX make millions of objects that live on. At its usual pace the
+# cycle collector would spend a twentieth of the suite's time searching them again and again.
+gc.set_threshold(50_000)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -33,6 +39,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("offline") and targets.HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="runs with CUDA_VISIBLE_DEVICES empty"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections, such as those that tests and Dynamo ask for, skip all that was imported.
 
 
 @pytest.fixture(autouse=True)

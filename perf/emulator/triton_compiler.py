@@ -4,13 +4,15 @@ import functools
 import struct
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
+from triton.compiler import CompiledKernel
+from triton.runtime.cache import FileCacheManager
 from triton.runtime.jit import create_function_from_signature
 
 from ..common.errors import UsageError
@@ -22,7 +24,10 @@ from .launches import CaughtLaunch
 _FORMATS = {"i1": "B", "u1": "B", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters. Ours use neither.
 
+_NOT_ASSEMBLED = b"not assembled"  # stands for the cubin in the emulator's cache
+
 _lock = threading.Lock()  # Compiling patches Triton for all threads.
+_compiled: set[Hashable] = set()  # the variants that this process has, each with its capability
 
 
 class _AbsentGpu:
@@ -58,52 +63,94 @@ def _binder(kernel: Any) -> Any:
     return create_function_from_signature(kernel.signature, kernel.params, _backend(90))
 
 
-def variant(launch: CaughtLaunch) -> Hashable:
+def variant(launch: CaughtLaunch) -> tuple[Hashable, ...]:
     plan = launch.plan
     _, specialization, _ = _binder(plan.kernel)(*launch.arguments, *plan.arguments)
     return id(plan.kernel), str(specialization), plan.warps, plan.registers
+
+
+class _FinalStagesCache(FileCacheManager):
+    """Triton's disk cache without the intermediate code, which is large and which nothing reads."""
+
+    _INTERMEDIATE = ".source", ".ttir", ".ttgir", ".llir"
+
+    def put(self, data: Any, filename: str, binary: bool = True) -> str:
+        return "" if filename.endswith(self._INTERMEDIATE) else super().put(data, filename, binary)
+
+    def put_group(self, filename: str, group: dict[str, str]) -> str:
+        for name in [name for name, path in group.items() if not path]:
+            del group[name]  # in place, because the compiler goes on to read each file of the group
+        return super().put_group(filename, group)
+
+
+@contextmanager
+def _own_cache() -> Iterator[None]:
+    """Keep Triton out of its usual cache, where a real launch would find cubins that are not assembled."""
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(cache.FOLDER / "triton")
+        triton.knobs.cache.manager_class = _FinalStagesCache
+        yield
 
 
 @contextmanager
 def _stopping_at_ptx(capability: int) -> Iterator[None]:
     """Make Triton compile for this capability, and skip ptxas.
 
-    Most callers never read the machine code. For those that do, `assemble` runs ptxas later.
+    Most callers never read the machine code. For those that do, `_assemble` runs ptxas later.
     """
     with (
         _lock,
         mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)),
-        mock.patch.object(CUDABackend, "make_cubin", lambda *_: b"not assembled"),
-        triton.knobs.cache.scope(),
+        mock.patch.object(CUDABackend, "make_cubin", lambda *_: _NOT_ASSEMBLED),
+        _own_cache(),
     ):
-        triton.knobs.cache.dir = str(cache.FOLDER / "triton")  # A real launch must never find these stubs.
+        yield
+
+
+def _assemble(kernel: CompiledKernel) -> bytes:
+    text, metadata = kernel.asm["ptx"], kernel.metadata
+    backend = _backend(metadata.target.arch)
+    options = backend.parse_options(metadata._asdict())
+    with _lock:  # Another thread may have `make_cubin` patched out.
+        return cache.built(
+            "kernel.cubin",
+            (text, metadata.hash),  # That hash covers the options and the compiler.
+            lambda path: path.write_bytes(backend.make_cubin(text, {}, options, metadata.target.arch)),
+        ).read_bytes()
+
+
+@contextmanager
+def reusing_ptx() -> Iterator[None]:
+    """Let real launches, as under the stub driver, start from the PTX that the emulator has compiled."""
+    load = CompiledKernel._init_handles
+
+    def assemble_and_load(kernel: CompiledKernel) -> None:
+        if kernel.kernel == _NOT_ASSEMBLED:
+            kernel.kernel = _assemble(kernel)
+        load(kernel)
+
+    with mock.patch.object(CompiledKernel, "_init_handles", assemble_and_load), _own_cache():
         yield
 
 
 def compile_launch(launch: CaughtLaunch, capability: int) -> Compiled:
     plan = launch.plan
-    _binder(plan.kernel)  # raises unless it can be compiled
+    key = variant(launch), capability
+    # Triton's cache has no lock, so the processes of a distributed test would all compile the same variant.
+    turn = (
+        nullcontext() if key in _compiled else cache.lock((launch.kernel, key[0][1:], capability, version()))
+    )
     arguments, options = (*launch.arguments, *plan.arguments), plan.options
-    with _stopping_at_ptx(capability):
+    with turn, _stopping_at_ptx(capability):
         kernel = plan.kernel.warmup(*arguments, grid=(plan.programs,), **options)
+    _compiled.add(key)
     text = kernel.asm["ptx"]
-
-    def assemble() -> bytes:
-        backend = _backend(capability)
-        with _lock:  # Another thread may have `make_cubin` patched out.
-            return cache.built(
-                "kernel.cubin",
-                (text, options, version(), backend.hash()),
-                lambda path: path.write_bytes(
-                    backend.make_cubin(text, {}, backend.parse_options(dict(options)), capability)
-                ),
-            ).read_bytes()
 
     def parameters() -> list[bytes]:
         packed = list(_packed(tuple(kernel.src.signature.values()), arguments))
         return packed + [bytes(8)] * min(len(ptx.parameter_sizes(text)) - len(packed), _SCRATCH_POINTERS)
 
-    return Compiled(text, kernel.metadata.shared, parameters, assemble)
+    return Compiled(text, kernel.metadata.shared, parameters, functools.partial(_assemble, kernel))
 
 
 def _packed(kind: Any, value: Any) -> Iterator[bytes]:

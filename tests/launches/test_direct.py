@@ -14,7 +14,7 @@ import gpu_nn2d
 from gpu_nn2d import _gpu, triton_kernels
 from gpu_nn2d._ops import prepared
 from gpu_nn2d.triton_kernels import runtime
-from perf.emulator import launches
+from perf.emulator import launches, triton_compiler
 from tests.support import layers
 from tests.support.checks import BatchNormCase, LayerCase
 from tests.support.layers import SHAPE
@@ -27,6 +27,13 @@ def _nothing_prepared():
     prepared.forget()
     yield
     prepared.forget()
+
+
+@pytest.fixture(autouse=True)
+def _with_the_emulators_code():
+    """These tests compare launches, not code. test_driver.py compares the code of the two compilations."""
+    with triton_compiler.reusing_ptx():
+        yield
 
 
 @contextmanager

@@ -20,11 +20,25 @@ from tests.support.layers import NAMES, SHAPE
 from tests.support.squeeze_excite import SqueezeExciteCase
 from tests.triton_kernels.cases import SAMPLE
 
+
+def reaching_new_templates(cases):
+    """Yield the CuPy cases that launch a template which none before them did. Instantiations launch alike."""
+    reached = set()
+    for case in cases:
+        with launches.collecting("cupy", launches.small_device("cupy")) as found:
+            case.run("cpu")
+        if targets.EVERY_VARIANT or not reached.issuperset(launch.kernel for launch in found):
+            yield case
+        reached.update(launch.kernel for launch in found)
+
+
 # Each reaches every kernel of its backend. A case comes with whether it runs on the small device.
 CASES = {
     "triton": [each for group in SAMPLE.values() for each in group],
     "cupy": [
-        (case._replace(dtype=torch.bfloat16), True) for group in variants.CASES.values() for case in group
+        (case, True)
+        for group in variants.CASES.values()
+        for case in reaching_new_templates(case._replace(dtype=torch.bfloat16) for case in group)
     ],
 }
 # Arguments of other kinds: doubles, absent tensors, and an output of another dtype.

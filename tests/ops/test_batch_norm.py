@@ -8,7 +8,7 @@ from torch import nn
 
 import gpu_nn2d
 from gpu_nn2d import functional, reference
-from tests.support import torchscript
+from tests.support import targets, torchscript
 from tests.support.checks import ACTIVATIONS, BatchNormCase
 from tests.support.tensors import DTYPES, LAYOUTS, array, assert_matches, name_of, random, saved_by
 
@@ -127,18 +127,21 @@ def test_empty_batch(target, shape, momentum):
     assert ours.weight.grad.tolist() == ours.bias.grad.tolist() == [0] * 5
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("poison", "layout"), [(float("nan"), "nchw"), (float("inf"), "nhwc")])
-def test_nan_or_inf_spoils_only_its_channel(target, activation, poison, layout):
-    ours, _ = pair(target)
-    x = random((3, 5, 3, 3), device=target.device, layout=layout)
+# These cases have each activation in both layouts, and their kernels are compiled already.
+@pytest.mark.parametrize("case", [case for case in VALUE_CASES if case.training], ids=str)
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_nan_or_inf_spoils_only_its_channel(target, case, poison):
+    tensors = case._tensors(target.device)
+    x, weight = tensors["input"], tensors["weight"]
     x[1, 2, 2, 2] = poison
-    y = ours(x.requires_grad_(), activation=ACTIVATIONS[activation])
+    for name in tensors.keys() - {"running_mean", "running_var"}:
+        tensors[name].requires_grad_()
+    y = functional.batch_norm(**tensors, training=True, activation=ACTIVATIONS[case.activation])
     y.backward(torch.ones_like(y))
     assert y[:, 2].isnan().all()
-    assert not ours.running_var[2].isfinite()
-    clean = [0, 1, 3, 4]
-    for tensor in (y[:, clean], x.grad[:, clean], ours.running_mean[clean], ours.weight.grad[clean]):
+    assert not tensors["running_var"][2].isfinite()
+    clean = [channel for channel in range(case.shape[1]) if channel != 2]
+    for tensor in (y[:, clean], x.grad[:, clean], tensors["running_mean"][clean], weight.grad[clean]):
         assert tensor.isfinite().all()
 
 
@@ -238,8 +241,17 @@ def test_leaky_relu_by_name_has_the_default_slope(target):
     assert_matches(ours(x.to(target.device), activation="leaky_relu"), array(expected))
 
 
+# The derivatives are the same torch ops on both backends, and the kernels only supply what forward keeps:
+# with no activation, with a mask, or with an activation to recompute. Triton compiles each activation anew.
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(
+    ("kernel_target", "activation"),
+    [("cupy", activation) for activation in ACTIVATIONS]
+    + [
+        ("triton", activation) for activation in (ACTIVATIONS if targets.THOROUGH else (None, "relu", "gelu"))
+    ],
+    indirect=["kernel_target"],
+)
 def test_second_derivatives_match_stock(kernel_target, activation, training):
     ours, stock = pair(kernel_target, channels=8)
     ours.double().train(training), stock.train(training)

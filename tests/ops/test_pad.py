@@ -22,13 +22,17 @@ PADDINGS = (
     (40, 3, 1, 19),
 )
 
+# Every padding meets every pair of layouts. Each pair has one dtype, so that its paddings share kernels.
 CASES = [
-    LayerCase("replication_pad2d", (2, 3, 5, 8), (padding,), DTYPES[(p + i) % 4], layout, keep_layout=keep)
-    for (p, padding), (i, (layout, keep)) in itertools.product(
-        enumerate(PADDINGS), enumerate([("nchw", False), ("nhwc", False), ("nhwc", True)])
-    )
+    LayerCase("replication_pad2d", (2, 3, 5, 8), (padding,), dtype, layout, keep_layout=keep)
+    for padding in PADDINGS
+    for layout, keep, dtype in [
+        ("nchw", False, torch.float32),
+        ("nhwc", False, torch.bfloat16),
+        ("nhwc", True, torch.float16),
+    ]
 ] + [
-    LayerCase("replication_pad2d", (3, 4, 5), ((1, 2, 3, 0),)),
+    LayerCase("replication_pad2d", (3, 4, 5), ((1, 2, 3, 0),), torch.float64),
     LayerCase("replication_pad2d", (2, 3, 1, 1), ((1, 2, 3, 0),)),
     LayerCase("replication_pad2d", (2, 3, 1, 6), ((1, -2, -1, 3),)),
     LayerCase("replication_pad2d", (2, 3, 6, 1), ((3, -1, 1, 1),)),

@@ -25,10 +25,15 @@ SIZES = [
     ((9, 11), (1, None)),
 ]
 
+# Every size meets both layouts. Each layout has one dtype, so that its sizes share kernels.
+DTYPE_OF = {"nchw": torch.float32, "nhwc": torch.bfloat16}
 CASES = [
-    LayerCase("adaptive_avg_pool2d", (2, 5, *plane), (size,), DTYPES[(s + 2 * i) % 4], layout)
-    for (s, (plane, size)), (i, layout) in itertools.product(enumerate(SIZES), enumerate(("nchw", "nhwc")))
-] + [LayerCase("adaptive_avg_pool2d", (3, 9, 5), (2,)), LayerCase("adaptive_avg_pool2d", (3, 9, 5), (1,))]
+    LayerCase("adaptive_avg_pool2d", (2, 5, *plane), (size,), DTYPE_OF[layout], layout)
+    for (plane, size), layout in itertools.product(SIZES, DTYPE_OF)
+] + [
+    LayerCase("adaptive_avg_pool2d", (3, 9, 5), (2,), torch.float64),
+    LayerCase("adaptive_avg_pool2d", (3, 9, 5), (1,), torch.float16),
+]
 # Backward reduces large windows. Where sizes do not divide, an output at a window's edge counts half.
 CASES += [
     LayerCase("adaptive_avg_pool2d", (2, 8, 3, 1), ((40, 23),), DTYPES[2], "nchw"),
@@ -58,7 +63,7 @@ def test_window_bounds_may_pass_32_bits(kernel_target):
     ("plane", "size"), [((7, 7), 1), ((10, 7), (3, 4)), ((23, 37), 3), ((2, 3), 5)], ids=name_of
 )
 def test_an_inf_stays_in_its_windows(target, layout, plane, size):
-    x = random((2, 3, *plane), device=target.device, layout=layout)
+    x = random((2, 5, *plane), DTYPE_OF[layout], target.device, layout)
     x[0, 1, -1, -1] = float("inf")
     y = functional.adaptive_avg_pool2d(x.requires_grad_(), size)
     assert_matches(y, reference.adaptive_avg_pool2d(array(x), size))

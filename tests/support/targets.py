@@ -13,8 +13,9 @@ from perf.emulator import execution, launches
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+EVERY_VARIANT = bool(os.environ.get("EVERY_VARIANT"))
 # Whether to run the slow repetitions too. Without a GPU, they would take CI past half an hour.
-THOROUGH = HAS_GPU or bool(os.environ.get("EVERY_VARIANT"))
+THOROUGH = HAS_GPU or EVERY_VARIANT
 
 KERNEL_NAMES = ("triton", "cupy")
 NAMES = (*KERNEL_NAMES, "torch")
