@@ -150,7 +150,11 @@ def plan_sweep(
     moved_bytes = sum(image.numel * image.itemsize for image in (x, output, *others))
     if try_single_launch and (single := whole_group_tiling(tiling, group_size, moved_bytes, gpu)):
         tiling, whole_groups = single
-    if tiling.tile.one_tile or not (tiling.is_simple and activation in _SMALL_ACTIVATIONS):
+    # A limit pays only if it leaves room for a second program. A single launch would spill under it if it
+    # holds its strip in registers, or has three inputs.
+    is_large = tiling.tile.one_tile or (whole_groups > 0 and len(others) > 1)
+    has_room = 2 * tiling.warps <= loop.resident_warps and not is_large
+    if not (has_room and tiling.is_simple and activation in _SMALL_ACTIVATIONS):
         registers = MAX_REGISTERS
     return GroupSweep(tiling, group_size, registers, whole_groups)
 
