@@ -35,11 +35,12 @@ _ONE_INPUT_LOOP = Loop(sums=0, half_dtype_steps=4, min_steps=8, min_efficiency=0
 _TWO_INPUT_LOOP = Loop(sums=0, half_dtype_steps=2, min_steps=6, min_efficiency=0.6)
 _SUMS_LOOP = Loop(sums=3, half_dtype_steps=2, min_steps=12, min_efficiency=0.8)
 
-# With these, a simple variant of either sweep fits in 128 registers, so that an SM holds 16 warps.
+# With these, a simple variant of either sweep fits in the registers below.
 _SMALL_ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hardswish")
-# The exception is a channels_last x beside a transposed input. A thread then has the factors of 8 planes, and
-# that input's tile in two layouts. The next step in occupancy is 168 registers, or 12 warps.
-_TRANSPOSING_REGISTERS, _TRANSPOSING_WARPS = 168, 12
+# The limit on a thread's registers, and the warps that an SM then holds, for most sweeps, and for those that
+# read one or two more inputs beside a channels_last x and transpose any. A thread of the latter has the factors
+# of 8 planes, and tiles in two layouts.
+_OCCUPANCY = (128, 16), (168, 12), (MAX_REGISTERS, 8)
 
 # One large channels_last image in 32 groups leaves about 1,000 partials for each. Such a group gets a program
 # of the merging launch to itself.
@@ -141,10 +142,9 @@ def plan_sweep(
     """Plan a sweep that reads x and `inputs`. `output` is y or, in backward, has x's layout and dtype."""
     others = [each for each in inputs if each is not None]
     loop = _SUMS_LOOP if sums else _TWO_INPUT_LOOP if others else _ONE_INPUT_LOOP
-    tiling, registers = plane_tiling(x, loop, gpu, output, *others), 128
-    if tiling.tile.channels_last and any(map(tiling.strides_of, others)):
-        loop, registers = loop._replace(resident_warps=_TRANSPOSING_WARPS), _TRANSPOSING_REGISTERS
-        tiling = plane_tiling(x, loop, gpu, output, *others)
+    transposes = is_channels_last(x) and not all(map(is_channels_last, others))
+    registers, resident_warps = _OCCUPANCY[len(others) if transposes else 0]
+    tiling = plane_tiling(x, loop._replace(resident_warps=resident_warps), gpu, output, *others)
 
     group_size, whole_groups = x.shape[1] // groups, 0
     moved_bytes = sum(image.numel * image.itemsize for image in (x, output, *others))
@@ -153,7 +153,7 @@ def plan_sweep(
     # A limit pays only if it leaves room for a second program. A single launch would spill under it if it
     # holds its strip in registers, or has three inputs.
     is_large = tiling.tile.one_tile or (whole_groups > 0 and len(others) > 1)
-    has_room = 2 * tiling.warps <= loop.resident_warps and not is_large
+    has_room = 2 * tiling.warps <= resident_warps and not is_large
     if not (has_room and tiling.is_simple and activation in _SMALL_ACTIVATIONS):
         registers = MAX_REGISTERS
     return GroupSweep(tiling, group_size, registers, whole_groups)

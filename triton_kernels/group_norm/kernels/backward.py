@@ -46,9 +46,9 @@ class _Correction(NamedTuple):
 
 
 @triton.jit
-def _correction(group_sums: Tiles, invstd: Tile, inverse_count: Float) -> _Correction:
-    dz, dz_xhat = group_sums
-    share = invstd * inverse_count
+def _correction(totals: Tiles, share: Tile, invstd: Tile) -> _Correction:
+    """`totals * share` are the group's two means, times `invstd`."""
+    dz, dz_xhat = totals
     return _Correction(constant=dz * share, of_centred=dz_xhat * share * invstd)
 
 
@@ -185,17 +185,16 @@ def group_gradient_kernel(
             TILE=TILE,
         )
         dz_xhat = dz_centred * invstd
-        if GROUPS:
-            factor = 1.0 if weight is None else tl.load(weight + strip.planes.channel).to(dz.dtype)
-            totals = [sum_of_group(total * factor, grouping, TILE, GROUPS) for total in (dz, dz_xhat)]
+        if GROUPS:  # `scale` is `weight * invstd`, so these totals already have the latter.
+            totals = [sum_of_group(total * own.scale, grouping, TILE, GROUPS) for total in (dz, dz_xhat)]
             next_totals = totals  # Such a strip is never padded.
 
     if SECOND or GROUPS > 0:
         _sweep(
             inputs,
             strip,
-            _correction(totals, invstd, inverse_count),
-            _correction(next_totals, next_invstd, inverse_count),
+            _correction(totals, inverse_count if GROUPS else inverse_count * invstd, invstd),
+            _correction(next_totals, inverse_count * next_invstd, next_invstd),
             grad_input,
             grad_residual,
             SUM=False,
