@@ -74,7 +74,8 @@ def plan_backward(
 def _softmax_tiling(problem: SoftmaxProblem, gpu: Gpu, smooths: bool) -> SoftmaxTiling:
     tiling = choose_tiling(problem, gpu)
     spreads_banks = problem.suits_flat_path and problem.itemsize == 2
-    would_spill = smooths or (tiling.algorithm.register_tiles == 0 and problem.has_short_nchw_vectors)
+    is_awkward = problem.has_short_nchw_vectors or bool(problem.channels_last)
+    would_spill = smooths or (tiling.algorithm.register_tiles == 0 and is_awkward)
     return tiling._replace(
         algorithm=tiling.algorithm._replace(spreads_banks=spreads_banks),
         fits_128=tiling.fits_128 and not would_spill,
@@ -94,5 +95,5 @@ def _forward_tiling(problem: SoftmaxProblem, gpu: Gpu, smooths: bool) -> tuple[S
     step_tiles = x.channels if fits else best_tile_length(x.channels, _STREAM_STEPS, min_utilization=0.95)
     algorithm = SoftmaxAlgorithm(register_tiles=step_tiles if fits else 0)
     return SoftmaxTiling(
-        channels=1, pixels=pixels, warps=_STREAM_WARPS, algorithm=algorithm, fits_128=not smooths
+        channels=1, pixels=pixels, warps=_STREAM_WARPS, algorithm=algorithm, fits_128=not (smooths or fits)
     ), step_tiles

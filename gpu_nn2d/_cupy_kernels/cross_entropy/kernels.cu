@@ -22,6 +22,11 @@ enum { LOSS, WEIGHT };
 template <class T>
 using LossSums = Sums<Acc<T>, /*EXTENDED=*/false>;
 
+template <class Value>
+INLINE Value* shared_as() {
+    return reinterpret_cast<Value*>(shared_memory());
+}
+
 INLINE float not_a_number() { return __uint_as_float(0x7fffffffu); }
 
 // The fast one is off by up to 2e-7, which only float32 logits would notice.
@@ -49,17 +54,19 @@ struct Targets {
     Long ignore_index;
     INT loss_has_type_t;
 
-    INLINE A class_weight(int channel) const { return weight.read(channel, loss_has_type_t, /*if_absent=*/1); }
+    INLINE A class_weight(int channel) const {
+        return weight.read(channel, loss_has_type_t, /*if_absent=*/1);
+    }
 
     // Staged tiles come after a table of the classes' weights. It is ready after their first barrier.
     INLINE void fill_weight_table(const PixelTiling& tiling) const {
 #pragma unroll 1
         for (int c = threadIdx.x; tiling.staged && c < tiling.channels; c += blockDim.x)
-            reinterpret_cast<A*>(shared_memory())[c] = class_weight(c);
+            shared_as<A>()[c] = class_weight(c);
     }
     template <class PixelView>
     INLINE A weight_for(const PixelView&, int channel) const {
-        return PixelView::STAGED ? reinterpret_cast<const A*>(shared_memory())[channel] : class_weight(channel);
+        return PixelView::STAGED ? shared_as<A>()[channel] : class_weight(channel);
     }
 
     // The label is compared in all its 64 bits, and only a valid one is ever used in an address.
@@ -103,7 +110,7 @@ KERNEL(2) cross_entropy_forward(const CrossEntropyForwardArgs<T> args) {
     using A = Acc<T>;
     const Targets<T>& targets = args.targets;
     const A smoothing = targets.smoothing, share_of_each = smoothing / args.tiles.tiling.channels;
-    LossSums<T> sums[1] = {};
+    double loss_sum = 0, weight_sum = 0;  // In a huge batch a thread adds up hundreds of pixels in a row.
     bool labels_are_valid = true;
     const auto one_pixel = [&](const TeamMember& member, Long pixel, Long raw_label, auto x_pixel, auto) {
         const Label<A> label = targets.check(raw_label, member, x_pixel);
@@ -121,14 +128,15 @@ KERNEL(2) cross_entropy_forward(const CrossEntropyForwardArgs<T> args) {
         }
         labels_are_valid &= !label.is_invalid;
         if (member.rank != 0 || !member.channels) return;
-        sums[0].of[LOSS] += loss, sums[0].of[WEIGHT] += label.weight;
+        loss_sum += loss, weight_sum += label.weight;
         args.loss.write(pixel, targets.loss_has_type_t, loss);
     };
     targets.fill_weight_table(args.tiles.tiling);
     for_each_labelled_pixel</*WRITES=*/false>(args.x, targets.labels, (T*)nullptr, args.tiles, one_pixel);
 
     if (args.partials) {
-        const LossSums<T> total = args.reduction.reduce(sums, reinterpret_cast<LossSums<T>*>(shared_memory()));
+        const LossSums<T> sums[] = {{A(loss_sum), A(weight_sum)}};
+        const LossSums<T> total = args.reduction.reduce(sums, shared_as<LossSums<T>>());
         if (threadIdx.x == 0) args.partials[blockIdx.x] = total;
     }
     // A failure calls a function. Here at the end, no register has to be saved across that call.
@@ -153,7 +161,7 @@ KERNEL(2) cross_entropy_finish(const CrossEntropyFinishArgs<T> args) {
     const int count = min_of(args.warp_partials, args.partial_count - first);
     const LossSums<T> of_warp = args.reduction.merge_partials(args.partials + first, count, /*stride=*/1);
     const LossSums<T> sums[] = {args.reduction.rank() == 0 ? of_warp : LossSums<T>{}};
-    const LossSums<T> total = args.reduction.reduce(sums, reinterpret_cast<LossSums<T>*>(shared_memory()));
+    const LossSums<T> total = args.reduction.reduce(sums, shared_as<LossSums<T>>());
     if (threadIdx.x != 0) return;
     Acc<T> loss = total.of[LOSS];
     if (args.total_weight) {
@@ -185,9 +193,9 @@ struct CrossEntropyBackwardArgs {
     MapStrides grad_strides;
 };
 
-// A block owns all channels of some pixels, and computes their softmax again. If they are staged, it reads and
-// writes global memory once. An ignored pixel takes the same arithmetic with a `grad` of 0. So a NaN in its
-// softmax stays, as in torch.
+// A block owns all channels of some pixels, and computes their softmax again. If they are staged, it reads
+// and writes global memory once. An ignored pixel takes the same arithmetic with a `grad` of 0. So a NaN in
+// its softmax stays, as in torch.
 template <class T>
 KERNEL(2) cross_entropy_backward(const CrossEntropyBackwardArgs<T> args) {
     using A = Acc<T>;
@@ -203,14 +211,14 @@ KERNEL(2) cross_entropy_backward(const CrossEntropyBackwardArgs<T> args) {
         for (int c = threadIdx.x % WARP; c < channels; c += WARP) class_weights += targets.class_weight(c);
         class_weights = team_sum(class_weights, WARP);
     }
-    const auto one_pixel = [&](const TeamMember& member, Long pixel, Long raw_label, auto x_pixel, auto result) {
+    const auto one_pixel = [&](const TeamMember& member, Long pixel, Long raw_label, auto x_pixel, auto out) {
         const Label<A> label = targets.check(raw_label, member, x_pixel);
         A grad = first_grad;
         if (args.grad_varies && label.counts)
             grad = args.grad_output.read(args.grad_strides.offset(pixel), targets.loss_has_type_t);
         const InterleavedChannels own(member, /*favours_many=*/true);
         const Exponentials exponentials(own, own.select(x_pixel));
-        const auto grad_input = own.select(result);
+        const auto grad_input = own.select(out);
 
         // These shares include `grad`.
         grad = label.counts ? grad * grad_scale : 0;

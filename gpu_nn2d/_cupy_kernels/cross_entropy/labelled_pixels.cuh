@@ -8,7 +8,7 @@
 
 using LabelBits = double;
 
-// plan.py fills it in. The tiling's tensors are the logits, the labels and, in backward, the logits' gradient.
+// plan.py fills it in. The tiling's tensors are the logits, the labels and, in backward, the gradient.
 struct LabelledTiling {
     PixelTiling tiling;
     Long tile_count;
@@ -19,8 +19,8 @@ struct LabelledTiling {
 // Calls `op(member, pixel, label, x, output)` for each of the block's pixels. `pixel` is counted through the
 // whole batch, and the last two are views that start at it. Unless WRITES is set, `output` is not to be used.
 template <bool WRITES, class T, class Op>
-INLINE void for_each_labelled_pixel(const T* x, const LabelBits* labels, T* output, const LabelledTiling& plan,
-                                    Op op) {
+INLINE void for_each_labelled_pixel(const T* x, const LabelBits* labels, T* output,
+                                    const LabelledTiling& plan, Op op) {
     const PixelTiling& tiling = plan.tiling;
     const Long first_tile = Long(blockIdx.x) * plan.block_tiles;
     const int tiles = min_of<Long>(plan.block_tiles, plan.tile_count - first_tile);
@@ -42,7 +42,7 @@ INLINE void for_each_labelled_pixel(const T* x, const LabelBits* labels, T* outp
             continue;
         }
         const Tile<T> x_tile(x, tiling.first, image, 0, first_pixel, tiling.channels, pixels);
-        const Tile<LabelBits> label_tile(labels, tiling.second, image, 0, first_pixel, /*channels=*/1, pixels);
+        const Tile label_tile(labels, tiling.second, image, 0, first_pixel, /*channels=*/1, pixels);
         if (plan.x_copy.applies) x_tile.load_aligned(x, plan.x_copy);
         else x_tile.load(x);
         if (plan.label_copy.applies) label_tile.load_aligned(labels, plan.label_copy);

@@ -58,8 +58,8 @@ struct InterleavedChannels {
 };
 
 // The `maximum` of a pixel's channels, each channel's `exp(x - maximum)`, and the `sum` of those. The whole
-// warp constructs it together, in two sweeps. `x` is a view of the thread's own channels. A staged one is read
-// once, into registers. An unstaged one is read again in each sweep.
+// warp constructs it together, in two sweeps. `x` is a view of the thread's own channels. A staged one is
+// read once, into registers. An unstaged one is read again in each sweep.
 template <class T, class Index>
 struct Exponentials {
     using A = Acc<T>;

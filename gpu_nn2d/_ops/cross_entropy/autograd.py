@@ -23,25 +23,25 @@ class PreparedCall(NamedTuple):
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float, call: Any
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, others: tuple[Any, ...]) -> Tensor:
+        """The other arguments have no gradient. In a tuple, autograd spends no time on them."""
+        labels, weight, smoothing, call = others
         loss, total_weight = call.forward(x, labels, weight, smoothing)
         ctx.save_for_backward(x, labels, weight, total_weight)
         ctx.settings = call.context, smoothing
         return loss
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         saved, (context, smoothing) = ctx.saved_tensors, ctx.settings
         run = backward_runner("cross_entropy_backward", plan_backward, context, grad_output, saved)
         if run is not None:
-            return run(grad_output, *saved, smoothing), None, None, None, None
+            return run(grad_output, *saved, smoothing), None
         x, labels, weight, _ = saved
         grad_input = torch_ops.backward(
             grad_output, x, labels, weight, context.ignore_index, context.reduction, smoothing
         )
-        return to_layout(grad_input.to(context.dtype), NCHW), None, None, None, None
+        return to_layout(grad_input.to(context.dtype), NCHW), None
 
 
 apply = direct_apply(_CrossEntropy)

@@ -56,7 +56,7 @@ def cross_entropy(
         record("cross_entropy", call.context.backend)
         if call.forward is not None:
             if input.requires_grad:
-                return apply(input, target, weight, smoothing, call)
+                return apply(input, (target, weight, smoothing, call))
             return call.forward(input, target, weight, smoothing)[0]
 
     check_tensor(target, "target")
@@ -78,7 +78,7 @@ def _argument_obstacle(target: Any, weight: Any, ignore_index: Any, reduction: A
         return "the target or the weight is not an ordinary tensor"
     if weight is not None and weight.requires_grad and torch.is_grad_enabled():
         return "the weight requires a gradient"
-    if not (is_integer(ignore_index) and -(2**63) <= ignore_index < 2**63):
+    if not ((type(ignore_index) is int or is_integer(ignore_index)) and -(2**63) <= ignore_index < 2**63):
         return "ignore_index is not a 64-bit integer"
     if reduction not in ("mean", "sum", "none"):
         return f"no kernel for the reduction {reduction!r}"
