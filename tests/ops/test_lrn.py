@@ -10,11 +10,15 @@ from tests.support.tensors import DTYPES, array, assert_matches, random, saved_b
 
 FUNCTIONS = ("local_response_norm", "cross_map_lrn2d")
 
+# The sizes of a group get one dtype and one beta, because they can then share kernels.
+SIZE_GROUPS = (1, 2), (3, 4), (5,), (10,), (21, 1000)
+
 CASES = [
-    LayerCase(function, (2, 11, 3, 5), (size, 0.9, (0.75, 0.6, 1.0)[s % 3], 1.3), DTYPES[(s + f) % 4], layout)
-    for (f, function), (s, size), layout in itertools.product(
-        enumerate(FUNCTIONS), enumerate((1, 2, 3, 4, 5, 10, 21, 1000)), ("nchw", "nhwc")
+    LayerCase(function, (2, 11, 3, 5), (size, 0.9, (0.75, 0.6, 1.0)[g % 3], 1.3), DTYPES[(g + f) % 4], layout)
+    for (f, function), (g, sizes), layout in itertools.product(
+        enumerate(FUNCTIONS), enumerate(SIZE_GROUPS), ("nchw", "nhwc")
     )
+    for size in sizes
 ] + [
     LayerCase("local_response_norm", (2, 7, 5), (4, 1.0)),
     LayerCase("local_response_norm", (2, 7, 2, 3, 2), (3, 1.0)),
