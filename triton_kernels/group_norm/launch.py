@@ -5,7 +5,7 @@ tensors for: those that a launch does not name are None, and their code is compi
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,14 @@ from ..division import Divisor
 from ..planes.plan import plan_moments, table_launch
 from ..planning import add_launch
 from . import kernels, plan
+
+
+class _Source(NamedTuple):
+    """The gradient from which a sweep starts, and what it has to take that gradient back through."""
+
+    grad: Buffer
+    passed: Buffer | None
+    epilogue: Epilogue[Buffer]
 
 
 def group_norm_forward(
@@ -106,7 +114,7 @@ def group_norm_backward(
     *,
     training: bool,
 ) -> None:
-    x, stats, passed = saved.x, saved.stats, saved.passed
+    x, stats = saved.x, saved.stats
     assert x is not None
     if epilogue.activation_first:  # The activation's input does not depend on the residual then.
         epilogue = replace(epilogue, residual=None)
@@ -114,25 +122,26 @@ def group_norm_backward(
     for_channels = any((grads.weight, grads.bias, grads.slopes))
     parameter_grads = dict(grad_weight=grads.weight, grad_bias=grads.bias, grad_slopes=grads.slopes)
 
-    def plan_sweep(**options: bool) -> plan.GroupSweep:
-        inputs, groups = (grad_output, epilogue.residual), stats.shape[2]
+    def plan_sweep(source: _Source, **options: bool) -> plan.GroupSweep:
+        inputs, activation = (source.grad, source.epilogue.residual), source.epilogue.activation
         return plan.plan_sweep(
-            x, x, inputs, schedule.gpu, groups=groups, activation=epilogue.activation, **options
+            x, x, inputs, schedule.gpu, groups=stats.shape[2], activation=activation, **options
         )
 
-    def add_sweep(sweep: plan.GroupSweep, **jobs: Any) -> None:
+    def add_sweep(sweep: plan.GroupSweep, source: _Source, **jobs: Any) -> None:
         add_launch(
             schedule,
             plan.plan_gradient(sweep, for_channels=for_channels),
-            grad_output=grad_output,
-            passed=passed,
+            grad_output=source.grad,
+            passed=source.passed,
             stats=stats,
-            grad_strides=sweep.tiling.strides_of(grad_output),
-            **_sweep_arguments(sweep, x, affine, epilogue),
+            grad_strides=sweep.tiling.strides_of(source.grad),
+            **_sweep_arguments(sweep, x, affine, source.epilogue),
             **jobs,
         )
 
-    first = plan_sweep(sums=two_sweeps or for_channels, try_single_launch=two_sweeps)
+    source = _Source(grad_output, saved.passed, epilogue)
+    first = plan_sweep(source, sums=two_sweeps or for_channels, try_single_launch=two_sweeps)
     needs_second = two_sweeps and not first.whole_groups
     tiling, partials = first.tiling, None
     layout = plan.Partials(members=first.group_size, splits=tiling.splits)
@@ -140,6 +149,7 @@ def group_norm_backward(
         partials = schedule.empty((3 if grads.slopes else 2, tiling.splits, tiling.plane_count), stats.dtype)
     add_sweep(
         first,
+        source,
         grad_input=None if needs_second else grads.input,
         grad_residual=grads.residual,
         partials=partials,
@@ -152,17 +162,17 @@ def group_norm_backward(
         return
 
     if grads.residual is not None:  # The second sweep starts from that, which is through the activation.
-        grad_output, passed, epilogue = grads.residual, None, Epilogue()
-    second = plan_sweep().merging(layout, schedule.gpu, for_channels=for_channels)
+        source = _Source(grads.residual, passed=None, epilogue=Epilogue())
+    second = plan_sweep(source).merging(layout, schedule.gpu, for_channels=for_channels)
     if second.partials:
-        add_sweep(second, earlier_partials=partials, grad_input=grads.input, **parameter_grads)
+        add_sweep(second, source, earlier_partials=partials, grad_input=grads.input, **parameter_grads)
     else:
         group_sums = schedule.empty(stats.shape, stats.dtype)
         merge = plan.plan_sums(tiling, layout, for_channels=for_channels, for_groups=True)
         add_launch(
             schedule, merge, partials=partials, weight=affine.weight, group_sums=group_sums, **parameter_grads
         )
-        add_sweep(second, group_sums=group_sums, grad_input=grads.input)
+        add_sweep(second, source, group_sums=group_sums, grad_input=grads.input)
 
 
 def _sweep_arguments(

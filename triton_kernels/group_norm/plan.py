@@ -37,9 +37,9 @@ _SUMS_LOOP = Loop(sums=3, half_dtype_steps=2, min_steps=12, min_efficiency=0.8)
 
 # With these, a simple variant of either sweep fits in the registers below.
 _SMALL_ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hardswish")
-# The limit on a thread's registers, and the warps that an SM then holds, for most sweeps, and for those that
-# read one or two more inputs beside a channels_last x and transpose any. A thread of the latter has the factors
-# of 8 planes, and tiles in two layouts.
+# The limit on a thread's registers, and the warps that an SM then holds. The first pair serves most sweeps.
+# The others serve those that read one or two more inputs beside a channels_last x, and transpose any of them:
+# a thread then has the factors of 8 planes, and tiles in two layouts.
 _OCCUPANCY = (128, 16), (168, 12), (MAX_REGISTERS, 8)
 
 # One large channels_last image in 32 groups leaves about 1,000 partials for each. Such a group gets a program
