@@ -12,6 +12,8 @@ from perf import workloads
 from tests.fusion.models import batch, network, twins
 from tests.support import layers, manual, targets
 from tests.support.checks import BatchNormCase, LayerCase
+from tests.support.cross_entropy import CrossEntropyCase
+from tests.support.group_norm import GroupNormCase
 from tests.support.layers import NAMES, SHAPE
 from tests.support.tensors import random
 
@@ -119,6 +121,7 @@ _FUNCTIONS = {
     "CrossMapLRN2d": "cross_map_lrn2d",
     "Softmax2d": "softmax2d",
     "ReplicationPad2d": "replication_pad2d",
+    "ReflectionPad2d": "reflection_pad2d",
     "AdaptiveAvgPool2d": "adaptive_avg_pool2d",
 }
 # Large enough for split plans, and small enough for the NumPy references.
@@ -129,19 +132,23 @@ _LARGE = [
 ]
 
 
+def case_of(workload, layout):
+    shape, dtype, residual = workload.shape, torch.bfloat16, layout if workload.residual else None
+    if workload.is_batch_norm:
+        return BatchNormCase(shape, dtype, layout, workload.training, workload.activation, residual)
+    if workload.is_norm:
+        groups = workload.args.get("num_groups")
+        widen = groups is not None and workload.autocast and not workload.keep_dtype
+        return GroupNormCase(shape, groups, dtype, layout, workload.activation, residual, widen=widen)
+    if workload.is_loss:
+        return CrossEntropyCase(shape, dtype, layout, weighted=workload.class_weights, autocast=True)
+    return LayerCase(_FUNCTIONS[workload.layer], shape, tuple(workload.args.values()), dtype, layout)
+
+
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("workload", _LARGE, ids=lambda workload: workload.id)
 def test_workloads_at_full_size(kernel_target, workload, layout):
-    if workload.is_batch_norm:
-        residual = layout if workload.residual else None
-        case = BatchNormCase(
-            workload.shape, torch.bfloat16, layout, workload.training, workload.activation, residual
-        )
-    else:
-        case = LayerCase(
-            _FUNCTIONS[workload.layer], workload.shape, tuple(workload.args.values()), torch.bfloat16, layout
-        )
-    case.check(kernel_target)
+    case_of(workload, layout).check(kernel_target)
 
 
 def test_more_than_2_to_the_31_elements(kernel_target):
