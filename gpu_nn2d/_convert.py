@@ -84,7 +84,7 @@ def _swap_all(model: _Model, adapters: list[_Swap], keep_layout: bool, keep_dtyp
     return model
 
 
-def _adapters(model: nn.Module, kind: type, stock: type = nn.Module) -> list[_Swap]:
+def _adapters(model: nn.Module, kind: type, stock: type[nn.Module] = nn.Module) -> list[_Swap]:
     """Find our subclasses of this `kind`, for other libraries' layers that derive from `stock`.
 
     It may raise, so it changes nothing.

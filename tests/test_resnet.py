@@ -39,7 +39,7 @@ def test_agrees_with_stock(demo, pretrained, backend, mode, dtype):
     stock = copy.deepcopy(pretrained).double().train(training)
     fused = gpu_nn2d.fuse(copy.deepcopy(pretrained)).to(targets.DEVICE, dtype).train(training)
     expected = demo.run_pass(stock, photograph.double())
-    with targets.activate(backend) as target:
+    with targets.activate(backend, both_orders=targets.THOROUGH) as target:
         actual = demo.PassResults(
             *(each.cpu() for each in demo.run_pass(fused, photograph.to(target.device, dtype)))
         )

@@ -71,7 +71,7 @@ class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):
 class _GroupNorm(KeepsLayout, TakesKeepDtype, Fusable, GroupNormLayer):
     """Under autocast, a layer built with timm's `fast_norm` option runs in half, as with `keep_dtype`."""
 
-    def _group_arguments(self) -> GroupArguments:
+    def _group_arguments(self: Any) -> GroupArguments:
         arguments = GroupNormLayer._group_arguments(self)
         arguments.keep_dtype = self.keep_dtype or bool(self._fast_norm)
         return arguments
@@ -86,6 +86,10 @@ class _GroupNorm(KeepsLayout, TakesKeepDtype, Fusable, GroupNormLayer):
 
 
 class _GroupNormAct(_GroupNorm):
+    if TYPE_CHECKING:  # TorchScript would take these for attributes
+        drop: nn.Module
+        act: nn.Module
+
     def forward(self: Any, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             if not isinstance(self, Fusable):  # called by a wrapper, after `revert`

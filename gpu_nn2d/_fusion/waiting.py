@@ -14,6 +14,7 @@ from .._activation import Activation
 from .._backends.tracing import is_ordinary
 from .._norm_arguments import Epilogue, PoolWindow
 from .._ops.layout import is_ordered
+from .._ops.max_pool.window import fits
 from .._ops.norm.checked import CheckedNorm
 from .._ops.norm.checks import is_image_scale, is_like
 from .._ops.norm.forward import kernels_take_slopes
@@ -84,7 +85,7 @@ class WaitingNorm:
         x = self.norm.x
         if self.expects is not Role.MAX_POOL or window is None or not is_plain_relu(self._epilogue):
             return False
-        if x.dim() != 4 or min(x.shape[2:]) + 2 * window.padding < window.size:  # Stock may raise.
+        if not fits(window, x.shape):  # Stock may raise.
             return False
         self._window = window
         return self._advance()

@@ -19,6 +19,7 @@ from .._schedule import Signature
 from . import squeeze_excite
 from .arguments import check_tensor
 from .max_pool import relu_max_pool
+from .max_pool.window import fits
 from .norm.checked import CheckedNorm
 from .norm.checks import check_epilogue, is_like
 from .norm.forward import apply_unfused, kernels_take, run_checked
@@ -106,9 +107,7 @@ class StagedNorm:
 
     def max_pool(self, epilogue: Epilogue[Tensor], window: PoolWindow) -> Tensor:
         if self._checked is not None and is_plain_relu(epilogue):
-            y = relu_max_pool(self._checked, window)
-            if y is not None:
-                return y
+            return relu_max_pool(self._checked, window)
         self.composed += ("max_pool",)
         z = self._normalize(epilogue)
         return F.max_pool2d(z, window.size, stride=2, padding=window.padding, ceil_mode=window.ceil_mode)
@@ -197,5 +196,5 @@ def _check_shapes(x: Tensor, epilogue: Epilogue[Tensor], excite: Any, pool: Any)
     check_epilogue(x, epilogue)
     if pool is not None:
         window = window_of_module(pool)
-        if window is None or x.dim() != 4 or min(x.shape[2:]) < window.size:
+        if window is None or not fits(window, x.shape):
             type(pool).forward(pool, torch.empty(x.shape, device="meta"))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 TIMM_MODEL = "seresnet50_drop_path"
 
 
-class _Allocate(torch.autograd.Function):
+class Allocate(torch.autograd.Function):
     """Allocates a result and its gradient in the layout that cuDNN would give them.
 
     A real convolution of meta tensors would not keep the layout.
@@ -41,11 +41,11 @@ def _convolution(conv: Any, layout: torch.memory_format) -> Any:
         )
         return shape[0], conv.out_channels, *plane
 
-    return lambda x, weight, bias: _Allocate.apply(x, weight, output_shape(x.shape), layout)
+    return lambda x, weight, bias: Allocate.apply(x, weight, output_shape(x.shape), layout)
 
 
 def _linear(linear: nn.Linear) -> Any:
-    return lambda x: _Allocate.apply(x, linear.weight, (len(x), linear.out_features), torch.contiguous_format)
+    return lambda x: Allocate.apply(x, linear.weight, (len(x), linear.out_features), torch.contiguous_format)
 
 
 def _build(name: str) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..emulator.models import _Allocate
+from ..emulator.models import Allocate
 from . import NETWORKS
 
 
@@ -20,7 +20,7 @@ def _allocator(layer: nn.Module, layout: torch.memory_format) -> Callable[[Tenso
         output: Tensor = on_meta(torch.empty(shape, device="meta"))
         return output.shape
 
-    return lambda x: _Allocate.apply(x.bfloat16(), layer.weight, output_shape(x.shape), layout)
+    return lambda x: Allocate.apply(x.bfloat16(), layer.weight, output_shape(x.shape), layout)
 
 
 def allocating(name: str, layout: torch.memory_format, device: str) -> nn.Module:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpu_nn2d._backends import choice
+from gpu_nn2d._ops.norm import group
 from perf.emulator import stub_driver
 from tests.support import targets
 
@@ -23,6 +24,13 @@ def _without_cudnn():
 def _tensors_print_without_values(monkeypatch):
     """Printing one in a failure's report would allocate by a count that no kernel has computed."""
     monkeypatch.setattr(torch.Tensor, "__repr__", lambda x: f"tensor({x.shape}, {x.stride()}, {x.dtype})")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _stock_has_been_asked_for_its_layouts():
+    """That takes launches of stock's, which a test would otherwise count as ours."""
+    for is_instance_norm in (False, True):
+        group.stock_keeps_layout(torch.device("cuda", 0), is_instance_norm)
 
 
 @pytest.fixture(params=targets.KERNEL_NAMES)

@@ -109,7 +109,9 @@ def test_pointers_and_scalars_arrive_in_order(backend, received):
 @pytest.mark.parametrize("name", NAMES)
 def test_backward_launches_from_autograds_thread(backend, name, received):
     step(layers.ours(name, "cuda"), image())
-    assert [each.thread == threading.get_ident() for each in received] == [True, False]
+    assert [each.thread == threading.get_ident() for each in received] == [True] + [
+        False
+    ] * layers.backward_launches(name)
 
 
 def test_backward_keeps_the_backend_after_its_block_has_ended(received):
@@ -142,7 +144,8 @@ def test_launches_follow_the_tensors_device_and_its_current_stream(backend, name
             step(layers.ours(name, f"cuda:{index}"), image(f"cuda:{index}"))
             assert torch.cuda.current_device() == 0
     step(layers.ours(name, "cuda"), image())
-    expected = [(index, streams[index].cuda_stream) for index in (0, 0, 1, 1, 0, 0)] + [(0, 0)] * 2
+    steps = [(index, streams[index].cuda_stream) for index in (0, 1, 0)] + [(0, 0)]
+    expected = [place for place in steps for _ in range(1 + layers.backward_launches(name))]
     assert [(each.device, each.stream) for each in received] == expected
 
 

@@ -7,6 +7,8 @@ import torch
 
 import gpu_nn2d
 from gpu_nn2d._backends import log
+from gpu_nn2d._ops.norm import group
+from perf.emulator import launches
 from tests.support import layers, targets
 from tests.support.checks import BatchNormCase
 from tests.support.layers import NAMES, SHAPE
@@ -58,3 +60,11 @@ def test_the_torch_backends_batch_norm_is_dense_for_any_strides(layout, training
         with gpu_nn2d.use_backend("torch"):
             _, results, _ = BatchNormCase(SHAPE, dtype, layout, training, "silu", residual).run("cuda")
         assert_fresh(results["output"], dtype, memory_format(layout))
+
+
+@pytest.mark.parametrize("name", ["GroupNorm", "InstanceNorm2d"])
+def test_a_torch_that_keeps_channels_last_is_followed(monkeypatch, name):
+    monkeypatch.setattr(group, "stock_keeps_layout", lambda device, is_instance_norm: True)
+    with launches.collecting("cupy"):
+        y = layers.ours(name, "cuda")(random(SHAPE, torch.float32, "cuda", "nhwc"))
+    assert_fresh(y, torch.float32, torch.channels_last)

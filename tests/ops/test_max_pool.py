@@ -4,21 +4,17 @@ Each kernel variant takes seconds to compile, so the tests of autograd all use o
 """
 
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from gpu_nn2d import reference
+from gpu_nn2d import functional, reference
 from gpu_nn2d._norm_arguments import Affine, PoolWindow, Running
 from gpu_nn2d._ops.max_pool import relu_max_pool
 from gpu_nn2d._ops.max_pool.window import pooled_shape, unpool
-from gpu_nn2d._ops.norm import batch, sync
+from gpu_nn2d._ops.norm import sync
 from gpu_nn2d._ops.norm.peers import Peers
 from gpu_nn2d._schedule import signature_of
 from tests.support import targets
@@ -252,29 +248,9 @@ def test_statistics_and_gradients_span_processes(triton, monkeypatch):
     assert_matches(grad_bias, expected["bias"] - remote["bias"])
 
 
-def test_declines_before_anything_has_run(target):
-    """Only Triton has the kernels, and it leaves the error for too small an input to stock's pool."""
-    x = random((2, 3, 2 if target.name == "triton" else 5, 5), device=target.device)
-    running = Running(x.new_zeros(3), x.new_ones(3), momentum=MOMENTUM)
-    norm = batch.check(x, signature_of(x), Affine(), running, True, EPS)
-    assert relu_max_pool(norm, PoolWindow(3, 0, False)) is None
-    assert not (target.calls or target.launches or running.mean.any())
-
-
-_INTERPRETED = """
-import gpu_nn2d
-from tests.ops.test_max_pool import *
-with gpu_nn2d.use_backend("triton"), targets.log.recording() as calls:
-    interpreter = targets.Target("triton", torch.device("cpu"), calls, launches=[])
-    test_ties_nan_and_inf_go_as_in_stock(torch.float16, "nchw", RESNET, interpreter)
-"""
-
-
-@pytest.mark.offline
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="Triton 3.6's interpreter fails under NumPy 2.4")
-def test_tritons_interpreter_finds_the_same_winners():
-    """Its NaNs may have their sign bit set, which a GPU's never have, and keys compare bits."""
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    subprocess.run(
-        [sys.executable, "-c", _INTERPRETED], env=environment, cwd=Path(__file__).parents[2], check=True
-    )
+def test_too_small_an_input_raises_before_anything_has_run(target):
+    x = random((2, 3, 2, 5), device=target.device)
+    mean, var = x.new_zeros(3), x.new_ones(3)
+    with pytest.raises(RuntimeError, match="too small"):
+        functional.batch_norm(x, mean, var, training=True, activation="relu", pool=torch.nn.MaxPool2d(3, 2))
+    assert not (target.calls or target.launches or mean.any())

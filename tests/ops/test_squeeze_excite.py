@@ -4,8 +4,6 @@ tests/triton_kernels/cases.py has the layouts and dtypes. Most tests here share 
 their compiled kernels.
 """
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -297,17 +295,6 @@ def test_a_second_backward_pass_makes_the_collectives_of_separate_ops(activation
     assert first_ops == ["squeeze", "batch_norm"]
     assert shapes[0] == shapes[1] != []
     torch.testing.assert_close(*results)
-
-
-@pytest.mark.parametrize("backend", ["cupy", "torch"])
-def test_other_backends_decline_before_anything_runs(backend):
-    with targets.activate(backend) as target:
-        tensors = FIRST.tensors(target.device)
-        del tensors["gate"]
-        before = copy.deepcopy(tensors)
-        assert squeeze(checked_norm(**tensors), "silu", 0.0) is None
-    torch.testing.assert_close(tensors, before, rtol=0, atol=0)
-    assert not target.calls and not target.launches
 
 
 def test_misuse_raises(triton):

@@ -10,22 +10,17 @@ from ..norm.checked import CheckedNorm
 from ..norm.forward import remember
 from .autograd import apply_relu_max_pool
 from .schedules import prepare_pool
-from .window import pooled_shape
 
 
-def relu_max_pool(norm: CheckedNorm, window: PoolWindow) -> Tensor | None:
+def relu_max_pool(norm: CheckedNorm, window: PoolWindow) -> Tensor:
     """Return `max_pool2d(relu(batch_norm(x)))`, computed without the two intermediate tensors.
 
-    Return None, with nothing run, if the backend lacks the kernels or if x is too small for the window.
+    The backend must have the stages' kernels, and the window must fit x.
     """
     prepared, x, affine = norm.prepared, norm.x, norm.affine
     key = "relu_max_pool", window, torch.is_grad_enabled()
     call = prepared.calls.get(key)
     if call is None:
-        if not hasattr(prepared.backend.kernels, "relu_max_pool_forward"):
-            return None
-        if min(pooled_shape(x.shape, window)) < 1:
-            return None
         call = remember(prepared.calls, key, prepare_pool(norm, window))
     record("relu_max_pool", prepared.backend)
     if call.differentiable:

@@ -17,6 +17,11 @@ def pooled_shape(shape: Shape, window: PoolWindow) -> Shape:
     return images, channels, _pooled_size(height, window), _pooled_size(width, window)
 
 
+def fits(window: PoolWindow, shape: Shape) -> bool:
+    """Whether pooling this shape gives an image that is not empty."""
+    return len(shape) == 4 and min(pooled_shape(shape, window)) > 0
+
+
 def _pooled_size(size: int, window: PoolWindow) -> int:
     travel = size + 2 * window.padding - window.size  # from the first window to the last that fits
     if not window.ceil_mode:

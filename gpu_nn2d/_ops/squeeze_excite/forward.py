@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class Squeezed:
 def squeeze(norm: CheckedNorm, activation: str | None, slope: float) -> Squeezed | None:
     """Take the means of `a = activation(batch_norm(x))`, and update the running statistics.
 
-    Return None, with nothing run, if the backend has no kernels for this call.
+    The backend must have the stages' kernels. Return None, with nothing run, if the norm widens its input.
     """
     backend, x, affine = norm.prepared.backend, norm.x, norm.affine
     if norm.dtype is not x.dtype:
@@ -43,9 +43,8 @@ def squeeze(norm: CheckedNorm, activation: str | None, slope: float) -> Squeezed
     key = "squeeze", activation, slope, torch.is_grad_enabled()
     call = calls.get(key)
     if call is None:
-        if not isinstance(backend.kernels, SqueezeExciteKernels):
-            return None
-        call = remember(calls, key, prepare_squeeze(backend.kernels, norm, activation, slope))
+        kernels = cast(SqueezeExciteKernels, backend.kernels)
+        call = remember(calls, key, prepare_squeeze(kernels, norm, activation, slope))
     record("squeeze", backend)
     if call.copies_input:
         x = x.contiguous(memory_format=call.context.layout)

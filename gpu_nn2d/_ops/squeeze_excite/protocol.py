@@ -1,7 +1,7 @@
 """What a backend offers for squeeze-excite. Only Triton does."""
 
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from ..._backends.protocol import Kernels
 from ..._norm_arguments import Affine, Epilogue, Gradients, Running, Saved
@@ -10,7 +10,6 @@ from ..._schedule import Buffer, Schedule
 HANDOVER_FIELDS = 5  # see `excite_backward`
 
 
-@runtime_checkable
 class SqueezeExciteKernels(Kernels, Protocol):
     """The guarantees of `Kernels` hold, and arguments that batch norm has too mean what they do there.
 

@@ -114,6 +114,8 @@ API(cuModuleGetFunction, Kernel** out, const Kernel* module, const char* name) {
 }
 
 API(cuFuncSetAttribute, Kernel* kernel, int which, int value) {
+    // Triton 3.8 first tries an attribute of later drivers, and raises the limit only if that is refused.
+    if (which >= CU_FUNC_ATTRIBUTE_MAX) return CUDA_ERROR_INVALID_VALUE;
     if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return 0;
     return value > MAX_SHARED_BYTES ? CUDA_ERROR_INVALID_VALUE : (kernel->max_shared_bytes = value, 0);
 }
