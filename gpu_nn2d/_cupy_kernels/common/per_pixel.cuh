@@ -20,14 +20,14 @@ struct PixelTiling {
     Long plane_size;
     INT channels, block_pixels;
     Divisor blocks_per_image;
-    INT team_size;
+    INT team_size, team_shift;      // The size is `1 << team_shift`.
     INT staged;                     // whether the tiles pass through shared memory
     Staging first, second, output;  // An op with fewer tensors ignores the others.
 };
 
 // A thread, as one of the team that works on a pixel.
 struct TeamMember {
-    int rank, team_size;
+    int rank, team_size, team_shift;
     int channels;  // 0 if the team is past the block's last pixel
 };
 
@@ -49,12 +49,12 @@ struct PixelRange {
 template <class Visit>
 INLINE void for_each_team(const PixelTiling& tiling, int pixels, Visit visit) {
     const int channels = tiling.channels, team_size = tiling.team_size;
-    const int shift = log2_of(team_size), rank = threadIdx.x & (team_size - 1);
+    const int shift = tiling.team_shift, rank = threadIdx.x & (team_size - 1);
     // `thread & -WARP` is the warp's first lane, so the whole warp goes on while any lane has a pixel.
 #pragma unroll 1
     for (int thread = threadIdx.x; (thread & -WARP) >> shift < pixels; thread += blockDim.x) {
         const int p = thread >> shift;
-        visit(TeamMember{rank, team_size, p < pixels ? channels : 0}, p);
+        visit(TeamMember{rank, team_size, shift, p < pixels ? channels : 0}, p);
     }
 }
 

@@ -111,7 +111,7 @@ KERNEL(2) cross_entropy_forward(const CrossEntropyForwardArgs<T> args) {
     const Targets<T>& targets = args.targets;
     const A smoothing = targets.smoothing, share_of_each = smoothing / args.tiles.tiling.channels;
     double loss_sum = 0, weight_sum = 0;  // In a huge batch a thread adds up hundreds of pixels in a row.
-    bool labels_are_valid = true;
+    int invalid_labels = 0;
     const auto one_pixel = [&](const TeamMember& member, Long pixel, Long raw_label, auto x_pixel, auto) {
         const Label<A> label = targets.check(raw_label, member, x_pixel);
         const InterleavedChannels own(member, /*favours_many=*/true);
@@ -126,10 +126,10 @@ KERNEL(2) cross_entropy_forward(const CrossEntropyForwardArgs<T> args) {
             of_all = team_sum(of_all, member.team_size);
             if (label.counts) loss = (1 - smoothing) * loss + share_of_each * of_all;
         }
-        labels_are_valid &= !label.is_invalid;
+        if (label.is_invalid) invalid_labels = 1;
         if (member.rank != 0 || !member.channels) return;
-        loss_sum += loss, weight_sum += label.weight;
-        args.loss.write(pixel, targets.loss_has_type_t, loss);
+        if (args.partials) loss_sum += loss, weight_sum += label.weight;
+        else args.loss.write(pixel, targets.loss_has_type_t, loss);
     };
     targets.fill_weight_table(args.tiles.tiling);
     for_each_labelled_pixel</*WRITES=*/false>(args.x, targets.labels, (T*)nullptr, args.tiles, one_pixel);
@@ -140,7 +140,7 @@ KERNEL(2) cross_entropy_forward(const CrossEntropyForwardArgs<T> args) {
         if (threadIdx.x == 0) args.partials[blockIdx.x] = total;
     }
     // A failure calls a function. Here at the end, no register has to be saved across that call.
-    assert(labels_are_valid && "cross_entropy: a label is outside 0..C-1 and is not ignore_index");
+    assert(!invalid_labels && "cross_entropy: a label is outside 0..C-1 and is not ignore_index");
 }
 
 template <class T>

@@ -8,19 +8,20 @@ constexpr int MAX_REGISTER_CHANNELS = 40;  // that a thread can keep in register
 // The channels of one thread. The team's threads interleave: with 10 channels and a team of 4, rank 1 has
 // channels 1, 5 and 9. It calls those i = 0, 1 and 2, and its `count` is 3.
 struct InterleavedChannels {
-    int rank, team_size, count;
+    int rank, team_size, team_shift, count;
     // A constant. With it, UNROLL channels take one test instead of two, but the loop's end takes one more.
     bool favours_many;
 
     INLINE InterleavedChannels(const TeamMember& member, bool favours_many = false)
         : rank(member.rank),
           team_size(member.team_size),
-          count((member.channels - rank + team_size - 1) >> log2_of(team_size)),
+          team_shift(member.team_shift),
+          count((member.channels - rank + team_size - 1) >> team_shift),
           favours_many(favours_many) {}
 
     // The i of a channel, or -1 if another thread has it.
     INLINE int index_of(int channel) const {
-        return (channel & (team_size - 1)) == rank ? channel >> log2_of(team_size) : -1;
+        return (channel & (team_size - 1)) == rank ? channel >> team_shift : -1;
     }
 
     // Turns a view of all channels into one that is indexed by i.

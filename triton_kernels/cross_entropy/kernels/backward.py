@@ -35,12 +35,13 @@ def _pixel_shares(
     grad: Tile, total_weight: Float, total: Tile, labels: Labels, smoothing: Smoothing, SMOOTHS: tl.constexpr
 ) -> _Shares:
     # One division serves the mean and the softmax. It also keeps ptxas from waiting early for its operands.
-    unit = tl.where(labels.counts, grad / (total_weight * total), 0 * total)
+    unit = tl.where(labels.counts, grad / (total_weight * total), 0.0)
     of_label, of_each = unit * labels.weight, unit * smoothing.of_each
     scale = of_label
     if SMOOTHS:
         of_label *= smoothing.of_label
         scale = of_label + of_each * smoothing.class_weights
+    scale += 0 * total  # It keeps a NaN, also in an ignored pixel.
     return _Shares(
         labels.number[None, :], (of_label * total)[None, :], (of_each * total)[None, :], scale[None, :]
     )
