@@ -20,7 +20,7 @@ struct PixelTiling {
     Long plane_size;
     INT channels, block_pixels;
     Divisor blocks_per_image;
-    INT team_size, team_shift;      // The size is `1 << team_shift`.
+    INT team_size;
     INT staged;                     // whether the tiles pass through shared memory
     Staging first, second, output;  // An op with fewer tensors ignores the others.
 };
@@ -45,11 +45,11 @@ struct PixelRange {
 };
 
 // Deals `pixels` pixels out to the teams, and calls `visit(member, p)` for each. A warp's lanes all make the
-// same number of calls, so `visit` may shuffle.
+// same number of calls, so `visit` may shuffle. A team has `1 << shift` threads.
 template <class Visit>
-INLINE void for_each_team(const PixelTiling& tiling, int pixels, Visit visit) {
+INLINE void for_each_team(const PixelTiling& tiling, int shift, int pixels, Visit visit) {
     const int channels = tiling.channels, team_size = tiling.team_size;
-    const int shift = tiling.team_shift, rank = threadIdx.x & (team_size - 1);
+    const int rank = threadIdx.x & (team_size - 1);
     // `thread & -WARP` is the warp's first lane, so the whole warp goes on while any lane has a pixel.
 #pragma unroll 1
     for (int thread = threadIdx.x; (thread & -WARP) >> shift < pixels; thread += blockDim.x) {
@@ -68,7 +68,7 @@ INLINE void for_each_pixel(const First* first, const Second* second, Output* out
     const Long first_pixel = range.first_pixel;
 
     const auto run = [&](auto first_view, auto second_view, auto output_view) {
-        for_each_team(tiling, pixels, [&](const TeamMember& member, int p) {
+        for_each_team(tiling, log2_of(tiling.team_size), pixels, [&](const TeamMember& member, int p) {
             op(member, first_view.from_pixel(p), second_view.from_pixel(p), output_view.from_pixel(p));
         });
     };

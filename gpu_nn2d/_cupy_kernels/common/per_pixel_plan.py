@@ -45,7 +45,6 @@ class PixelTiling(NamedTuple):
     block_pixels: int
     blocks_per_image: Divisor
     team_size: int
-    team_shift: int
     staged: bool
     first: Staging
     second: Staging
@@ -120,7 +119,6 @@ def plan_per_pixel(
             block_pixels=block_pixels,
             blocks_per_image=Divisor.of(blocks_per_image),
             team_size=team_size,
-            team_shift=team_size.bit_length() - 1,
             staged=staged,
             first=stagings[0],
             second=stagings[len(inputs) - 1],

@@ -13,6 +13,7 @@ struct LabelledTiling {
     PixelTiling tiling;
     Long tile_count;
     INT block_tiles;  // how many consecutive tiles a block takes
+    INT team_shift;   // log2 of the team's size, which the compiler would compute again for each pixel
     AlignedCopy x_copy, label_copy, output_copy;
 };
 
@@ -29,7 +30,7 @@ INLINE void for_each_labelled_pixel(const T* x, const LabelBits* labels, T* outp
         const auto [image, first_pixel, pixels] = PixelRange<Long>(tiling, first_tile + i);
         const Long start = image * tiling.plane_size + first_pixel;
         const auto run = [&, count = pixels](auto x_view, auto label_view, auto output_view) {
-            for_each_team(tiling, count, [&](const TeamMember& member, int p) {
+            for_each_team(tiling, plan.team_shift, count, [&](const TeamMember& member, int p) {
                 // A team beyond the last pixel gets that pixel's label.
                 const Long label = label_view.read_bits(label_view.from_pixel(min_of(p, count - 1)).start);
                 op(member, start + p, label, x_view.from_pixel(p), output_view.from_pixel(p));

@@ -37,6 +37,7 @@ class LabelledTiling(NamedTuple):
     tiling: PixelTiling
     tile_count: int
     block_tiles: int
+    team_shift: int
     x_copy: AlignedCopy
     label_copy: AlignedCopy
     output_copy: AlignedCopy
@@ -155,6 +156,7 @@ def _labelled_tiling(plan: PerPixelPlan, max_blocks: int) -> LabelledTiling:
         tiling=tiling,
         tile_count=plan.grid,
         block_tiles=cdiv(plan.grid, max_blocks),
+        team_shift=tiling.team_size.bit_length() - 1,
         x_copy=x_copy,
         label_copy=label_copy,
         output_copy=output_copy,

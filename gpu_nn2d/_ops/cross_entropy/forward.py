@@ -82,7 +82,7 @@ def _argument_obstacle(target: Any, weight: Any, ignore_index: Any, reduction: A
         return "ignore_index is not a 64-bit integer"
     if reduction not in ("mean", "sum", "none"):
         return f"no kernel for the reduction {reduction!r}"
-    if not ((type(smoothing) is float or isinstance(smoothing, numbers.Real)) and 0 <= smoothing <= 1):
+    if not ((type(smoothing) is float or isinstance(smoothing, numbers.Real)) and 0 <= float(smoothing) <= 1):
         return "label_smoothing is not a number from 0 to 1"
     return ""
 

@@ -20,7 +20,8 @@ def channel_tiles(first: Int, channel_count: Int, TILE: tl.constexpr, TILE_COUNT
     """Return the `Channels` of consecutive tiles."""
     result = ()
     for i in tl.static_range(TILE_COUNT):
-        result += (tiles.channels_at(first + i * TILE.channels, channel_count, TILE),)
+        channels = tiles.channels_at(first + i * TILE.channels, channel_count, TILE)
+        result += (channels,)  # type: ignore[assignment]
     return result
 
 
