@@ -1,6 +1,5 @@
 """The `forward` that our group norm and instance norm modules share. `modules.py` explains its checks."""
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -69,9 +68,21 @@ class InstanceNormModule(_GroupedModule, InstanceNormLayer):
 
     def _check_input(self: Any, input: Tensor) -> None:
         self._check_input_dim(input)
-        channels = input.shape[-self._get_no_batch_dim()]
-        if channels != self.num_features:
-            mismatch = f"input has {channels} channels, which does not match num_features={self.num_features}"
-            if self.affine:
-                raise ValueError(mismatch)
-            warnings.warn(f"{mismatch}. With affine=False that number is not used.", stacklevel=3)
+        if input.shape[-self._get_no_batch_dim()] != self.num_features:
+            # Stock raises or warns, and users filter that warning by its text. So let stock say it.
+            nn.InstanceNorm2d.forward(_OnlyChecks(self), input)  # type: ignore[arg-type]
+
+
+class _OnlyChecks:
+    """Stands for an instance norm in stock's `forward`, and makes that skip the norm itself."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        return input
+
+    _handle_no_batch_input = _apply_instance_norm

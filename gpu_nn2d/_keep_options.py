@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -13,7 +14,10 @@ class KeepsDtype(nn.Module):
 
     def _in_kept_dtype(self, y: Tensor, x: Tensor) -> Tensor:
         """Apply `keep_dtype` to the result of stock's code. TorchScript does not see the class default."""
-        if hasattr(self, "keep_dtype"):  # noqa: SIM102
+        if hasattr(self, "keep_dtype"):
+            if not torch.jit.is_scripting():  # noqa: SIM102
+                if self.keep_dtype and isinstance(x, torch.fx.Proxy):  # fx cannot branch on its dtype.
+                    return y.to(x.dtype)
             if self.keep_dtype and x.is_floating_point():
                 return y.to(x.dtype)
         return y

@@ -124,7 +124,7 @@ def run_like_stock(norm: CheckedNorm, epilogue: Epilogue[Tensor]) -> Tensor:
         return run_checked(with_copies(norm, recomputes=False), epilogue)
 
     is_last = epilogue.ends_in_activation
-    reads_passed = activation == "relu" and norm.can_save_passed(epilogue)
+    reads_passed = norm.can_save_passed(epilogue)
     saves_residual = is_last and residual is not None and not reads_passed
     recomputes = not (reads_passed and norm.prepared.is_frozen)
     if saved_tensor_hooks() and current_pass():  # case 2 above

@@ -73,7 +73,7 @@ class _GroupNorm(KeepsLayout, TakesKeepDtype, Fusable, GroupNormLayer):
 
     def _group_arguments(self: Any) -> GroupArguments:
         arguments = GroupNormLayer._group_arguments(self)
-        arguments.keep_dtype = self.keep_dtype or bool(self._fast_norm)
+        arguments.keep_dtype = self.keep_dtype or _is_fast(self)
         return arguments
 
     def forward(self: Any, x: Tensor) -> Tensor:
@@ -82,6 +82,8 @@ class _GroupNorm(KeepsLayout, TakesKeepDtype, Fusable, GroupNormLayer):
                 return type(self).forward(self, x)
             if _is_group_norm_call(self, x):
                 return run_or_defer(self, x)
+            if _is_fast(self):  # Its result may be narrower than x, which `keep_dtype` must not undo.
+                return self._stock_forward(x)
         return self._in_kept_dtype(self._stock_forward(x), x)
 
 
@@ -96,7 +98,15 @@ class _GroupNormAct(_GroupNorm):
                 return type(self).forward(self, x)
             if _is_group_norm_call(self, x):
                 return self.act(self.drop(_norm(self, x)))
+            if _is_fast(self):  # as above
+                return self._stock_forward(x)
         return self._in_kept_dtype(self._stock_forward(x), x)
+
+
+def _is_fast(layer: nn.Module) -> bool:
+    """Older versions of timm spell the attribute without its underscore."""
+    state = layer.__dict__
+    return bool(state.get("_fast_norm") or state.get("fast_norm"))
 
 
 def _is_group_norm_call(layer: Any, x: Tensor) -> bool:
@@ -105,7 +115,7 @@ def _is_group_norm_call(layer: Any, x: Tensor) -> bool:
         report_stock(layer, x, TRACED)
         return False
     device = x.device.type
-    if layer._fast_norm and torch.is_autocast_enabled(device) and x.dtype != torch.get_autocast_dtype(device):
+    if _is_fast(layer) and torch.is_autocast_enabled(device) and x.dtype != torch.get_autocast_dtype(device):
         report_stock(layer, x, "timm's fast_norm casts this input to half")
         return False
     return True

@@ -11,7 +11,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import gpu_nn2d
-from tests.fusion.models import CHANNELS, assert_same_step, batch, conv, description, fusions, step, twins
+from tests.fusion.models import (
+    CHANNELS,
+    assert_same_step,
+    batch,
+    conv,
+    description,
+    frozen,
+    fusions,
+    step,
+    twins,
+)
 from tests.support import torchscript
 from tests.support.targets import activate
 
@@ -144,11 +154,26 @@ def test_timms_fast_norm_stays_in_half_on_triton(fast_norm):
     layer = timms_layers()[0]
     layer._fast_norm = fast_norm
     _, fused = twins(layer, torch.float32)
+    fused.keep_dtype = fast_norm  # which must not bring float32 input back to float32
     with activate("triton") as target, target.autocast():
         assert fused(batch(dtype=torch.bfloat16)).dtype == (torch.bfloat16 if fast_norm else torch.float32)
         target.assert_ran("group_norm")
         if fast_norm:
             assert fused(batch(dtype=torch.float32)).dtype == torch.bfloat16
+
+
+def test_timms_older_spelling_of_fast_norm():
+    stock, fused = twins(timms_layers()[2])
+    fused.fast_norm = vars(fused).pop("_fast_norm")
+    with activate("torch"):
+        assert_same_step(stock, fused, batch())
+
+
+def test_fx_traces_other_libraries_layers_with_keep_dtype():
+    model = timms_layers().append(frozen()(CHANNELS))
+    stock, ours = twins(model, change=lambda model: gpu_nn2d.convert(model, keep_dtype=True))
+    x = batch()
+    torch.testing.assert_close(torch.fx.symbolic_trace(ours)(x), stock(x))
 
 
 def diffusers_vae():

@@ -30,7 +30,7 @@ def _tensors_print_without_values(monkeypatch):
 def _stock_has_been_asked_for_its_layouts():
     """That takes launches of stock's, which a test would otherwise count as ours."""
     for is_instance_norm in (False, True):
-        group.stock_keeps_layout(torch.device("cuda", 0), is_instance_norm)
+        group.stock_keeps_layout(torch.device("cuda", 0), is_instance_norm=is_instance_norm)
 
 
 @pytest.fixture(params=targets.KERNEL_NAMES)

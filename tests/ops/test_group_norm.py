@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 
 import gpu_nn2d
 from gpu_nn2d import functional, reference
@@ -234,9 +235,18 @@ def test_the_wrong_channel_count_matters_only_with_parameters(target):
     x = random(SHAPE, device=target.device)
     with pytest.raises(ValueError, match="num_features"):
         gpu_nn2d.InstanceNorm2d(3, affine=True).to(target.device)(x)
-    with pytest.warns(UserWarning, match="does not match num_features"):
+    with pytest.warns(UserWarning, match="^input's size at dim=1 does not match"):
         y = gpu_nn2d.InstanceNorm2d(3)(x)
     assert_matches(y, reference.instance_norm(array(x)).output)
+
+
+@pytest.mark.parametrize("name", ["GroupNorm", "InstanceNorm2d"])
+def test_torchs_per_sample_gradients(target, name):
+    arguments = (2, CHANNELS) if name == "GroupNorm" else (CHANNELS,)
+    layers, x = pair(name, *arguments, affine=True, device=target.device), random(SHAPE, device=target.device)
+    for layer in layers:
+        call_for_per_sample_grads(layer, batch_size=len(x))(x).sin().sum().backward()
+    torch.testing.assert_close(*([each.grad_sample for each in layer.parameters()] for layer in layers))
 
 
 def test_an_empty_batch(target):

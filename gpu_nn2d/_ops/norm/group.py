@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._backends.choice import KERNEL_DTYPES, backend_for, setting
 from ..._backends.protocol import Backend
-from ..._backends.tracing import eager_signature
+from ..._backends.tracing import eager_signature, is_ordinary
 from ..._norm_arguments import Affine, Epilogue, Running
 from ..._schedule import Signature
 from ..._torch_private import is_any_autocast_enabled, without_dispatch_modes
@@ -24,6 +24,8 @@ from .checked import CheckedNorm, PreparedNorm, prepared_norms, tensor_key
 from .checks import check_per_channel, check_types
 from .forward import apply_unfused, run_checked
 from .schedules import prepare_call
+
+_MAX_CHANNELS = 2**31 - 1  # CuPy's kernels count them in an int.
 
 
 @dataclass(slots=True)
@@ -94,17 +96,12 @@ def _prepare(
         x, affine, arguments.running, arguments.training
     )
     backend = Backend("torch", None, why_no_kernel) if why_no_kernel else backend_for(x, setting.name)
-    input_layout = layout = channels_layout(x)
-    if layout is not NCHW and not arguments.keep_layout:
-        stands_in_for_gpu = backend.kernels is not None and not x.is_cuda
-        if stands_in_for_gpu or x.dim() == 3 or not stock_keeps_layout(x.device, arguments.groups is None):
-            layout = NCHW
     prepared = PreparedNorm(
         backend,
         can_defer=not why_no_kernel and x.dtype in KERNEL_DTYPES,
         dtype=dtype,
-        layout=layout,
-        input_layout=input_layout,
+        layout=_result_layout(x, arguments, backend),
+        input_layout=channels_layout(x),
         op="group_norm",
     )
     if backend.kernels is None:
@@ -114,13 +111,29 @@ def _prepare(
     return prepared
 
 
+def _result_layout(x: Tensor, arguments: GroupArguments, backend: Backend) -> torch.memory_format:
+    layout = channels_layout(x)
+    if layout is NCHW or arguments.keep_layout:
+        return layout
+    if x.dim() == 3:  # torch has no memory format for a transposed sequence, so stock never keeps that.
+        return NCHW
+    if backend.kernels is not None and not x.is_cuda:  # The CPU stands in for a GPU, which cannot be asked.
+        return NCHW
+    return layout if stock_keeps_layout(x.device, is_instance_norm=arguments.groups is None) else NCHW
+
+
 def _why_no_kernel(x: Tensor, arguments: GroupArguments) -> str:
-    """Stock refuses most of these calls. For the rest, its result differs between its versions."""
-    groups = arguments.groups
+    """Stock refuses most of these calls."""
+    groups, affine = arguments.groups, arguments.affine
+    # The weights with which torch takes per-sample gradients refuse even `numel()`.
+    if any(isinstance(each, Tensor) and not is_ordinary(each) for each in (affine.weight, affine.bias)):
+        return "a parameter is a tensor subclass"
     if x.dim() < 2:
         return "the input has no channel dimension"
     if not x.numel():
         return "the input is empty"
+    if x.shape[1] > _MAX_CHANNELS:
+        return "the input has too many channels"
     if groups is not None and (groups < 1 or x.shape[1] % groups):
         return "num_groups does not divide the channels"
     values = math.prod(x.shape[2:]) if groups is None else x.numel() // groups

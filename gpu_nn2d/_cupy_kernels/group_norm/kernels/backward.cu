@@ -171,7 +171,8 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
     const bool keeps_dz = args.stage == SINGLE_LAUNCH && (sizeof(Y) == sizeof(A) || activation <= RELU6);
 
     GroupSums<A> total = {};  // of a leader's segment
-    const auto merge = [&]() -> Correction<A> {
+    // Between the sweeps: finish the groups' sums, and this block's share of the parameters' gradients.
+    const auto finish_sums = [&]() -> Correction<A> {
         if (args.stage == MERGE_AND_APPLY)
             total = sweep.merge_partials(layer.group_partials, layer.partial_count, layer.all_groups);
         const GroupSums<A> sums = args.stage == APPLY ? layer.group_sums[group] : sweep.broadcast(total);
@@ -184,7 +185,8 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
         return {sums.of[DZ] * factor, sums.of[PRODUCT] * factor * inverse_std};
     };
 
-    // The two sweeps are turns of one loop, so that the epilogue is compiled only once.
+    // The two sweeps are turns of one loop, so that the epilogue is compiled only once. The first sums, and the
+    // second writes grad_input. A single launch takes both turns, and any other stage only one of them.
 #pragma unroll 1
     for (int turn = args.stage == APPLY || args.stage == MERGE_AND_APPLY;; ++turn) {
         const bool is_second = turn > 0;
@@ -195,7 +197,7 @@ KERNEL(2) group_norm_backward(const BackwardArgs<T, Y> args) {
         Correction<A> correction = {};
         sweep.for_each_chunk([&](const Chunk& chunk, bool is_first_chunk) {
             if (args.stage != SINGLE_LAUNCH || !is_second) grad.load(chunk), x.load(chunk), extra.load(chunk);
-            if (is_second && is_first_chunk) correction = merge();  // while the copies are in flight
+            if (is_second && is_first_chunk) correction = finish_sums();  // while the copies are in flight
             const ChannelView<T> x_pixels = x.view(chunk), grad_input_pixels = grad_input.view(chunk);
             const ChannelView<Y> grad_pixels = grad.view(chunk), extra_pixels = extra.view(chunk);
             const ChannelView<Y> grad_residual_pixels = grad_residual.view(chunk);
