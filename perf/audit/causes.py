@@ -6,6 +6,7 @@ _REGROUPS = (
     "pixels that do not start at a multiple of 16 bytes are loaded as flat vectors and regrouped in shared "
     "memory, in a layout that Triton chooses"
 )
+_FEW_CLASSES = f"{_THROUGH_SHARED}, and a pixel's set-up is spread over few classes"
 _ALL_CHANNELS = (
     "a block holds all channels of its pixels, so with very many channels it holds only a few pixels"
 )
@@ -67,6 +68,9 @@ CAUSES = {
     ("squeeze_excite.gradient", "waves"): _WHOLE_PLANES,
     ("squeeze_excite.means", "waves"): _WHOLE_PLANES,
     ("squeeze_excite.plane_sums", "waves"): _WHOLE_PLANES,
+    ("cross_entropy_backward", "instructions"): _FEW_CLASSES,
+    ("cross_entropy_forward", "instructions"): _FEW_CLASSES,
+    ("pad_backward", "instructions"): _THROUGH_SHARED,
     ("lrn_backward", "banks"): _SAME_BANK,
     ("lrn_backward", "instructions"): f"{_THROUGH_SHARED}, and {_RECOMPUTES}",
     (

@@ -17,7 +17,7 @@ from perf.emulator.cupy_compiler import compile_kernel
 pytestmark = pytest.mark.offline
 
 # Kernels that move single elements: the merges, and instantiations with V = 1.
-_SCALAR_KERNEL = re.compile(r"norm_statistics|norm_sums|pool_merge|, 1, ")
+_SCALAR_KERNEL = re.compile(r"norm_statistics|norm_sums|pool_merge|cross_entropy_finish|, 1, ")
 _16_BYTE_ACCESS = r"\.global(\.nc)?\.(v4\.[a-z]32|v2\.[a-z]64)"
 
 
@@ -47,7 +47,8 @@ def test_compiles_cleanly(kernel, capability):
     assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32|64)", ptx)
     if not _SCALAR_KERNEL.search(kernel.name):
         assert re.search(rf"ld{_16_BYTE_ACCESS}|cp\.async.*, 16;", ptx)
-        assert re.search(f"st{_16_BYTE_ACCESS}", ptx) or re.match(r"pool_reduce.*false", kernel.name)
+        stores_no_image = re.match(r"pool_reduce.*false|cross_entropy_forward", kernel.name)
+        assert stores_no_image or re.search(f"st{_16_BYTE_ACCESS}", ptx)
 
 
 def test_the_list_has_every_template():

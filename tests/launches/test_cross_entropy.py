@@ -29,7 +29,7 @@ def outcome(function, x, labels, weight=None, autocast=False, **options):
     except (RuntimeError, ValueError) as error:
         return type(error)
     (grad,) = torch.autograd.grad(loss, x, torch.empty_like(loss))
-    return [(result.dtype, result.shape, result.stride()) for result in (loss, grad)]
+    return loss.dtype, loss.shape, loss.stride(), grad.dtype  # Our gradient has the logits' layout.
 
 
 @pytest.mark.parametrize("name", targets.NAMES)

@@ -8,7 +8,7 @@ import torch
 
 from gpu_nn2d import functional, reference
 from tests.support.checks import _case_id
-from tests.support.tensors import array, assert_fresh, assert_matches, random
+from tests.support.tensors import array, assert_fresh, assert_matches, memory_format, random
 
 
 def as_map(values, layout):
@@ -83,7 +83,7 @@ class CrossEntropyCase(NamedTuple):
         assert_fresh(loss, self.loss_dtype, torch.contiguous_format)
         assert_matches(loss, reference.cross_entropy(*arrays, **self.options), stepwise)
         if has_kernels:
-            assert_fresh(grad_input, self.dtype, torch.contiguous_format)
+            assert_fresh(grad_input, self.dtype, memory_format(self.layout))
         expected = reference.cross_entropy_backward(array(grad_output), *arrays, **self.options)
         # With one class the gradient's two terms cancel.
         scale = np.abs(array(grad_output)).max() if self.shape[1] == 1 else None

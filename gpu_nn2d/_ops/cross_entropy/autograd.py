@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._backends.torch_ops import cross_entropy as torch_ops
 from ..autograd import backward_runner, direct_apply
-from ..layout import NCHW, to_layout
+from ..layout import to_layout
 from ..runner import Runner
 from .schedules import Context, plan_backward
 
@@ -41,7 +41,7 @@ class _CrossEntropy(torch.autograd.Function):
         grad_input = torch_ops.backward(
             grad_output, x, labels, weight, context.ignore_index, context.reduction, smoothing
         )
-        return to_layout(grad_input.to(context.dtype), NCHW), None
+        return to_layout(grad_input.to(context.dtype), context.layout), None
 
 
 apply = direct_apply(_CrossEntropy)

@@ -15,6 +15,7 @@ from ..._backends.tracing import eager_signature, is_ordinary
 from ..._schedule import signature_of
 from ..._torch_private import is_any_autocast_enabled
 from ..arguments import autocast_dtype, check_tensor, is_integer
+from ..layout import layout_of
 from ..prepared import Cache
 from .autograd import PreparedCall, apply
 from .schedules import Context, forward_runner
@@ -115,6 +116,7 @@ def _prepare(
         backend=Backend("torch", None, obstacle) if obstacle else backend_for(x, setting.name),
         shape=tuple(x.shape),
         dtype=x.dtype,
+        layout=layout_of(x),
         loss_dtype=autocast_dtype(x),
         ignore_index=ignore_index,
         reduction=reduction,

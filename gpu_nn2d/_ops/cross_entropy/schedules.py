@@ -8,7 +8,6 @@ from ..._backends.loss_protocol import Targets
 from ..._backends.protocol import Backend, Kernels
 from ..._schedule import Buffer, Schedule, Shape, Signature, Variable, accumulator
 from ..buffers import as_image, as_saved, dense
-from ..layout import NCHW
 from ..runner import Runner, runner
 
 
@@ -18,6 +17,7 @@ class Context(NamedTuple):
     backend: Backend
     shape: Shape  # of the logits
     dtype: torch.dtype
+    layout: torch.memory_format
     loss_dtype: torch.dtype
     ignore_index: int
     reduction: str
@@ -62,7 +62,7 @@ def plan_backward(
     grad, logits, target = schedule.input(grad_output), schedule.input(x), schedule.input(labels)
     weights, divisor = schedule.optional_input(weight), schedule.optional_input(total_weight)
     targets = _targets(schedule, context, target, weights, smoothing=schedule.variable())
-    grad_input = schedule.empty(context.shape, context.dtype, NCHW)  # as stock's, for logits in any layout
+    grad_input = schedule.empty(context.shape, context.dtype, context.layout)
     kernels.cross_entropy_backward(
         schedule,
         _as_one_channel(schedule, grad) if context.reduction == "none" else grad,
