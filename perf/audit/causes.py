@@ -26,6 +26,11 @@ CAUSES = {
         "batch_norm.moments",
         "waits",
     ): "on planes of odd size each load needs a mask, and ptxas issues some of the loads late",
+    ("cross_entropy.backward", "instructions"): f"{_REGROUPS}, once for the logits and once for the gradient",
+    (
+        "cross_entropy.backward",
+        "waits",
+    ): "a pixel's 150 classes take many 4-byte loads, and ptxas issues some late",
     ("lrn.backward", "instructions"): _RECOMPUTES,
     (
         "lrn.backward",
