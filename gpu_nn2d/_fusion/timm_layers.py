@@ -71,14 +71,18 @@ class FrozenBatchNormAct2d(Frozen, norm_act.FrozenBatchNormAct2d):
 class _GroupNorm(KeepsLayout, TakesKeepDtype, Fusable, GroupNormLayer):
     """Under autocast, a layer built with timm's `fast_norm` option runs in half, as with `keep_dtype`."""
 
+    if TYPE_CHECKING:
+
+        def _stock_forward(self, x: Tensor) -> Tensor: ...
+
     def _group_arguments(self: Any) -> GroupArguments:
         arguments = GroupNormLayer._group_arguments(self)
         arguments.keep_dtype = self.keep_dtype or _is_fast(self)
         return arguments
 
-    def forward(self: Any, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, Fusable):  # called by a wrapper, after `revert`
+            if not isinstance(self, _GroupNorm):  # called by a wrapper, after `revert`
                 return type(self).forward(self, x)
             if _is_group_norm_call(self, x):
                 return run_or_defer(self, x)
@@ -92,9 +96,9 @@ class _GroupNormAct(_GroupNorm):
         drop: nn.Module
         act: nn.Module
 
-    def forward(self: Any, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if not isinstance(self, Fusable):  # called by a wrapper, after `revert`
+            if not isinstance(self, _GroupNormAct):  # called by a wrapper, after `revert`
                 return type(self).forward(self, x)
             if _is_group_norm_call(self, x):
                 return self.act(self.drop(_norm(self, x)))

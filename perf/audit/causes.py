@@ -75,7 +75,6 @@ CAUSES = {
     ("squeeze_excite.plane_sums", "waves"): _WHOLE_PLANES,
     ("cross_entropy_backward", "instructions"): _FEW_CLASSES,
     ("cross_entropy_forward", "instructions"): _FEW_CLASSES,
-    ("pad_backward", "instructions"): _THROUGH_SHARED,
     ("lrn_backward", "banks"): _SAME_BANK,
     ("lrn_backward", "instructions"): f"{_THROUGH_SHARED}, and {_RECOMPUTES}",
     (
