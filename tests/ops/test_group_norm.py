@@ -12,6 +12,7 @@ from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 import gpu_nn2d
 from gpu_nn2d import functional, reference
 from gpu_nn2d._ops.norm import group
+from tests.support import targets
 from tests.support.group_norm import GroupNormCase as Case
 from tests.support.group_norm import is_dense
 from tests.support.layers import SHAPE
@@ -114,6 +115,16 @@ def test_data_far_from_zero_and_constant_groups(kernel_target):
     # The mean is rounded to float32, which moves it by up to 3e-5, or 3e-4 standard deviations.
     expected = reference.group_norm(array(x), 2, array(layer.weight), array(layer.bias))
     assert abs(array(y) - expected).max() < 3e-4 * layer.weight.max() + 1e-5
+
+
+@pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
+def test_large_flat_planes_with_a_different_border(backend):
+    """A blank image after a zero-padded convolution. There are planes enough to fill the small device."""
+    x = (1 + torch.rand(1, 24, 1, 1, device=targets.DEVICE)).repeat(1, 1, 128, 512)
+    x[:, :, 0] = 0
+    with targets.activate(backend, small_device=True, both_orders=False):
+        y = functional.instance_norm(x)
+    assert_matches(y, reference.instance_norm(array(x)).output)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

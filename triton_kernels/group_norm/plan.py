@@ -37,10 +37,11 @@ _SUMS_LOOP = Loop(sums=3, half_dtype_steps=2, min_steps=12, min_efficiency=0.8)
 
 # With these, a simple variant of either sweep fits in the registers below.
 _SMALL_ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hardswish")
-# The limit on a thread's registers, and the warps that an SM then holds. The first pair serves most sweeps.
-# The others serve those that read one or two more inputs beside a channels_last x, and transpose any of them:
-# a thread then has the factors of 8 planes, and tiles in two layouts.
-_OCCUPANCY = (128, 16), (168, 12), (MAX_REGISTERS, 8)
+# The limit on a thread's registers, and the warps that an SM then holds.
+_USUAL_OCCUPANCY = 128, 16
+# The same for a sweep that transposes any of the inputs beside a channels_last x, by the number of those. A
+# thread then has the factors of 8 planes, and tiles in two layouts.
+_TRANSPOSING_OCCUPANCY = {1: (168, 12), 2: (MAX_REGISTERS, 8)}
 
 # One large channels_last image in 32 groups leaves about 1,000 partials for each. Such a group gets a program
 # of the merging launch to itself.
@@ -143,7 +144,7 @@ def plan_sweep(
     others = [each for each in inputs if each is not None]
     loop = _SUMS_LOOP if sums else _TWO_INPUT_LOOP if others else _ONE_INPUT_LOOP
     transposes = is_channels_last(x) and not all(map(is_channels_last, others))
-    registers, resident_warps = _OCCUPANCY[len(others) if transposes else 0]
+    registers, resident_warps = _TRANSPOSING_OCCUPANCY[len(others)] if transposes else _USUAL_OCCUPANCY
     tiling = plane_tiling(x, loop._replace(resident_warps=resident_warps), gpu, output, *others)
 
     group_size, whole_groups = x.shape[1] // groups, 0

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..._gpu import Gpu
 from ..._plan_tools import cdiv, next_power_of_two
 from ..matrix import VECTOR
-from ..planes.tiling import PlaneTiling
+from ..planes.tiling import MAX_MOMENT_TILES, PlaneTiling
 from ..planning import RESIDENT_WARPS
 
 # The planes of a tile. There are few choices, so that a model compiles few variants. Where a tensor's
@@ -53,6 +53,7 @@ def whole_group_tiling(
         choices = [choice for choice in choices if _tiles(choice) <= _FEW_TILES]
     else:  # Padded planes would lose their vectors.
         choices = [choice for choice in choices if not tile.padded and _keeps_memory_busy(choice, gpu)]
+    choices = [choice for choice in choices if _tiles(choice) <= MAX_MOMENT_TILES[tiling.itemsize]]
     if not choices:
         return None
 

@@ -12,7 +12,7 @@ from .arguments import TableSizes, TableTile
 from .moments import plane_moments_kernel
 from .tiling import Loop, Sweep, plane_tiling
 
-_MOMENTS_LOOP = Loop(sums=3, half_dtype_steps=4, min_steps=12, min_efficiency=0.8)
+_MOMENTS_LOOP = Loop(sums=3, half_dtype_steps=4, min_steps=12, min_efficiency=0.8, takes_moments=True)
 # The tiles that add up a table, as columns and rows. Each serves tables of up to twice its rows, and the last
 # one any number.
 TABLE_TILES, TABLE_WARPS = ((512, 1), (128, 8), (8, 128)), 4

@@ -44,6 +44,11 @@ _HIGH_EFFICIENCY = 0.85  # see `Loop.min_efficiency`
 # less than the launch that adds up the partials costs.
 _UNSPLIT_WAVES = 1.5
 
+# A strip's moments are centred on its first tile. If that is untypical, as a blank image's border is, the
+# variance cancels more the longer the strip is: 512 tiles of float32 would leave it good to only 0.4%. By
+# itemsize, these lengths keep that error near the rounding of the results.
+MAX_MOMENT_TILES = {2: 128, 4: 16, 8: 128}
+
 
 class Loop(NamedTuple):
     """What the tiling needs to know of a kernel's loop."""
@@ -55,6 +60,7 @@ class Loop(NamedTuple):
     # the empty part of a tile. It is high for a loop that has few instructions to spare.
     min_efficiency: float
     resident_warps: int = RESIDENT_WARPS  # that an SM is assumed to hold, given the loop's registers
+    takes_moments: bool = False  # see `MAX_MOMENT_TILES`
 
 
 class _Step(NamedTuple):
@@ -196,6 +202,9 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
     step, steps = max(choices, key=lambda choice: min(_efficiency(length, *choice), enough))
 
     strip_length = _strip_length(length, cdiv(plane_count, step.planes), step, steps, loop, gpu)
+    if loop.takes_moments:
+        tiles = strip_length // (steps * step.pixels)
+        strip_length = cdiv(tiles, cdiv(tiles, MAX_MOMENT_TILES[x.itemsize])) * steps * step.pixels
     partials_size = loop.sums * plane_count * cdiv(length, strip_length)
     tile = PlaneTile(
         steps=steps,

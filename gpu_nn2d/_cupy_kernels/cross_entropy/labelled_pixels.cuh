@@ -56,6 +56,7 @@ INLINE void for_each_labelled_pixel(const T* x, const LabelBits* labels, T* outp
         if constexpr (WRITES) {
             if (plan.output_copy.applies) output_tile.store_aligned(output, plan.output_copy);
             else output_tile.store(output);
+            __syncthreads();  // The next tile's input may lie where this output does.
         }
     }
 }

@@ -82,4 +82,7 @@ def peak_and_total(
 
     # Merge each pixel's totals, rescaled to their common maximum.
     peak = tl.max(highest, 0)[None, :]
-    return peak, tl.sum(total * tl.exp(highest - peak), 0)[None, :]
+    # Without the `where`, the product and the sum's first addition would become one fused multiply-add. Lanes
+    # that hold copies of the result would then round differently, and store those to one address.
+    rescaled = tl.where(total == 0, 0.0, total * tl.exp(highest - peak))
+    return peak, tl.sum(rescaled, 0)[None, :]
