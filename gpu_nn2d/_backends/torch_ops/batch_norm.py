@@ -30,13 +30,13 @@ def forward(
 ) -> Tensor:
     """Stock batch norm, with the counter incremented only on success and never read on the host."""
     mean, var, factor = _targets(running_mean, running_var, counter, momentum)
-    y = F.batch_norm(x, mean, var, _weight_or_ones(weight, bias), bias, training, factor, eps)
+    y = F.batch_norm(x, mean, var, weight_or_ones(weight, bias), bias, training, factor, eps)
     _count(x, running_mean, running_var, counter, momentum, mean, var)
     return y
 
 
-def _weight_or_ones(weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    """torch's CUDA backward allocates the bias's gradient like the weight, and raises without one."""
+def weight_or_ones(weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    """torch's backward may allocate the bias's gradient like the weight, and then raises without one."""
     return torch.ones_like(bias) if weight is None and bias is not None else weight
 
 
@@ -92,7 +92,7 @@ def forward_eager(
             _count(x, running_mean, running_var, counter, momentum, mean, var)
 
     try:
-        y = F.batch_norm(x, mean, var, _weight_or_ones(weight, bias), bias, training, factor, eps)
+        y = F.batch_norm(x, mean, var, weight_or_ones(weight, bias), bias, training, factor, eps)
     except StopRecomputationError:
         # Checkpointing ends its second pass at the last saved tensor. Stock has updated all buffers by then.
         count()

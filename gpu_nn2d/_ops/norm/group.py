@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..._backends.choice import KERNEL_DTYPES, backend_for, setting
 from ..._backends.protocol import Backend
-from ..._backends.tracing import eager_signature, is_ordinary
+from ..._backends.torch_ops.batch_norm import weight_or_ones
+from ..._backends.tracing import eager_signature, is_ordinary, is_transformed
 from ..._norm_arguments import Affine, Epilogue, Running
 from ..._schedule import Signature
 from ..._torch_private import is_any_autocast_enabled, without_dispatch_modes
@@ -186,7 +187,9 @@ def _run_on_torch(arguments: GroupArguments, norm: CheckedNorm) -> Tensor:
 def _stock(x: Tensor, arguments: GroupArguments) -> Tensor:
     weight, bias, running = arguments.affine.weight, arguments.affine.bias, arguments.running
     if arguments.groups is not None:
-        return F.group_norm(x, arguments.groups, weight, bias, arguments.eps)
+        if is_transformed():  # torch 2.11's forward derivative takes only NCHW.
+            x = x.contiguous()
+        return F.group_norm(x, arguments.groups, weight_or_ones(weight, bias), bias, arguments.eps)
     return F.instance_norm(
         x, running.mean, running.var, weight, bias, arguments.training, running.momentum, arguments.eps
     )
