@@ -9,10 +9,12 @@ OLDEST_WORKERS ?= auto
 OLDEST_LAUNCH_TESTS := tests/launches
 # Compiling takes most of the tests' time, so the slow repetitions need EVERY_VARIANT=1. Without it, direct
 # and ordinary launches are compared for a sample that reaches every kernel, and the oldest Triton executes
-# only that sample, with 64-bit offsets, and checks its launcher.
+# only that sample, with 64-bit offsets, and checks its launcher. CuPy's kernels do not depend on torch, so
+# under the oldest they run only in the tests of what all layers share.
 ifndef EVERY_VARIANT
 PYTEST_ON_STUB += --deselect tests/launches/test_direct.py::test_every_variant
-OLDEST_FILTER := -k "int64 or not (triton or (cupy and test_matches_the_reference))"
+OLDEST_FILTER := -k "int64 or not (triton or cupy or test_max_pool or test_squeeze_excite) \
+	or (cupy and (test_all_layers or test_prepared or test_saved_tensors or autograd))"
 OLDEST_LAUNCH_TESTS := tests/launches/test_direct.py tests/launches/test_driver.py \
 	-k "not (test_the_driver_gets or test_one_plan)"
 endif

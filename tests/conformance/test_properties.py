@@ -20,7 +20,7 @@ _CAMPAIGN = int(os.environ.get("GPU_NN2D_CAMPAIGN") or 0)
 _ELEMENTS = 30_000 if _CAMPAIGN else 2_000
 
 generated = settings(
-    max_examples=_CAMPAIGN or 4,
+    max_examples=_CAMPAIGN or (4 if targets.THOROUGH else 2),
     derandomize=True,
     deadline=None,
     database=None,

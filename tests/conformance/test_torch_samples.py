@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import gpu_nn2d
 from gpu_nn2d import functional
+from tests.support import targets
 from tests.support.checks import OPS
 from tests.support.tensors import arrange, array, assert_matches, name_of, random
 
@@ -24,6 +25,15 @@ MODULES = {
     "InstanceNorm2d": "group_norm",
 }
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
+
+
+@pytest.fixture(autouse=True)
+def _one_dtype_on_triton(request):
+    """Nearly every sample is another variant for Triton to compile."""
+    parameters = request.node.callspec.params
+    is_repetition = parameters["kernel_target"] == "triton" and parameters.get("dtype") is torch.float64
+    if is_repetition and not targets.THOROUGH:
+        pytest.skip("float64 on Triton needs EVERY_VARIANT=1")
 
 
 def exact(value):

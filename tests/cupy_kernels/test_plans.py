@@ -31,6 +31,7 @@ MERGES = (
     "batch_norm_sums",
     "group_norm_statistics",
     "group_norm_sums",
+    "cross_entropy_finish",
     "pool_merge",
 )
 WORKLOADS = [workload for workload in workloads.load() if "cupy" in workload.kernel_backends]

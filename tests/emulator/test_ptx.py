@@ -139,7 +139,7 @@ def test_instructions_are_counted_for_each_iteration_of_a_loop_and_without_moves
 
 @pytest.mark.parametrize(
     "body",
-    ["sin.approx.f32 %v, %t;", "add.sat.s32 %v, %t, %t;", "trap;", "atom.global.add.f32 %v, [%out], %t;"],
+    ["sin.approx.f32 %v, %t;", "add.sat.s32 %v, %t, %t;", "brkpt;", "atom.global.add.f32 %v, [%out], %t;"],
 )
 def test_unknown_instructions_are_refused(body):
     with pytest.raises(ptx.Unsupported):

@@ -151,7 +151,7 @@ def test_hooks_from_before_and_global_hooks_fire():
     [
         ("relu", lambda: nn.LeakyReLU(0.3), ["leaky_relu", "add+relu"]),
         ("relu", nn.Tanh, ["", "add+relu"]),
-        ("bn2", lambda: nn.GroupNorm(2, CHANNELS), ["relu"]),
+        ("bn2", lambda: nn.GroupNorm(2, CHANNELS), ["relu", ""]),
         ("bn2", lambda: nn.BatchNorm2d(CHANNELS), ["relu", ""]),
         ("shortcut", nn.Tanh, ["relu", ""]),
     ],

@@ -47,7 +47,7 @@ def test_executes(case, small_device, int64, capability):
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize(_FIELDS, _EXECUTED + _parameters(_FOR_OTHER_GPUS, capability=100))
+@pytest.mark.parametrize(_FIELDS, _EXECUTED + _parameters(SAMPLE, capability=100) * targets.THOROUGH)
 def test_assembles_without_spills_or_atomics(request, case, small_device, int64, capability):
     if (compilers.version("triton"), capability, case) == ("triton 3.6.0", 100, SAMPLE["lrn"][0][0]):
         # A higher register limit would cure it, but leave an H100 room for three programs instead of four.
