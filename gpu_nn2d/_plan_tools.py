@@ -63,6 +63,7 @@ def iterations_per_program(
     sm_count: int,
     resident: range,
     min_iterations: int = 1,
+    max_iterations: int | None = None,
     setup_iterations: float = 1,
 ) -> int:
     """Split independent loops over programs so as to fill the GPU, and return the length of each piece.
@@ -73,7 +74,8 @@ def iterations_per_program(
     504 programs of 16.
 
     A program's set-up costs as much as `setup_iterations`. To spread that cost each program gets at least
-    `min_iterations`, unless more than half of the SMs would then have no program.
+    `min_iterations`, unless more than half of the SMs would then have no program. None gets more than
+    `max_iterations`.
     """
     wave_programs = sm_count * resident.start
     max_splits = max(iterations // min_iterations, cdiv(cdiv(sm_count, 2), loops))
@@ -100,5 +102,6 @@ def iterations_per_program(
 
     # The candidates just fill a whole number of waves, or cut each loop into very few pieces.
     splits = {max(1, waves * wave_programs // loops) for waves in range(1, _MAX_WAVES + 1)} | {1, 2, 3}
-    lengths = {max(shortest, cdiv(iterations, count)) for count in splits}
+    longest = cdiv(iterations, cdiv(iterations, max_iterations or iterations))  # in equal pieces
+    lengths = {min(max(shortest, cdiv(iterations, count)), longest) for count in splits}
     return min(sorted(lengths, reverse=True), key=cost)  # A tie goes to the longer programs.

@@ -1,5 +1,6 @@
 """The rule by which both backends cut loops into programs."""
 
+import itertools
 import random
 
 from gpu_nn2d._plan_tools import cdiv, iterations_per_program
@@ -26,3 +27,9 @@ def test_min_steps_holds_until_half_of_the_gpu_would_idle():
         assert groups * cdiv(steps, span) >= min(sm_count / 2, groups * steps)
         if groups * (steps // min_iterations) >= sm_count:
             assert span >= min_iterations
+
+
+def test_no_program_gets_more_than_the_limit():
+    for iterations, loops in itertools.product((1, 16, 17, 1000, 10**6), (1, 96, 5000)):
+        card = {"sm_count": 132, "resident": range(4, 9), "min_iterations": 20}
+        assert 1 <= iterations_per_program(iterations, loops, **card, max_iterations=16) <= 16

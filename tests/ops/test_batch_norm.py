@@ -180,6 +180,17 @@ def test_an_outlier_in_first_place_does_not_cost_accuracy(kernel_target, layout)
     assert_same_state(ours, stock)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=DENSE)
+@pytest.mark.parametrize("backend", targets.KERNEL_NAMES)
+def test_large_flat_planes_with_a_different_border(backend, layout):
+    """A blank image after a zero-padded convolution. There are planes enough to fill the small device."""
+    x = (1 + torch.rand(1, 24, 1, 1, device=targets.DEVICE)).repeat(1, 1, 128, 512)
+    x[:, :, 0] = 0
+    with targets.activate(backend, small_device=True, both_orders=False):
+        y = functional.batch_norm(x.contiguous(memory_format=layout), None, None, training=True)
+    assert_matches(y, reference.batch_norm(array(x), None, None, training=True).output)
+
+
 def test_two_forwards_then_one_backward(target):
     ours, stock = pair(target)
     inputs = [random((3, 5, 4, 3), mean=mean) for mean in (0, 2)]

@@ -29,7 +29,14 @@ from typing import NamedTuple
 from ..._gpu import Gpu
 from ..._plan_tools import cdiv, iterations_per_program, round_up
 from ..matrix import CHANNELS, PIXELS, VECTOR
-from ..planning import RESIDENT_WARPS, best_tile_length, channels_last_tile_width, needs_int64, tile_elements
+from ..planning import (
+    MAX_MOMENT_TILES,
+    RESIDENT_WARPS,
+    best_tile_length,
+    channels_last_tile_width,
+    needs_int64,
+    tile_elements,
+)
 from .arguments import StripTile
 from .views import (
     COLUMN_MAJOR,
@@ -71,11 +78,14 @@ class Loop(NamedTuple):
     half_dtype_row_multiplier: int  # In float16 and bfloat16, a tile has this many times the usual rows.
     min_iterations: int  # for a program, so that its set-up stays under about half of its instructions
     crowded: bool = False  # whether the epilogue may take it past 128 registers a thread
+    takes_moments: bool = False  # see `MAX_MOMENT_TILES`
 
 
 # The forward kernels read one tensor where the backward ones read two. To keep as many bytes in flight, they
 # load two tiles at once, or a larger one.
-MOMENTS_LOOP = Loop(sums=True, tiles_per_iteration=2, half_dtype_row_multiplier=1, min_iterations=2)
+MOMENTS_LOOP = Loop(
+    sums=True, tiles_per_iteration=2, half_dtype_row_multiplier=1, min_iterations=2, takes_moments=True
+)
 NORMALIZE_LOOP = Loop(sums=False, tiles_per_iteration=1, half_dtype_row_multiplier=2, min_iterations=2)
 GRADIENT_SUMS_LOOP = Loop(sums=True, tiles_per_iteration=1, half_dtype_row_multiplier=1, min_iterations=4)
 GRADIENT_LOOP = Loop(sums=False, tiles_per_iteration=1, half_dtype_row_multiplier=1, min_iterations=3)
@@ -252,12 +262,16 @@ def split_tiling(layouts: Layouts, loop: Loop, gpu: Gpu) -> Tiling:
     costly_sums = loop.sums and (columns_find_channels or view.kind == PADDED_COLUMN_MAJOR)
     column_iterations = cdiv(view.rows, rows * loop.tiles_per_iteration)  # to cover all the rows
     resident = RESIDENT_WARPS // _WARPS  # programs on an SM, at 128 registers a thread
+    max_iterations = column_iterations
+    if loop.takes_moments:
+        max_iterations = MAX_MOMENT_TILES[layouts.itemsize] // loop.tiles_per_iteration
     iterations = iterations_per_program(
         column_iterations,
         loops=tiling.strips_across,
         sm_count=gpu.sm_count,
         resident=range(resident - loop.crowded, 2 * resident + 1),  # from 128 registers, or 168, to 64
         min_iterations=loop.min_iterations + costly_sums,
+        max_iterations=max_iterations,
     )
     tiling = tiling._replace(tiles_per_strip=iterations * loop.tiles_per_iteration)
 
@@ -269,7 +283,7 @@ def split_tiling(layouts: Layouts, loop: Loop, gpu: Gpu) -> Tiling:
     max_splits = tiling.tile.max_partials // tiling.columns_per_channel
     if loop.sums and max_splits > 0:
         more_iterations = cdiv(column_iterations, max_splits)
-        if iterations < more_iterations <= iterations + _MERGE_LAUNCH_ITERATIONS:
+        if iterations < more_iterations <= min(iterations + _MERGE_LAUNCH_ITERATIONS, max_iterations):
             longer = tiling._replace(tiles_per_strip=more_iterations * loop.tiles_per_iteration)
             if longer.programs >= min(gpu.sm_count / 2, tiling.programs):
                 return longer

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from ..._gpu import Gpu
 from ..._plan_tools import cdiv, next_power_of_two
 from ..matrix import VECTOR
-from ..planes.tiling import MAX_MOMENT_TILES, PlaneTiling
-from ..planning import RESIDENT_WARPS
+from ..planes.tiling import PlaneTiling
+from ..planning import MAX_MOMENT_TILES, RESIDENT_WARPS
 
 # The planes of a tile. There are few choices, so that a model compiles few variants. Where a tensor's
 # channels are adjacent, a tile needs enough of them to fill its sectors.

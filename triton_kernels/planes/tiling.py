@@ -34,7 +34,7 @@ from ..._schedule import Buffer
 from .. import unspecialized
 from ..division import Divisor
 from ..matrix import CHANNELS, VECTOR, PixelMatrix
-from ..planning import RESIDENT_WARPS, Launch, best_tile_length, needs_int64
+from ..planning import MAX_MOMENT_TILES, RESIDENT_WARPS, Launch, best_tile_length, needs_int64
 from .arguments import ImageStrides, PlaneDivisors, PlaneSizes, PlaneTile
 
 _WARP_ELEMENTS = 32 * VECTOR  # in one step
@@ -43,11 +43,6 @@ _HIGH_EFFICIENCY = 0.85  # see `Loop.min_efficiency`
 # Planes that already make this many waves of programs are not split for a sum. A fuller last wave would gain
 # less than the launch that adds up the partials costs.
 _UNSPLIT_WAVES = 1.5
-
-# A strip's moments are centred on its first tile. If that is untypical, as a blank image's border is, the
-# variance cancels more the longer the strip is: 512 tiles of float32 would leave it good to only 0.4%. By
-# itemsize, these lengths keep that error near the rounding of the results.
-MAX_MOMENT_TILES = {2: 128, 4: 16, 8: 128}
 
 
 class Loop(NamedTuple):
@@ -201,10 +196,8 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
     enough = loop.min_efficiency if loop.sums or not channels_last else _HIGH_EFFICIENCY
     step, steps = max(choices, key=lambda choice: min(_efficiency(length, *choice), enough))
 
-    strip_length = _strip_length(length, cdiv(plane_count, step.planes), step, steps, loop, gpu)
-    if loop.takes_moments:
-        tiles = strip_length // (steps * step.pixels)
-        strip_length = cdiv(tiles, cdiv(tiles, MAX_MOMENT_TILES[x.itemsize])) * steps * step.pixels
+    max_tiles = MAX_MOMENT_TILES[x.itemsize] if loop.takes_moments else None
+    strip_length = _strip_length(length, cdiv(plane_count, step.planes), step, steps, loop, gpu, max_tiles)
     partials_size = loop.sums * plane_count * cdiv(length, strip_length)
     tile = PlaneTile(
         steps=steps,
@@ -231,17 +224,22 @@ def plane_tiling(x: Buffer, loop: Loop, gpu: Gpu, *others: Buffer | None) -> Pla
     )
 
 
-def _strip_length(length: int, strips_across: int, step: _Step, steps: int, loop: Loop, gpu: Gpu) -> int:
-    """Split the planes as far as is needed to fill the GPU."""
+def _strip_length(
+    length: int, strips_across: int, step: _Step, steps: int, loop: Loop, gpu: Gpu, max_tiles: int | None
+) -> int:
+    """Split the planes as far as is needed to fill the GPU, and to keep within `max_tiles`."""
     tile_length, resident = steps * step.pixels, loop.resident_warps // step.warps
-    if loop.sums and strips_across >= _UNSPLIT_WAVES * resident * gpu.sm_count:
-        return round_up(length, tile_length)
+    tiles = cdiv(length, tile_length)
+    may_stay_whole = max_tiles is None or tiles <= max_tiles
+    if loop.sums and may_stay_whole and strips_across >= _UNSPLIT_WAVES * resident * gpu.sm_count:
+        return tiles * tile_length
     return tile_length * iterations_per_program(
-        cdiv(length, tile_length),
+        tiles,
         loops=strips_across,
         sm_count=gpu.sm_count,
         resident=range(resident, 2 * resident + 1),  # The kernel may take as few as half the registers.
         min_iterations=cdiv(loop.min_steps, steps),
+        max_iterations=max_tiles,
     )
 
 
