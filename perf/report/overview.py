@@ -7,12 +7,12 @@ from typing import NamedTuple
 from ..bench.comparison import compare
 from ..common.text import table
 from ..host.records import INFERENCE, MODEL, HostTimes
-from ..traffic.goals import goal_of, label
+from ..traffic.goals import label
 from ..workloads import BACKENDS
 from . import cpu_sections, targets
 from .stored import StoredResults
 
-# The overview names a group of layers only if its traffic changes by this fraction or more.
+# The overview takes traffic to be unchanged unless it changes by this fraction or more.
 _NOTABLE_CHANGE = 0.05
 
 
@@ -81,12 +81,13 @@ def _speed(results: StoredResults) -> list[_Line]:
 def _step_traffic(results: StoredResults) -> _Line:
     if not results.steps:
         return _missing("Traffic of whole steps", "traffic --update")
-    shares = []
-    for step in results.steps:
-        shares.append(f"{label(step)} {step.removed():.0%}")
-        if goal_of(step).keep_dtype:
-            shares[-1] += f" ({step.removed(keep_dtype=True):.0%} with `keep_dtype`)"
-    result = f"Of the bytes moved outside convolutions, `fuse` removes: {', '.join(shares)}."
+    plain, kept = (
+        _between([step.removed(keep_dtype) for step in results.steps], "{:.0%}")
+        for keep_dtype in (False, True)
+    )
+    result = f"Of the bytes moved outside convolutions, `fuse` removes {plain}, or {kept} with `keep_dtype`."
+    if least := [label(step) for step in results.steps if step.removed(keep_dtype=True) < _NOTABLE_CHANGE]:
+        result += f" Next to nothing is gained on: {', '.join(least)}."
     return _Line("[Traffic of whole steps](#traffic-of-whole-steps)", "counted from shapes", result)
 
 
