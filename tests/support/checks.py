@@ -43,6 +43,16 @@ _KINKS = {
 }
 
 
+def silence_kinks(case, before, grad_output):
+    """Zero a norm's `grad_output` wherever rounding could put a value on either side of a kink."""
+    if case.grad_layout != "expanded" and case.activation in _KINKS:
+        z = case._activation_input(before)
+        margin = 0.1 if case.output_dtype.itemsize == 2 else 1e-4
+        near = np.any([np.abs(z - kink) < margin for kink in _KINKS[case.activation]], axis=0)
+        grad_output.masked_fill_(torch.from_numpy(near).to(grad_output.device), 0)
+    return grad_output
+
+
 def _case_id(case):
     defaults = case._field_defaults
     changed = [(field, value) for field, value in case._asdict().items() if value != defaults.get(field, ...)]
@@ -176,15 +186,8 @@ class BatchNormCase(NamedTuple):
         return reference.batch_norm(**tensors, training=self.training, eps=1e-3).output
 
     def _grad_output(self, before, device):
-        """Random, but zero wherever rounding could put a value on either side of a kink."""
         layout = self.grad_layout or ("nhwc" if self.layout.startswith("nhwc") else "nchw")
-        grad_output = random(self.shape, self.output_dtype, device, layout)
-        if layout != "expanded" and self.activation in _KINKS:
-            z = self._activation_input(before)
-            margin = 0.1 if self.output_dtype.itemsize == 2 else 1e-4
-            near = np.any([np.abs(z - kink) < margin for kink in _KINKS[self.activation]], axis=0)
-            grad_output.masked_fill_(torch.from_numpy(near).to(device), 0)
-        return grad_output
+        return silence_kinks(self, before, random(self.shape, self.output_dtype, device, layout))
 
     def check(self, target):
         before, results, grad_output = self.run(target.device)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from gpu_nn2d import functional, reference
-from tests.support.checks import _KINKS, ACTIVATIONS, PRELUS, SLOPE, BatchNormCase, _case_id
+from tests.support.checks import ACTIVATIONS, PRELUS, SLOPE, BatchNormCase, _case_id, silence_kinks
 from tests.support.tensors import array, assert_matches, random
 
 EPS, MOMENTUM = 1e-3, 0.3
@@ -96,15 +96,8 @@ class GroupNormCase(NamedTuple):
         return self._expected(**{name: value for name, value in before.items() if name not in absent}).output
 
     def _grad_output(self, before, device):
-        """Random, but zero wherever rounding could put a value on either side of a kink."""
         layout = self.grad_layout or self.input_layout
-        grad_output = random(self.shape, self.output_dtype, device, layout)
-        if layout != "expanded" and self.activation in _KINKS:
-            z = self._activation_input(before)
-            margin = 0.1 if self.output_dtype.itemsize == 2 else 1e-4
-            near = np.any([np.abs(z - kink) < margin for kink in _KINKS[self.activation]], axis=0)
-            grad_output.masked_fill_(torch.from_numpy(near).to(device), 0)
-        return grad_output
+        return silence_kinks(self, before, random(self.shape, self.output_dtype, device, layout))
 
     def check(self, target):
         before, results, grad_output = self.run(target.device)
