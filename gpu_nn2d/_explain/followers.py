@@ -1,4 +1,4 @@
-"""Finds the add and the activation that ran after a batch norm as ops of their own.
+"""Finds the add and the activation that ran after a norm as ops of their own.
 
 The look-ahead stops at the first code that it cannot read, so it cannot tell whether anything was there to
 fuse. Watching the ATen ops can. In `relu(drop_path(bn(x)) + skip)` the result passes through a `mul` into an
@@ -56,7 +56,7 @@ class Followers(TorchDispatchMode):
         return True  # `torch.cond` and `flex_attention` compile even in an eager model
 
     def follow(self, result: Tensor, has_added: bool) -> Trail:
-        """Start to watch a batch norm's result."""
+        """Start to watch a norm's result."""
         self._count += 1
         trail = self._trails[result] = Trail(self._count, has_added)
         return trail
@@ -67,7 +67,7 @@ class Followers(TorchDispatchMode):
             self._trails[tensor].is_open = False
 
     def taken_as_residual(self, tensor: Tensor) -> None:
-        """Another batch norm has fused the add, which the torch backend still shows as an op."""
+        """Another norm has fused the add, which the torch backend still shows as an op."""
         trail = self._trails.get(tensor)
         if trail is not None:
             trail.missed.clear()
@@ -87,7 +87,7 @@ class Followers(TorchDispatchMode):
         return result
 
     def _advance(self, name: str, trails: list[Trail], results: list[Any]) -> None:
-        last = max(trails, key=lambda trail: trail.order)  # Of two batch norms, one can take the add.
+        last = max(trails, key=lambda trail: trail.order)  # Of two norms, one can take the add.
         if name in _PASSES:
             self._trails[results[0]] = last
         elif name not in _READS:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# A batch norm that fused no activation, or missed a step, has a verdict in its reason: from one of these to
+# A norm that fused no activation, or missed a step, has a verdict in its reason: from one of these to
 # the first "; ".
 NOTHING_FOLLOWS = "nothing follows to fuse"
 MISSED = "missed"
@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
     @property
     def missed(self) -> bool:
-        """Whether this is a batch norm of ours, and an op of a kind that it can fuse ran after it unfused."""
+        """Whether this is a norm of ours, and an op of a kind that it can fuse ran after it unfused."""
         return self.reason.startswith(MISSED)
 
 

@@ -47,7 +47,7 @@ def explain(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Explana
         observers.append(recorder.batch_norm_ran)
         stack.callback(observers.remove, recorder.batch_norm_ran)
         for layer in layers.listed(model):
-            # A hook would stop a batch norm's fusion, so those report by themselves where they can.
+            # A hook would stop a norm's fusion, so those report by themselves where they can.
             if not isinstance(layer, Fusable) or has_foreign_forward(layer):
                 stack.enter_context(layer.register_forward_pre_hook(recorder.layer_starts))
                 stack.enter_context(layer.register_forward_hook(recorder.layer_ran, with_kwargs=True))
@@ -62,7 +62,7 @@ def _call_model(model: nn.Module, inputs: tuple[Any, ...], keyword_inputs: dict[
 
 
 class _Recorder:
-    """Makes rows from the batch norms' events, the other layers' hooks, and the backends' log."""
+    """Makes rows from the norms' events, the other layers' hooks, and the backends' log."""
 
     def __init__(self, model: nn.Module, calls: list[log.LogEntry], followers: Followers) -> None:
         self._names = {id(module): name for name, module in model.named_modules()}
@@ -70,7 +70,7 @@ class _Recorder:
         self._followers = followers
         self._thread = threading.get_ident()
         self._rows: list[Row] = []
-        # By row: what has followed a batch norm that may have missed a step, and the look-ahead's reason.
+        # By row: what has followed a norm that may have missed a step, and the look-ahead's reason.
         self._unfinished: dict[int, tuple[Trail, str]] = {}
         self._reported: set[int] = set()  # the layers that have sent an event since they last started
 

@@ -1,6 +1,6 @@
-"""Fuses a batch norm with the ops that its caller is about to apply, such as an add and an activation.
+"""Fuses a norm with the ops that its caller is about to apply, such as an add and an activation.
 
-`fuse` (in `../_convert.py`) only gives each batch norm our class and a mark. The code that calls the layer is
+`fuse` (in `../_convert.py`) only gives each norm our class and a mark. The code that calls the layer is
 not traced, rewritten or replaced. When a marked layer is called, it reads ahead in that code's bytecode. If
 the next things to happen to its result are ops that it can fuse, its *steps*, and nothing else can see that
 result, the layer does not run yet. It returns a stand-in object. The caller's own ops then pass the stand-in
@@ -13,10 +13,11 @@ their real arguments, and the last of them makes the one fused call:
 A squeeze-excite module uses its input twice. When it asks the stand-in for the planes' means, the batch norm
 takes its statistics and those means. The rest waits for the multiplication by the gate.
 
-So no operation changes order. The look-ahead decides only when the batch norm runs, never what is computed.
-Where both sides of an add end in a batch norm, the later one takes the add (`lookahead/shortcut.py`). All of
+So no operation changes order. The look-ahead decides only when the norm runs, never what is computed.
+Where both sides of an add end in a norm, the later one takes the add (`lookahead/shortcut.py`). All of
 this is the same on the torch backend, where the fused call is then made of separate ops again.
 
+A "norm" is a batch, group or instance norm. Only a batch norm takes drop path, squeeze-excite or max-pool.
 "Stock" means the unconverted layer, and the separate ops that the model's author wrote.
 
     forward.py          the `forward` of every fusable layer: run now, or defer?
@@ -27,6 +28,6 @@ this is the same on the torch backend, where the fused call is then made of sepa
     deferred.py         the stand-ins, on the base class in stand_in.py
     waiting.py          collects the steps' arguments from a stand-in, and makes the fused call
     saved_tensors.py    makes a fused call save what the separate ops would, for autograd and checkpointing
-    *_layers.py         fusable subclasses of other libraries' batch norms, with adapters.py and frozen.py
+    *_layers.py         fusable subclasses of other libraries' norms, with adapters.py and frozen.py
     events.py           what the layers tell `gpu_nn2d.explain`, which shows users what was fused and why not
 """

@@ -1,4 +1,4 @@
-"""What our subclasses of other libraries' batch norms share."""
+"""What our subclasses of other libraries' norms share."""
 
 import inspect
 from types import FunctionType

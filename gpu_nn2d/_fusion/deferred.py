@@ -1,4 +1,4 @@
-"""The stand-ins that a batch norm returns when ops that it can fuse are about to take its result."""
+"""The stand-ins that a norm returns when ops that it can fuse are about to take its result."""
 
 import operator
 from collections.abc import Callable
@@ -25,10 +25,10 @@ _METHODS = {**TENSOR_METHODS, "mean": Tensor.mean}
 
 
 class Deferred(StandIn):
-    """The result of a batch norm that has yet to run. It runs when the last op that it waits for arrives.
+    """The result of a norm that has yet to run. It runs when the last op that it waits for arrives.
 
     The look-ahead has shown that only those ops receive this object. If anything else uses it all the same,
-    such as a debugger or the `__add__` of an unexpected operand, the batch norm runs at that moment, with the
+    such as a debugger or the `__add__` of an unexpected operand, the norm runs at that moment, with the
     steps that have arrived. The object is in one of three states:
 
         waiting       `_waiting` is set.
@@ -114,7 +114,7 @@ class Deferred(StandIn):
     def __repr__(self) -> str:
         """Debuggers and tracebacks print every variable, also a dead one, so that must not raise."""
         is_lost = self._waiting is None and self._result is None
-        return "<a batch norm's result, which gpu_nn2d has fused away>" if is_lost else repr(self._tensor())
+        return "<a norm's result, which gpu_nn2d has fused away>" if is_lost else repr(self._tensor())
 
     def _add(self, other: Any, function: Callable[[Any, Any], Any], reflected: bool) -> Any:
         """Handle `function(self, other)` or, if `reflected`, `function(other, self)`."""
@@ -133,7 +133,7 @@ class Deferred(StandIn):
         return function(other, z) if reflected else function(z, other)
 
     def _go_on(self, waiting: WaitingNorm, in_place: object) -> Any:
-        """Return the value of an op that the batch norm has just taken: a stand-in, or else the result.
+        """Return the value of an op that the norm has just taken: a stand-in, or else the result.
 
         After an in-place op the model's variable would hold that value. So with `in_place` this object goes
         on standing for it.
@@ -155,17 +155,17 @@ class Deferred(StandIn):
             self._waiting = None
         if self._result is None:
             raise RuntimeError(
-                "this batch norm's result was fused into the op after it, and never stored. To see it, stop "
-                "in a debugger before the batch norm runs, set a hook on the layer, or call gpu_nn2d.revert"
+                "this norm's result was fused into the op after it, and never stored. To see it, stop "
+                "in a debugger before the norm runs, set a hook on the layer, or call gpu_nn2d.revert"
             )
         return self._result
 
 
 class AwaitingShortcut(StandIn):
-    """A batch norm's finished result, whose only use will be `result += shortcut`.
+    """A norm's finished result, whose only use will be `result += shortcut`.
 
     Nothing else can see the tensor, so the sum need not be written into it. If the shortcut ends in a
-    deferred batch norm, that one can therefore take this tensor as its residual. See `lookahead/shortcut.py`.
+    deferred norm, that one can therefore take this tensor as its residual. See `lookahead/shortcut.py`.
     """
 
     __slots__ = ("_result",)

@@ -1,4 +1,4 @@
-"""What batch norms tell `explain`. It cannot watch them with module hooks, since a hook prevents fusion."""
+"""What norms tell `explain`. It cannot watch them with module hooks, since a hook prevents fusion."""
 
 from collections.abc import Callable
 from types import CodeType
@@ -20,7 +20,7 @@ def cannot_follow(code: CodeType) -> str:
 
 
 class Event(NamedTuple):
-    """One call of a batch norm."""
+    """One call of a norm."""
 
     layer: nn.Module
     input: Tensor
@@ -51,7 +51,7 @@ observers: list[Callable[[Event], None]] = []
 
 
 def is_observers(hook: object) -> bool:
-    """Whether this module hook is one by which `explain` watches the layers other than batch norm."""
+    """Whether this module hook is one by which `explain` watches the layers other than norms."""
     owner = getattr(hook, "__self__", hook)
     return any(getattr(observer, "__self__", None) is owner for observer in observers)
 

@@ -1,4 +1,4 @@
-"""The states of a process in which no batch norm may be deferred, whatever its caller does next."""
+"""The states of a process in which no norm may be deferred, whatever its caller does next."""
 
 import bdb
 import sys
@@ -13,7 +13,7 @@ _MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
 
 
 def obstacle() -> str:
-    """Return why no batch norm may be deferred now, or ""."""
+    """Return why no norm may be deferred now, or ""."""
     # Between graph breaks, `torch.compile` would trace the frames that handle the stand-in.
     if private.get_eval_frame_callback() not in (None, False):
         return TRACED

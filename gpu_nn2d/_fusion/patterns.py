@@ -1,4 +1,4 @@
-"""The table of everything that may be handed a deferred batch norm.
+"""The table of everything that may be handed a deferred norm.
 
 Both halves of fusion read it. The look-ahead asks whether the function or module that is about to be called
 is in the table. The stand-in, when that call arrives, asks which of the kernels' activations it amounts to.

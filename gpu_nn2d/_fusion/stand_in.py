@@ -1,4 +1,4 @@
-"""The base of the objects that take a tensor's place between a batch norm and the op that follows it."""
+"""The base of the objects that take a tensor's place between a norm and the op that follows it."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,11 +1,11 @@
-"""The kinds of op that can be fused into a batch norm, and the orders in which they may come."""
+"""The kinds of op that can be fused into a norm, and the orders in which they may come."""
 
 import enum
 from typing import NamedTuple
 
 
 class Role(enum.Enum):
-    """What a call does with the batch norm's result. The values are the names that `explain` shows."""
+    """What a call does with the norm's result. The values are the names that `explain` shows."""
 
     SQUEEZE_EXCITE = "squeeze_excite"  # multiplies each plane by a gate made from the planes' means
     SCALE = "scale"  # multiplies each image by a number, as drop path does
@@ -38,10 +38,10 @@ def is_complete(steps: Steps) -> bool:
 
 
 class Decision(NamedTuple):
-    """What is certain to be done next with a batch norm's result, while nothing else reads that result."""
+    """What is certain to be done next with a norm's result, while nothing else reads that result."""
 
-    steps: Steps = ()  # The batch norm may wait for all of them, or for the first few.
-    # After the steps come other calls, and then `result += shortcut`. The batch norm cannot wait for that.
+    steps: Steps = ()  # The norm may wait for all of them, or for the first few.
+    # After the steps come other calls, and then `result += shortcut`. The norm cannot wait for that.
     awaits_shortcut: bool = False
     reason: str = ""  # why there are no more steps
     blocked: Role | None = None  # the next step, if it could be fused but for a hook or the like

@@ -1,4 +1,4 @@
-"""A batch norm that has been checked but not run, and the steps that it has collected since.
+"""A norm that has been checked but not run, and the steps that it has collected since.
 
 `Deferred` passes on the arguments of each op that it receives. A `take_*` method keeps them and returns True,
 or returns False if they are not what the kernels take. The norm must then run without that step.
@@ -59,7 +59,7 @@ class WaitingNorm:
         return self._advance()
 
     def take_residual(self, residual: Any, is_left_operand: bool) -> bool:
-        """The sum must have the batch norm's own shape, dtype and layout."""
+        """The sum must have the norm's own shape, dtype and layout."""
         x = self.norm.x
         if self.expects is not Role.ADD or not is_like(residual, (x.shape,), self.norm.prepared.dtype, x):
             return False

@@ -1,4 +1,4 @@
-"""Finds out what will happen next to a batch norm's result, by reading ahead in the functions that called it.
+"""Finds out what will happen next to a norm's result, by reading ahead in the functions that called it.
 
 `decide(layer, frame)` is the whole interface. It runs none of the model's code, and never raises.
 docs/architecture.md works through an example.

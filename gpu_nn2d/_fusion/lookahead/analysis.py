@@ -1,6 +1,6 @@
 """What a function's bytecode tells before it runs: its call sites, its loops and its live variables.
 
-Python shows a frame's variables, but not its stack. While `self.relu(self.bn(x))` waits for the batch norm,
+Python shows a frame's variables, but not its stack. While `self.relu(self.bn(x))` waits for the norm,
 `self.relu` is already on that stack. So this file records how each value on the stack was made, as an
 `Expression` such as "attribute `relu` of the local `self`", and `Scope.evaluate` makes the value again.
 """

@@ -42,7 +42,7 @@ _GATE_LAYERS = frozenset([*_MODULES, *map(_forward_key, GATE_LAYERS)])
 
 
 def role_of(callee: Any) -> Role | OtherCode:
-    """Return what calling `callee` would do with a batch norm's result."""
+    """Return what calling `callee` would do with a norm's result."""
     cls = type(callee)
     if cls.__call__ is MODULE_CALL:
         return _role_of_module(callee)

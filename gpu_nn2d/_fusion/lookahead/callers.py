@@ -60,8 +60,8 @@ def find_caller(frame: FrameType, facts: Facts) -> Caller:
             raise Obstructed("a hook is set on it, or on a module that returns its result")
         raise Stop(cannot_follow(caller.f_code))
 
-    # C code has no frame. In `list(map(bn, xs))` the frame above the batch norm waits on `list`, and will
-    # not get the batch norm's result. So check that what the caller called is what runs in `frame`.
+    # C code has no frame. In `list(map(bn, xs))` the frame above the norm waits on `list`, and will
+    # not get the norm's result. So check that what the caller called is what runs in `frame`.
     scope = Scope(caller, facts)
     if not facts.read(_runs_code, scope.evaluate(site.callee), frame.f_code, through_module):
         raise Stop(f"it is called indirectly, in {caller.f_code.co_name}")

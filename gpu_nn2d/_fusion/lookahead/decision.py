@@ -1,4 +1,4 @@
-"""Decides which of the next ops a batch norm may wait for, and remembers its decisions."""
+"""Decides which of the next ops a norm may wait for, and remembers its decisions."""
 
 from types import FrameType
 

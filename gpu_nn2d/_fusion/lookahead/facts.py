@@ -2,7 +2,7 @@
 
 For `out = self.bn(x); out = self.relu(out)` the facts are:
 
-    the frames above the batch norm run these functions, and wait at these instructions
+    the frames above the norm run these functions, and wait at these instructions
     the variable `self` is this module
     `attribute(self, "bn")` is this module, and calling it runs the frame below
     `attribute(self, "relu")` is this module, and `role_of` says that it is an activation

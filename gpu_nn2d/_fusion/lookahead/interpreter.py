@@ -1,4 +1,4 @@
-"""Steps through one frame's next instructions, to see what they do with a batch norm's result.
+"""Steps through one frame's next instructions, to see what they do with a norm's result.
 
 It works on a copy of the frame's variables and stack, in which `RESULT` marks the result. Attributes and
 conditions are really evaluated, where that runs none of the model's code. Calls are only looked up in the
@@ -30,7 +30,7 @@ from .callers import Caller, Obstructed, Stop
 from .facts import UNKNOWN, Facts
 from .shortcut import only_use_is_iadd
 
-RESULT: Any = object()  # the batch norm's result, or that of the last step so far
+RESULT: Any = object()  # the norm's result, or that of the last step so far
 
 _MAX_JUMPS = 64  # This ends the look-ahead in a `while True: pass`.
 
@@ -68,8 +68,8 @@ class Interpreter:
         self._position = caller.site.resume_at  # the index of the next instruction
         # Only the top of the stack is known. Popping more than that gives UNKNOWN.
         self._stack = [*map(caller.scope.evaluate, caller.site.stack_below), RESULT]
-        # A deferred batch norm runs, and may raise, at any of its steps. So the `try` block around
-        # those must be the one around the batch norm's own call.
+        # A deferred norm runs, and may raise, at any of its steps. So the `try` block around
+        # those must be the one around the norm's own call.
         self._handler = caller.function.instructions[self._position - 1].handler
         self._loop_items: dict[int, list[Any]] = {}  # what each loop has yet to yield, by its FOR_ITER
         self._jumps = 0
@@ -160,7 +160,7 @@ class Interpreter:
             self._jump(instruction)
 
     def _next_item(self, instruction: Instruction) -> None:
-        """This is how the look-ahead gets from a batch norm to the next layer of a `Sequential`."""
+        """This is how the look-ahead gets from a norm to the next layer of a `Sequential`."""
         head = self._position - 1
         if head not in self._loop_items:
             loop = self._function.loops.get(head)
@@ -253,7 +253,7 @@ class Interpreter:
         if not can_fuse((*findings.steps, role)):
             raise Stop(f"the {role.value} that follows cannot be fused there")
         # After `out += skip`, every other reference to `out` sees the sum. So those may live on until the
-        # activation. After `out + skip` they would need the batch norm's own result.
+        # activation. After `out + skip` they would need the norm's own result.
         used_again = self._is_used_again()
         if used_again and not in_place_add:
             raise Stop(_USED_AGAIN)

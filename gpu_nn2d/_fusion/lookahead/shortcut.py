@@ -1,13 +1,13 @@
-"""Recognises a batch norm whose result waits for a shortcut that has yet to be computed.
+"""Recognises a norm whose result waits for a shortcut that has yet to be computed.
 
     out = self.bn2(out)
-    out += self.shortcut(x)      # a convolution and another batch norm
+    out += self.shortcut(x)      # a convolution and another norm
     out = F.relu(out)
 
-`bn2` cannot be deferred, because the shortcut's code runs before the add. The shortcut's batch norm can take
+`bn2` cannot be deferred, because the shortcut's code runs before the add. The shortcut's norm can take
 the add instead, with `out` as its residual, but its fused kernel writes a new tensor where `+=` would write
 into `out`. Nobody can tell the difference if `+=` is the only use of `out`, which is what this file proves.
-`bn2` then wraps its result in an `AwaitingShortcut`, to tell the other batch norm so.
+`bn2` then wraps its result in an `AwaitingShortcut`, to tell the other norm so.
 """
 
 from .analysis import FunctionAnalysis
