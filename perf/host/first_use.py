@@ -44,4 +44,7 @@ if __name__ == "__main__":  # This is the process that `_in_new_process` starts.
     routine = timing.model_routine(MODEL, sys.argv[1])
     start, cpu_start = time.perf_counter(), _cpu_seconds()
     timing.read(routine)
-    print(time.perf_counter() - start, _cpu_seconds() - cpu_start)
+    print(time.perf_counter() - start, _cpu_seconds() - cpu_start, flush=True)
+    # Autograd's thread may still be freeing the backward pass. If it asks for the GIL while Python shuts
+    # down, the process aborts, with stock's layers too. So skip the shutdown.
+    os._exit(0)
