@@ -98,7 +98,7 @@ def test_a_steps_traffic_is_judged_in_the_form_that_its_target_names(stored, tmp
         "| 1.0 | 10.0% | 90.0% | - | 33%: **missed** |",
         "| 1.0 | 10.0% | 90.0% | - | 70% with `keep_dtype`: met |",
         "- Counted of DETR: a made-up part.",
-        "made_up_net 25%, ResNet-50 10%, DETR 10% (90% with `keep_dtype`).",
+        "`fuse` removes 10% to 25%, or 25% to 90% with `keep_dtype`. |",
         "step | **missed** by ResNet-50 | - |",
     ):
         assert expected in page
