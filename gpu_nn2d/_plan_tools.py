@@ -74,8 +74,8 @@ def iterations_per_program(
     504 programs of 16.
 
     A program's set-up costs as much as `setup_iterations`. To spread that cost each program gets at least
-    `min_iterations`, unless more than half of the SMs would then have no program. None gets more than
-    `max_iterations`.
+    `min_iterations`, unless more than half of the SMs would then have no program. `max_iterations`, if given,
+    is a hard limit, and overrides that minimum.
     """
     wave_programs = sm_count * resident.start
     max_splits = max(iterations // min_iterations, cdiv(cdiv(sm_count, 2), loops))
@@ -102,6 +102,7 @@ def iterations_per_program(
 
     # The candidates just fill a whole number of waves, or cut each loop into very few pieces.
     splits = {max(1, waves * wave_programs // loops) for waves in range(1, _MAX_WAVES + 1)} | {1, 2, 3}
-    longest = cdiv(iterations, cdiv(iterations, max_iterations or iterations))  # in equal pieces
+    fewest_pieces = cdiv(iterations, max_iterations or iterations)
+    longest = cdiv(iterations, fewest_pieces)
     lengths = {min(max(shortest, cdiv(iterations, count)), longest) for count in splits}
     return min(sorted(lengths, reverse=True), key=cost)  # A tie goes to the longer programs.

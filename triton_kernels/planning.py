@@ -14,9 +14,10 @@ TILE_ELEMENTS = 4096
 # because a plan is made before its kernel is compiled: a kernel that needs more registers gets fewer warps.
 RESIDENT_WARPS = 16
 MAX_PROGRAMS = 2**31 - 1  # in one launch
-# A strip's moments are centred on its first tile. If that is untypical, as a blank image's border is, the
-# variance cancels more the longer the strip is: 512 tiles of float32 would leave it good to only 0.4%. By
-# itemsize, these lengths keep that error near the rounding of the results.
+# The most tiles over which one program takes a norm's mean and variance, by the element's size in bytes. It
+# sums deviations from the mean of its first tile. If that tile is untypical, as a blank image's border is,
+# the variance cancels more with every tile: 512 of float32 would leave it good to only 0.4%. These limits
+# keep that error near the rounding of the results.
 MAX_MOMENT_TILES = {2: 128, 4: 16, 8: 128}
 
 _REGISTERS_PER_SM = 65536

@@ -44,8 +44,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keyword_inputs: Any) -> Explana
         stack.enter_context(preserved(model))
         calls = stack.enter_context(log.recording(all_threads=False))
         recorder = _Recorder(model, calls, stack.enter_context(Followers()))
-        observers.append(recorder.batch_norm_ran)
-        stack.callback(observers.remove, recorder.batch_norm_ran)
+        observers.append(recorder.norm_ran)
+        stack.callback(observers.remove, recorder.norm_ran)
         for layer in layers.listed(model):
             # A hook would stop a norm's fusion, so those report by themselves where they can.
             if not isinstance(layer, Fusable) or has_foreign_forward(layer):
@@ -84,7 +84,7 @@ class _Recorder:
             rows[index] = rows[index]._replace(reason="; ".join(filter(None, parts)))
         return rows
 
-    def batch_norm_ran(self, event: Event) -> None:
+    def norm_ran(self, event: Event) -> None:
         if threading.get_ident() != self._thread:
             return
         call, has_added = self._take_call(), event.residual is not None
