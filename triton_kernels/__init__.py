@@ -15,6 +15,7 @@ The other files are shared. Read them in this order, with the glossary in docs/a
     annotations.py      the types of a kernel's arguments
     unspecialized.py    how sizes reach a kernel without recompiling it; division.py divides by them
     tiles.py            how a kernel loads and stores a tile of the matrix
+    coalescing.py       how it lays a warp's lanes along adjacent elements
     channel_loop.py     the grid of LRN, padding and pooling; resampling.py plans it for the last two
     runtime.py          compiling and launching
 """

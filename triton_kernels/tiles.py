@@ -15,7 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import matrix, unspecialized
+from . import coalescing, matrix, unspecialized
 from .annotations import Indices, Int, Mask, Pointer, Pointers, Tile
 from .division import Divisor, divide_vectors
 from .matrix import Strides
@@ -109,10 +109,8 @@ def offsets(
         of_pixel += image * (strides.image_gap // V * V)
     result = of_channel[:, None] + of_pixel[None, :]
     if ACCESS.contiguous_axis != CHANNELS and V == 1 and pixel.shape[0] > 1:
-        # Triton lays a warp's lanes along the axis that it finds more contiguous, and it cannot prove these
-        # pixels adjacent. This hint makes it choose them, so that the access coalesces. It claims no
-        # alignment, so it vectorizes nothing.
-        result = tl.max_contiguous(tl.multiple_of(result, (1, 1)), (1, 2))
+        # Lay a warp's lanes along the pixels. The hint claims no alignment, so it vectorizes nothing.
+        result = tl.max_contiguous(tl.multiple_of(result, (1, 1)), (1, coalescing.TIE_WINNER))
     return result
 
 

@@ -98,7 +98,7 @@ def loaded(module, x):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
-@pytest.mark.parametrize("freeze", [torch.jit.trace, loaded])
+@pytest.mark.parametrize("freeze", [torchscript.trace, loaded])
 def test_a_torchscript_module_may_follow(freeze):
     stock, fused = twins(nn.Sequential(nn.BatchNorm2d(CHANNELS)))
     x = batch()

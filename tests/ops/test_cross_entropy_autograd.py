@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gpu_nn2d
 from gpu_nn2d import functional
-from tests.support import targets
+from tests.support import targets, torchscript
 from tests.support.cross_entropy import CrossEntropyCase as Case
 from tests.support.tensors import random
 
@@ -170,8 +170,8 @@ TRACERS = {
     "export": lambda model, tensors: torch.export.export(model, tensors, strict=False).module(),
     "strict export": lambda model, tensors: torch.export.export(model, tensors, strict=True).module(),
     "fx": lambda model, tensors: torch.fx.symbolic_trace(model),
-    "script": lambda model, tensors: torch.jit.script(model),
-    "trace": lambda model, tensors: torch.jit.trace(model, tensors, check_trace=False),
+    "script": lambda model, tensors: torchscript.script(model),
+    "trace": lambda model, tensors: torchscript.trace(model, tensors, check_trace=False),
 }
 
 

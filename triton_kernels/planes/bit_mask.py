@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from .. import coalescing
 from ..annotations import Mask, Pointer, Tile
-from .strip import VECTOR, PlaneLocation, PlaneStrip, locate_bytes
+from .strip import PLANES_LAST, VECTOR, PlaneLocation, PlaneStrip, locate_bytes
 
 
 @triton.jit
@@ -23,7 +24,9 @@ def store_bits(bits: Pointer, strip: PlaneStrip, at: PlaneLocation, values: Mask
     bit = 1 << tl.arange(0, VECTOR)[None, None, None, :]
     bytes_ = tl.sum(tl.where(_by_vector(values, TILE), bit, 0), 3)
     location = locate_bytes(strip, at, TILE)
-    tl.store(bits + location.offsets, bytes_.to(tl.uint8), location.writable)
+    coalescing.store(
+        bits + location.offsets, bytes_, location.writable, PLANES_LAST if TILE.channels_last else None
+    )
 
 
 @triton.jit
@@ -31,7 +34,8 @@ def where_bits(bits: Pointer, strip: PlaneStrip, at: PlaneLocation, tile: Tile, 
     """Return `tile` with zeros where the bits are clear."""
     if TILE.channel_vector == VECTOR or TILE.pixel_vector == VECTOR:
         location = locate_bytes(strip, at, TILE)
-        bytes_ = tl.load(bits + location.offsets, location.readable, other=0).to(tl.int32)
+        SWAP: tl.constexpr = PLANES_LAST if TILE.channels_last else None
+        bytes_ = coalescing.load(bits + location.offsets, location.readable, SWAP).to(tl.int32)
         is_set = bytes_[:, :, :, None] & (1 << tl.arange(0, VECTOR)[None, None, None, :]) != 0
         kept = tl.where(is_set, _by_vector(tile, TILE), 0.0)
         if TILE.channels_last:

@@ -3,22 +3,33 @@
 import triton
 import triton.language as tl
 
-from .. import tiles, unspecialized
+from .. import coalescing, tiles, unspecialized
 from ..annotations import Pointer, Tile, Tiles
-from .arguments import ImageStrides
-from .strip import PlaneLocation, PlaneStrip, over_tile
+from .arguments import ImageStrides, PlaneTile
+from .strip import PLANES_FIRST, PLANES_LAST, VECTOR, PlaneLocation, PlaneStrip, over_tile
+
+
+@triton.constexpr_function
+def _swap(tile: PlaneTile, strided: bool) -> "tuple[int, ...] | None":
+    """Return the swap of axes that coalesces an access to x, or to a tensor with strides of its own."""
+    if not strided:
+        return PLANES_LAST.value if tile.channels_last and tile.channel_vector == 1 else None
+    if tile.channels_last:
+        # A warp of an NCHW tensor takes the steps before the planes, since those are adjacent pixels.
+        return PLANES_FIRST.value if tile.transposed_vector > 0 else None
+    return PLANES_LAST.value if tile.transposed_vector == 1 else None
 
 
 @triton.jit
-def load_tile(pointer: Pointer, at: PlaneLocation) -> Tile:
+def load_tile(pointer: Pointer, at: PlaneLocation, TILE: tl.constexpr) -> Tile:
     """Load from a tensor that has x's strides: in the accumulator type, with zeros where not readable."""
-    return tiles.to_accumulator(tl.load(pointer + at.offsets, at.readable, other=0.0))
+    return tiles.to_accumulator(coalescing.load(pointer + at.offsets, at.readable, _swap(TILE, False)))
 
 
 @triton.jit
-def store_tile(pointer: Pointer, at: PlaneLocation, tile: Tile) -> None:
+def store_tile(pointer: Pointer, at: PlaneLocation, tile: Tile, TILE: tl.constexpr) -> None:
     """Store to a tensor that has x's strides."""
-    tl.store(pointer + at.offsets, tile.to(pointer.dtype.element_ty), at.writable)
+    coalescing.store(pointer + at.offsets, tile, at.writable, _swap(TILE, False))
 
 
 @triton.jit
@@ -37,14 +48,15 @@ def _relocate(
         mask = at.readable
         V: tl.constexpr = TILE.transposed_vector
         if V > 0:
-            # As in `locate_tile`, these hints order the axes. A warp of an NCHW tensor takes the steps before
-            # the planes, since those are adjacent pixels.
+            # As in `locate_tile`, these hints give the vectors, and rank the axes as `_swap` orders them.
+            RUN: tl.constexpr = VECTOR if coalescing.RANK_BY_HINTS else V
+            SECOND: tl.constexpr = coalescing.TIE_WINNER
             mask = over_tile(strip.planes.exists) & (at.pixel < strip.plane_size)
             if TILE.channels_last:
-                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (2, 1, 8))
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (SECOND, 1, RUN))
                 mask = tl.max_constancy(mask, (1, 1, V))
             else:
-                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, 8, 2))
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, RUN, SECOND))
                 mask = tl.max_constancy(mask, (1, V, 1))
         result = PlaneLocation(at.first_pixel, at.pixel, offsets, mask, mask, mask, mask)
     else:
@@ -63,7 +75,7 @@ def start_load(
     operation on that alone. That takes a barrier, and a load behind one starts a round trip of its own.
     """
     location = _relocate(strides, strip, at, TILE)
-    return tl.load(pointer + location.offsets, location.readable, other=0.0)
+    return coalescing.load(pointer + location.offsets, location.readable, _swap(TILE, strides is not None))
 
 
 @triton.jit
@@ -80,7 +92,7 @@ def load_strided_tile(
     pointer: Pointer, strides: ImageStrides, strip: PlaneStrip, at: PlaneLocation, TILE: tl.constexpr
 ) -> Tile:
     """`load_tile` for an input that may have strides of its own, but is seldom transposed."""
-    return load_tile(pointer, _relocate(strides, strip, at, TILE))
+    return tiles.to_accumulator(start_load(pointer, strides, strip, at, TILE))
 
 
 @triton.jit
@@ -93,7 +105,8 @@ def store_strided_tile(
     TILE: tl.constexpr,
 ) -> None:
     """`store_tile` for an output that may have strides of its own."""
-    store_tile(pointer, _relocate(strides, strip, at, TILE), tile)
+    location = _relocate(strides, strip, at, TILE)
+    coalescing.store(pointer + location.offsets, tile, location.writable, _swap(TILE, strides is not None))
 
 
 @triton.jit

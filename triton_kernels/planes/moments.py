@@ -32,7 +32,7 @@ def plane_moments(x: Pointer, strip: PlaneStrip, TILE: tl.constexpr) -> Moments:
     the centre may be off by a rounding. The deviations then all equal that error, and cancel it exactly.
     """
     first_at = locate_tile(strip, 0, TILE)
-    first_tile = load_tile(x, first_at)
+    first_tile = load_tile(x, first_at, TILE)
     if TILE.padded:  # Other elements outside the plane were loaded as zeros.
         first_tile = tl.where(first_at.summed, first_tile, 0.0)
     zero = sums.zero_sum(x, TILE)
@@ -48,7 +48,7 @@ def plane_moments(x: Pointer, strip: PlaneStrip, TILE: tl.constexpr) -> Moments:
     deviations, squares = _add_tile(zero, deviation), _add_tile(zero, square)
     for index in range(1, strip.tile_count):
         at = locate_tile(strip, index, TILE)
-        deviation = _deviation(load_tile(x, at), at, centre)
+        deviation = _deviation(load_tile(x, at, TILE), at, centre)
         deviations = _add_tile(deviations, deviation)
         squares = _add_tile(squares, deviation * deviation)
 

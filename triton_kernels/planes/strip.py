@@ -5,12 +5,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .. import matrix, unspecialized
+from .. import coalescing, matrix, unspecialized
 from ..annotations import Indices, Int, Mask
 from ..division import Divisor, divide, divide_vectors
 from .arguments import PlaneDivisors, PlaneSizes
 
 VECTOR = tl.constexpr(matrix.VECTOR)
+# Swaps for `coalescing.py`. The first lays a warp along planes that are adjacent but make no vectors.
+PLANES_LAST = tl.constexpr((0, 2, 1))
+PLANES_FIRST = tl.constexpr((1, 0, 2))
 
 
 class Planes(NamedTuple):
@@ -170,12 +173,12 @@ def _locate(
     if BYTES:
         offsets >>= 3
 
-    # Triton spreads threads over the axes in order of their contiguity, and its versions break ties in
-    # different ways. These hints put the steps last, so that a thread has all of its own. They claim no more
-    # alignment than there is, so they vectorize only what really is a vector.
+    # Threads go to the steps last, so that each has all of its own: see `coalescing.py`. The hints claim no
+    # more alignment than there is, so they vectorize only what really is a vector.
     V: tl.constexpr = 1 if BYTES else TILE.channel_vector * TILE.pixel_vector
+    RUN: tl.constexpr = VECTOR if coalescing.RANK_BY_HINTS else V
     if TILE.channels_last:
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, 8, 2))
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, RUN, coalescing.TIE_WINNER))
     else:
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (1, 2, 8))
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (1, coalescing.TIE_WINNER, RUN))
     return PlaneLocation(first_pixel, pixel, offsets, readable, writable, summed, before_next_plane)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ... import coalescing
 from ...annotations import Indices, Int, Mask
 from ...division import divide_vectors
 from .strip import PADDED_COLUMN_MAJOR, PADDED_ROW_MAJOR, ROW_MAJOR, VECTOR, Strip
@@ -135,8 +136,8 @@ def locate_tile(strip: Strip, first_row: Int, TILE: tl.constexpr, SPACING: tl.co
         else:  # COLUMN_MAJOR
             plane = column[:, None] + (image * strip.channel_count)[None, :]
             offsets = plane * (strip.plane_size // V * V) + in_plane[None, :]
-            if V == 1:  # Lay a warp's lanes down the column, so that accesses coalesce. See `tiles.offsets`.
-                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1)), (1, 2))
+            if V == 1:  # Lay a warp's lanes down the column, so that accesses coalesce.
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1)), (1, coalescing.TIE_WINNER))
         writable, summed, before_next_plane = readable, readable, readable
 
     in_tensor = offsets < strip.numel

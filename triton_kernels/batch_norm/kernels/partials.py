@@ -19,7 +19,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ... import tiles, unspecialized
+from ... import coalescing, tiles, unspecialized
 from ...annotations import Indices, Int, Mask, Pointer, Tiles
 from ..arguments import MergeSizes
 from .strip import Strip
@@ -47,13 +47,14 @@ def load_partials(
     count = unspecialized.decode_int(partial_count, TILE.int64_offsets)
     partial = tl.arange(0, TILE.max_partials)
     offsets = strip.factor_channel[:, None] + (partial * strip.channel_count)[None, :]
-    if TILE.channel_vector == 1 and strip.factor_channel.shape[0] > 1:
-        # Lay a warp's lanes along the channels, so that the loads coalesce. See `tiles.offsets`.
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1)), (2, 1))
+    # Lay a warp's lanes along the channels, so that the loads coalesce.
+    SWAP: tl.constexpr = (1, 0) if TILE.channel_vector == 1 and strip.factor_channel.shape[0] > 1 else None
+    if SWAP is not None:
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1)), (coalescing.TIE_WINNER, 1))
     fields = ()
     for field in tl.static_range(FIELDS):
         field_start = partials + field * count * strip.channel_count
-        fields += (tl.load(field_start + offsets, (partial < count)[None, :], other=0.0),)
+        fields += (coalescing.load(field_start + offsets, (partial < count)[None, :], SWAP),)
     return fields
 
 

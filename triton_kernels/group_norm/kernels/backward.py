@@ -78,14 +78,14 @@ def _sweep(
         dz = start_load(inputs.grad_output, inputs.grad_strides, strip, at, TILE)
         if inputs.residual is not None:
             addend = start_load(inputs.residual, inputs.residual_strides, strip, at, TILE)
-        centred = load_tile(inputs.x, at) - factors.mean
+        centred = load_tile(inputs.x, at, TILE) - factors.mean
         dz = finish_load(dz, TILE)
 
         if inputs.passed is not None:
             if inputs.passed.dtype.element_ty == tl.uint8:
                 dz = where_bits(inputs.passed, strip, at, dz, TILE)
             else:  # ReLU's output is positive exactly where its input is.
-                dz = tl.where(is_flat(load_tile(inputs.passed, at), ACTIVATION), 0.0, dz)
+                dz = tl.where(is_flat(load_tile(inputs.passed, at, TILE), ACTIVATION), 0.0, dz)
         elif ACTIVATION is not None:
             v = centred * factors.scale + factors.shift
             if inputs.residual is not None:
@@ -96,13 +96,13 @@ def _sweep(
             dz = tl.where(is_flat(v, ACTIVATION), 0.0, backward_unless_flat(dz, v, slope, ACTIVATION))
 
         if grad_residual is not None:
-            store_tile(grad_residual, at, dz)
+            store_tile(grad_residual, at, dz, TILE)
         if grad_input is not None:
             grad = dz * factors.scale
             if correction is not None:
                 constant, of_centred = per_element(correction, next_correction, at, SELECT)
                 grad -= constant + centred * of_centred
-            store_tile(grad_input, at, grad)
+            store_tile(grad_input, at, grad, TILE)
         if SUM:
             dz_total = sums.add_products(dz_total, dz, 1.0, at.summed)
             dz_centred_total = sums.add_products(dz_centred_total, dz, centred, at.summed)

@@ -95,7 +95,7 @@ def group_normalize_kernel(
         slope_of_tile = slope if slopes is None else factors.slope
         if residual is not None:
             addend = start_load(residual, residual_strides, strip, at, TILE)
-        z = (load_tile(x, at) - factors.mean) * factors.scale + factors.shift
+        z = (load_tile(x, at, TILE) - factors.mean) * factors.scale + factors.shift
         v = activate(z, slope_of_tile, ACTIVATION) if ACTIVATION_FIRST else z
         if residual is not None:
             v += finish_load(addend, TILE)

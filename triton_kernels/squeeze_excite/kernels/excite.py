@@ -45,10 +45,10 @@ def excite_kernel(
     for index in range(strip.tile_count - 1, -1, -1):
         at = locate_tile(strip, index, TILE)
         factors = GatedFactors(*per_element(own, following, at, SELECT=TILE.padded))
-        z = (load_tile(x, at) - factors.mean) * factors.scale + factors.shift
+        z = (load_tile(x, at, TILE) - factors.mean) * factors.scale + factors.shift
         v = (activate(z, slope, ACTIVATION) if ACTIVATION_FIRST else z) * factors.factor
         if residual is not None:
             v += load_strided_tile(residual, residual_strides, strip, at, TILE)
-        store_tile(y, at, v if ACTIVATION_FIRST else activate(v, slope, ACTIVATION))
+        store_tile(y, at, v if ACTIVATION_FIRST else activate(v, slope, ACTIVATION), TILE)
         if relu_mask is not None:
             store_bits(relu_mask, strip, at, ~(v <= 0), TILE)  # Unlike `v > 0`, this lets NaN through.

@@ -78,7 +78,7 @@ def plane_sums_kernel(
     for index in range(strip.tile_count):
         at = locate_tile(strip, index, TILE)
         factors = GatedFactors(*per_element(own, following, at, SELECT=TILE.padded and RECOMPUTES_V))
-        centred = load_tile(x, at) - factors.mean
+        centred = load_tile(x, at, TILE) - factors.mean
         if grad_output is None:
             dv = tl.zeros_like(centred)
         else:
@@ -93,7 +93,7 @@ def plane_sums_kernel(
                 v += load_strided_tile(residual, residual_strides, strip, at, TILE)
             dv = activation_backward(dv, v, slope, ACTIVATION)
         if grad_v is not None:
-            store_tile(grad_v, at, dv)
+            store_tile(grad_v, at, dv, TILE)
 
         passes = at.summed
         if ACTIVATION_FIRST:

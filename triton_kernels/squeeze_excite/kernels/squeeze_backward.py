@@ -138,7 +138,7 @@ def gradient_kernel(
     for iteration in range(strip.tile_count):
         at = locate_tile(strip, strip.tile_count - 1 - iteration, TILE)
         factors = _GradientFactors(*per_element(own, following, at, SELECT=TILE.padded))
-        centred = load_tile(x, at) - factors.mean
+        centred = load_tile(x, at, TILE) - factors.mean
         if grad_v is None:
             grad = factors.from_means.broadcast_to(centred.shape)
         else:
@@ -149,4 +149,4 @@ def gradient_kernel(
         grad = tl.where(is_flat(z, ACTIVATION), 0.0, backward_unless_flat(grad, z, slope, ACTIVATION))
         if channel_means is not None:
             grad += centred * factors.of_centred + factors.constant
-        store_tile(grad_input, at, grad)
+        store_tile(grad_input, at, grad, TILE)
