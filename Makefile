@@ -24,7 +24,7 @@ OTHER_PYTHONS ?= 3.10 3.12 3.14
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --quiet
 
-.PHONY: demo test lint audit test-oldest test-pythons gpu-check
+.PHONY: demo test lint audit test-oldest test-newest test-pythons gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
@@ -47,6 +47,14 @@ test-oldest: $(VENV)-oldest/.ready
 		tests/ops tests/triton_kernels tests/test_modules.py tests/test_convert.py \
 		tests/test_explain.py tests/fusion/test_patches.py tests/fusion/test_saved_tensors.py
 	$(VENV)-oldest/bin/python $(PYTEST_ON_STUB) -n $(OLDEST_WORKERS) $(OLDEST_LAUNCH_TESTS)
+
+# The accesses that depend on contiguity hints, under the newest supported Triton.
+test-newest: $(VENV)-newest/.triton
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/python -m pytest -q tests/triton_kernels/test_coalescing.py
+
+$(VENV)-newest/.triton: | $(VENV)/.dev
+	$(INSTALL) --python $(VENV) --target $(@D) --no-deps "triton==3.9.*"
+	touch $@
 
 # The fusion tests on the torch backend, under other Pythons. It needs micromamba.
 test-pythons: $(OTHER_PYTHONS:%=test-python-%)

@@ -175,3 +175,10 @@ def test_each_block_counts_a_tensors_sectors_once():
     _, counts = run("ld.global.b32 %v, [%mine]; ld.global.b32 %v, [%mine];", threads=4, blocks=2)
     (traffic,) = counts.tensors
     assert (traffic.block_sectors, traffic.block_bytes) == (2 * 2, 2 * 2 * 16)  # loaded, and stored
+
+
+def test_local_memory_may_be_declared_but_not_used():
+    declaration = ".local .align 4 .b8 depot[4];"
+    assert run(declaration + "mov.b32 %v, %t;")[0] == list(range(64))
+    with pytest.raises(ptx.Unsupported):
+        run(declaration + "ld.local.b32 %v, [depot];")
