@@ -115,7 +115,7 @@ def _check_sizes(shape: Sequence[int], padding: Sequence[int], reflect: bool) ->
     if height >= 1 and width >= 1:
         return
     if reflect and height >= 0 and width >= 0 and height + width >= 1:
-        return  # Stock's reflection lets one size be 0, and gives an empty tensor.
+        return  # Stock decides if one size may be 0: torch 2.14 gives an empty tensor, and 2.16 raises.
     raise RuntimeError(
         f"padding {tuple(padding)} leaves an output of {height}x{width} from input of shape {tuple(shape)}; "
         + (

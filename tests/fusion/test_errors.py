@@ -93,8 +93,8 @@ def test_the_traceback_shows_the_batch_norms_line(target, fault):
 
 
 def loaded(module, x):
-    file = io.BytesIO()
-    torch.jit.save(torchscript.script(module), file)
+    scripted, file = torchscript.script(module), io.BytesIO()
+    torch.jit.save(scripted, file)
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 

@@ -80,12 +80,25 @@ def test_reflection_crops_after_it_mirrors(target):
     target.assert_ran("pad")
 
 
+def stock_reflects_to_nothing():
+    """torch 2.14 lets one size of the output be 0, and 2.16 does not."""
+    try:
+        F.pad(torch.zeros(1, 2, 2), (-1, -1, 0, 0), "reflect")
+    except RuntimeError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("sides", [*itertools.product((-6, -2, 0, 1, 4), repeat=2)], ids=str)
 def test_the_reference_and_the_torch_ops_reflect_as_stock_does(sides):
     padding = (*sides, 2, -1)
     x = random((2, 2, 4, 5), torch.float64).requires_grad_()
     if 5 + sum(sides) < 0:
         with pytest.raises(RuntimeError, match="neither negative"):
+            functional.reflection_pad2d(x, padding)
+        return
+    if 5 + sum(sides) == 0 and not stock_reflects_to_nothing():
+        with pytest.raises(RuntimeError, match="Calculated output H: 5 W: 0"):
             functional.reflection_pad2d(x, padding)
         return
     expected = F.pad(x, padding, "reflect")
@@ -127,6 +140,7 @@ def test_the_registered_ops_reflect(target):
     assert_matches(x.grad, reference.reflection_pad2d_backward(array(grad_output), array(x), (2, 1, 0, 3)))
 
 
+@pytest.mark.skipif(not stock_reflects_to_nothing(), reason="this torch refuses an empty output")
 def test_reflection_may_crop_one_axis_to_nothing(target):
     x = random((2, 3, 4, 5), device=target.device).requires_grad_()
     y = functional.reflection_pad2d(x, (-3, -2, 1, 1))
