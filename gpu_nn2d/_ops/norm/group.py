@@ -164,7 +164,8 @@ def _in_dtype_for(x: Tensor, affine: Affine[Tensor]) -> Affine[Tensor]:
 def stock_keeps_layout(device: torch.device, is_instance_norm: bool) -> bool:
     """Ask the installed torch whether channels_last input gives channels_last output.
 
-    On CUDA it does not, up to torch 2.14 at least. This launches stock's kernels once, on eight values.
+    On CUDA, group norm does in torch 2.16 but not in 2.14, and instance norm does in neither. This launches
+    stock's kernels once, on eight values.
     """
     with without_dispatch_modes():
         x = torch.empty((1, 2, 2, 2), dtype=torch.float32, device=device, memory_format=CHANNELS_LAST)
