@@ -17,7 +17,7 @@ import triton.language as tl
 from .annotations import Mask, Pointers, Tile
 
 RANK_BY_HINTS = tl.constexpr(triton.__version__.startswith("3.6."))
-# The contiguity to claim for a matrix's last axis, so that it wins a tie.
+# The contiguity to claim for an axis that should get threads before those that claim 1.
 TIE_WINNER = tl.constexpr(2 if RANK_BY_HINTS else 1)
 
 

@@ -31,5 +31,5 @@ def test_an_expanded_gradient_is_read_in_bounds():
         x = torch.ones(2, 3, 4, 4, dtype=torch.float64, device=target.device, requires_grad=True)
         layer = gpu_nn2d.BatchNorm2d(3).to(x).eval()
         layer(x).sum().backward()
-    assert {call.backend for call in target.calls} == {"triton"}
+        target.assert_ran("batch_norm", "batch_norm_backward")
     torch.testing.assert_close(x.grad, torch.full_like(x, (1 + layer.eps) ** -0.5))

@@ -23,13 +23,14 @@ def _swap(tile: PlaneTile, strided: bool) -> "tuple[int, ...] | None":
 @triton.jit
 def load_tile(pointer: Pointer, at: PlaneLocation, TILE: tl.constexpr) -> Tile:
     """Load from a tensor that has x's strides: in the accumulator type, with zeros where not readable."""
-    return tiles.to_accumulator(coalescing.load(pointer + at.offsets, at.readable, _swap(TILE, False)))
+    loaded = coalescing.load(pointer + at.offsets, at.readable, _swap(TILE, strided=False))
+    return tiles.to_accumulator(loaded)
 
 
 @triton.jit
 def store_tile(pointer: Pointer, at: PlaneLocation, tile: Tile, TILE: tl.constexpr) -> None:
     """Store to a tensor that has x's strides."""
-    coalescing.store(pointer + at.offsets, tile, at.writable, _swap(TILE, False))
+    coalescing.store(pointer + at.offsets, tile, at.writable, _swap(TILE, strided=False))
 
 
 @triton.jit
@@ -49,14 +50,14 @@ def _relocate(
         V: tl.constexpr = TILE.transposed_vector
         if V > 0:
             # As in `locate_tile`, these hints give the vectors, and rank the axes as `_swap` orders them.
-            RUN: tl.constexpr = VECTOR if coalescing.RANK_BY_HINTS else V
-            SECOND: tl.constexpr = coalescing.TIE_WINNER
+            ADJACENT: tl.constexpr = VECTOR if coalescing.RANK_BY_HINTS else V
+            TIE_WINNER: tl.constexpr = coalescing.TIE_WINNER
             mask = over_tile(strip.planes.exists) & (at.pixel < strip.plane_size)
             if TILE.channels_last:
-                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (SECOND, 1, RUN))
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (TIE_WINNER, 1, ADJACENT))
                 mask = tl.max_constancy(mask, (1, 1, V))
             else:
-                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, RUN, SECOND))
+                offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, ADJACENT, TIE_WINNER))
                 mask = tl.max_constancy(mask, (1, V, 1))
         result = PlaneLocation(at.first_pixel, at.pixel, offsets, mask, mask, mask, mask)
     else:

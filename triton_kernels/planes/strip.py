@@ -11,9 +11,9 @@ from ..division import Divisor, divide, divide_vectors
 from .arguments import PlaneDivisors, PlaneSizes
 
 VECTOR = tl.constexpr(matrix.VECTOR)
-# Swaps for `coalescing.py`. The first lays a warp along planes that are adjacent but make no vectors.
-PLANES_LAST = tl.constexpr((0, 2, 1))
-PLANES_FIRST = tl.constexpr((1, 0, 2))
+# Permutations of a `[steps, planes, pixels]` tile, for `coalescing.py`.
+PLANES_LAST = tl.constexpr((0, 2, 1))  # Threads go along the planes first.
+PLANES_FIRST = tl.constexpr((1, 0, 2))  # Threads go along the pixels, then the steps, then the planes.
 
 
 class Planes(NamedTuple):
@@ -173,12 +173,12 @@ def _locate(
     if BYTES:
         offsets >>= 3
 
-    # Threads go to the steps last, so that each has all of its own: see `coalescing.py`. The hints claim no
-    # more alignment than there is, so they vectorize only what really is a vector.
+    # Threads are spread over the steps last, so that one thread holds the same position in every step: see
+    # `coalescing.py`. The hints claim no more alignment than there is, so they vectorize only real vectors.
     V: tl.constexpr = 1 if BYTES else TILE.channel_vector * TILE.pixel_vector
-    RUN: tl.constexpr = VECTOR if coalescing.RANK_BY_HINTS else V
+    ADJACENT: tl.constexpr = VECTOR if coalescing.RANK_BY_HINTS else V
     if TILE.channels_last:
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, RUN, coalescing.TIE_WINNER))
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, V, 1)), (1, ADJACENT, coalescing.TIE_WINNER))
     else:
-        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (1, coalescing.TIE_WINNER, RUN))
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 1, V)), (1, coalescing.TIE_WINNER, ADJACENT))
     return PlaneLocation(first_pixel, pixel, offsets, readable, writable, summed, before_next_plane)

@@ -56,9 +56,8 @@ def means_kernel(
     total = sums.zero_sum(x, TILE)
     for index in range(strip.tile_count):
         at = locate_tile(strip, index, TILE)
-        z = (load_tile(x, at, TILE) - over_tile(factors.mean)) * over_tile(factors.scale) + over_tile(
-            factors.shift
-        )
+        centred = load_tile(x, at, TILE) - over_tile(factors.mean)
+        z = centred * over_tile(factors.scale) + over_tile(factors.shift)
         total = sums.add_products(total, *as_product(z, slope, ACTIVATION), at.summed)
     sums.store_sums(means, strip, (sums.sum_of_planes(total) / strip.plane_size,))
 
