@@ -5,32 +5,50 @@ import triton.language as tl
 
 from .. import coalescing, tiles, unspecialized
 from ..annotations import Pointer, Tile, Tiles
-from .arguments import ImageStrides, PlaneTile
+from .arguments import ImageStrides
 from .strip import PLANES_FIRST, PLANES_LAST, VECTOR, PlaneLocation, PlaneStrip, over_tile
 
 
 @triton.constexpr_function
-def _swap(tile: PlaneTile, strided: bool) -> "tuple[int, ...] | None":
-    """Return the swap of axes that coalesces an access to x, or to a tensor with strides of its own."""
+def _swap(
+    channels_last: bool, channel_vector: int, transposed_vector: int, strided: bool
+) -> "tuple[int, ...] | None":
+    """Return the swap of axes that coalesces an access to x, or to a tensor with strides of its own.
+
+    It takes the `PlaneTile`'s fields, because Triton 3.6's interpreter would pass that as a plain tuple.
+    """
     if not strided:
-        return PLANES_LAST.value if tile.channels_last and tile.channel_vector == 1 else None
-    if tile.channels_last:
+        return PLANES_LAST.value if channels_last and channel_vector == 1 else None
+    if channels_last:
         # A warp of an NCHW tensor takes the steps before the planes, since those are adjacent pixels.
-        return PLANES_FIRST.value if tile.transposed_vector > 0 else None
-    return PLANES_LAST.value if tile.transposed_vector == 1 else None
+        return PLANES_FIRST.value if transposed_vector > 0 else None
+    return PLANES_LAST.value if transposed_vector == 1 else None
+
+
+@triton.jit
+def _load(pointer: Pointer, at: PlaneLocation, TILE: tl.constexpr, STRIDED: tl.constexpr) -> Tile:
+    SWAP: tl.constexpr = _swap(TILE.channels_last, TILE.channel_vector, TILE.transposed_vector, STRIDED)
+    return coalescing.load(pointer + at.offsets, at.readable, SWAP)
+
+
+@triton.jit
+def _store(
+    pointer: Pointer, at: PlaneLocation, tile: Tile, TILE: tl.constexpr, STRIDED: tl.constexpr
+) -> None:
+    SWAP: tl.constexpr = _swap(TILE.channels_last, TILE.channel_vector, TILE.transposed_vector, STRIDED)
+    coalescing.store(pointer + at.offsets, tile, at.writable, SWAP)
 
 
 @triton.jit
 def load_tile(pointer: Pointer, at: PlaneLocation, TILE: tl.constexpr) -> Tile:
     """Load from a tensor that has x's strides: in the accumulator type, with zeros where not readable."""
-    loaded = coalescing.load(pointer + at.offsets, at.readable, _swap(TILE, strided=False))
-    return tiles.to_accumulator(loaded)
+    return tiles.to_accumulator(_load(pointer, at, TILE, STRIDED=False))
 
 
 @triton.jit
 def store_tile(pointer: Pointer, at: PlaneLocation, tile: Tile, TILE: tl.constexpr) -> None:
     """Store to a tensor that has x's strides."""
-    coalescing.store(pointer + at.offsets, tile, at.writable, _swap(TILE, strided=False))
+    _store(pointer, at, tile, TILE, STRIDED=False)
 
 
 @triton.jit
@@ -75,8 +93,7 @@ def start_load(
     and only in x's does a thread keep to its own planes. It transposes the other tile right after the last
     operation on that alone. That takes a barrier, and a load behind one starts a round trip of its own.
     """
-    location = _relocate(strides, strip, at, TILE)
-    return coalescing.load(pointer + location.offsets, location.readable, _swap(TILE, strides is not None))
+    return _load(pointer, _relocate(strides, strip, at, TILE), TILE, STRIDED=strides is not None)
 
 
 @triton.jit
@@ -106,8 +123,7 @@ def store_strided_tile(
     TILE: tl.constexpr,
 ) -> None:
     """`store_tile` for an output that may have strides of its own."""
-    location = _relocate(strides, strip, at, TILE)
-    coalescing.store(pointer + location.offsets, tile, location.writable, _swap(TILE, strides is not None))
+    _store(pointer, _relocate(strides, strip, at, TILE), tile, TILE, STRIDED=strides is not None)
 
 
 @triton.jit
